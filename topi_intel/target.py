@@ -1,0 +1,114 @@
+"""The device families that kernels are compiled for, and their facts. Importing this loads no TVM."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .errors import Error
+
+if TYPE_CHECKING:
+    from tvm.target import Target
+
+LANES = 16
+"""Work-items in a sub-group, and channels in a block of the packed layout NCHW16c."""
+
+KEY = "intel_graphics"
+
+
+@dataclass(frozen=True)
+class Family:
+    """What schedules need to know about a kind of device."""
+
+    name: str
+    table: str
+    """The file in schedules/ that holds its hand-written choices, without the suffix."""
+    registers: int
+    """32-bit values that one lane can keep in registers, addresses included."""
+    threads: int
+    """Sub-groups that a typical device of the family runs at once."""
+    flops_per_byte: float
+    """Peak float32 operations in the time that one byte takes to arrive from memory."""
+    local_memory: int = 64 * 1024
+    work_group: int = 256
+    sub_groups: bool = True
+    gpu: bool = True
+    block_io: bool = True
+    """Whether accesses that qualify become sub-group block reads and writes."""
+
+    @property
+    def widest_block(self) -> int:
+        """Most values that a lane moves in one block read. The CPU runtime builds wide reads from permutes."""
+        return 8 if self.gpu else 1
+
+
+# 128 registers of 32 bytes (64 on Xe2) are 64 (128) floats a lane. Threads are execution units times the
+# threads of each, for a common part: UHD 630, Iris Xe, Arc A380 and Arc 140V.
+_CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=8, flops_per_byte=10, local_memory=32 * 1024, gpu=False)
+FAMILIES = {
+    family.name: family
+    for family in (
+        Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30),
+        Family("intel/gen9", "gen9", registers=64, threads=24 * 7, flops_per_byte=15),
+        Family("intel/xe-lp", "xe-lp", registers=64, threads=96 * 7, flops_per_byte=30),
+        Family("intel/xe-hpg", "xe-hpg", registers=64, threads=128 * 8, flops_per_byte=25),
+        Family("intel/xe2", "xe2", registers=128, threads=64 * 8, flops_per_byte=30),
+        _CPU,
+        Family(
+            "intel/portable",
+            "portable",
+            registers=64,
+            threads=256,
+            flops_per_byte=20,
+            local_memory=16 * 1024,
+            work_group=128,
+            sub_groups=False,
+            block_io=False,
+        ),
+    )
+}
+
+
+def cpu_family(vector_floats: int) -> Family:
+    """`intel/cpu` on a processor whose vector registers hold this many floats."""
+    if vector_floats >= LANES:
+        return _CPU
+    # AVX2 has 16 registers, and a sub-group's value takes two.
+    return dataclasses.replace(_CPU, table="cpu-avx2", registers=8, flops_per_byte=6)
+
+
+@functools.cache
+def _host_vector_floats() -> int:
+    try:
+        from numpy._core._multiarray_umath import __cpu_features__
+    except ImportError:
+        return LANES // 2
+    return LANES if __cpu_features__.get("AVX512F") else LANES // 2
+
+
+def family_of(target: str | Family | Target) -> Family:
+    """The family that a target names. `intel/cpu` describes this machine's processor."""
+    if isinstance(target, Family):
+        return target
+    name = target
+    if not isinstance(target, str) and KEY in getattr(target, "keys", ()):
+        name = str(target.attrs.get("model", KEY))
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise Error(f"unknown target {str(target)!r}; choose one of {', '.join(FAMILIES)}")
+    return cpu_family(_host_vector_floats()) if name == _CPU.name else FAMILIES[name]
+
+
+def tvm_config(family: Family) -> dict[str, Any]:
+    """The family as a TVM target. TVM drops tags and refuses new attributes, so `model` carries the name."""
+    return {
+        "kind": "opencl",
+        "device": KEY,
+        "model": family.name,
+        "keys": [KEY, "opencl", "gpu"],
+        "thread_warp_size": LANES if family.sub_groups else 1,
+        "max_num_threads": family.work_group,
+        "max_threads_per_block": family.work_group,
+        "max_shared_memory_per_block": family.local_memory,
+    }
