@@ -1,0 +1,198 @@
+"""The .tpi file: a plan in an uncompressed zip archive.
+
+    plan.json         the format's version, and the plan
+    kernels/N.cl      each distinct source
+    constants/N.bin   the contents of buffer N, little-endian
+
+The archive's comment, which is the end of the file, is the SHA-256 of every byte before it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+import math
+import os
+import zipfile
+from typing import IO, Any
+
+import numpy as np
+
+from .. import __version__
+from ..errors import Error
+from ..files import PathLike, atomic_open
+from .plan import Check, Kernel, Plan, Port, View
+
+VERSION = 1
+_FORMAT = "topi-intel model"
+_MANIFEST = "plan.json"
+_CHECKSUM_BYTES = 64
+_ZIP_HEADER_BYTES = 30
+
+
+def write_plan(plan: Plan, path: PathLike) -> None:
+    sources = {source: f"kernels/{n}.cl" for n, source in enumerate(dict.fromkeys(k.source for k in plan.kernels))}
+    constants = {n: np.asarray(array, array.dtype.newbyteorder("<"), "C") for n, array in plan.constants.items()}
+    manifest = {
+        "format": _FORMAT,
+        "version": VERSION,
+        "written_by": __version__,
+        "target": plan.target,
+        "extensions": plan.extensions,
+        "buffers": plan.buffers,
+        "constants": [{"buffer": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in constants.items()],
+        "inputs": plan.inputs,
+        "outputs": plan.outputs,
+        "kernels": [dataclasses.replace(kernel, source=sources[kernel.source]) for kernel in plan.kernels],
+        "checks": plan.checks,
+    }
+    members: dict[str, Any] = {_MANIFEST: json.dumps(manifest, default=_plain)}
+    members |= {name: source for source, name in sources.items()}
+    members |= {f"constants/{n}.bin": array.reshape(-1).view(np.uint8).data for n, array in constants.items()}
+    with atomic_open(path) as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.comment = bytes(_CHECKSUM_BYTES)
+            for name, content in members.items():
+                member = zipfile.ZipInfo(name)  # Carries no date, so equal plans give equal files.
+                member.external_attr = 0o644 << 16
+                archive.writestr(member, content)
+        checksum = _checksum(file)
+        file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+        file.write(checksum)
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return value.item() if isinstance(value, np.generic) else dict(value)
+
+
+def _checksum(file: IO[bytes]) -> bytes:
+    digest, left = hashlib.sha256(), file.seek(0, os.SEEK_END) - _CHECKSUM_BYTES
+    file.seek(0)
+    while left > 0 and (chunk := file.read(min(left, 1 << 20))):
+        digest.update(chunk)
+        left -= len(chunk)
+    return digest.hexdigest().encode()
+
+
+def is_archive(path: PathLike) -> bool:
+    """Whether a file starts as a saved model does, whatever its name."""
+    if not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return _starts_right(file.read(64))
+    except OSError:
+        return False
+
+
+def _starts_right(head: bytes) -> bool:
+    return head.startswith(b"PK") and head[_ZIP_HEADER_BYTES:].startswith(_MANIFEST.encode())
+
+
+def read_plan(path: PathLike) -> Plan:
+    if not isinstance(path, str | os.PathLike):
+        raise Error(f"expected the path of a .tpi file, not {type(path).__name__}")
+    name = repr(os.fspath(path))
+    try:
+        with open(path, "rb") as file:
+            return _read(file, name)
+    except OSError as error:
+        raise Error(f"cannot read {name}: {error.strerror or error}; check the path") from error
+
+
+def _read(file: IO[bytes], name: str) -> Plan:
+    again = "copy it again, or make it anew with `topi-intel compile`"
+    head = file.read(64)
+    if not head:
+        raise Error(f"{name} is empty; {again}")
+    if head.startswith(b"version https://git-lfs"):
+        raise Error(f"{name} is a Git LFS pointer, not the model; fetch it with `git lfs pull`")
+    if not head.startswith(b"PK"):
+        raise Error(f"{name} is not a saved topi-intel model; `topi-intel compile` makes one from an ONNX file")
+    try:
+        archive = zipfile.ZipFile(file)
+        manifest = json.loads(archive.read(_MANIFEST))
+        kind, version = manifest["format"], int(manifest["version"])
+    except Exception as error:  # zipfile raises nearly every kind of error on damaged bytes.
+        raise Error(f"{name} is cut off, damaged or not a saved model; {again}") from error
+    # The version comes first: a later format may be checksummed in another way.
+    if kind == _FORMAT and version > VERSION:
+        raise Error(
+            f"{name} has format version {version}, from a newer topi-intel, and this one reads up to {VERSION}; "
+            "upgrade topi-intel, or compile the model again"
+        )
+    if _checksum(file) != file.read():
+        raise Error(f"{name} has been altered or damaged (its checksum does not match); {again}")
+    try:
+        _require(kind == _FORMAT and version >= 1, "unknown format")
+        plan = _decode(manifest, archive)
+        _validate(plan)
+    except (LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
+        raise Error(f"{name} does not hold a valid model ({error}); {again}") from error
+    return plan
+
+
+def _decode(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Plan:
+    sources = {name: archive.read(name).decode() for name in {kernel["source"] for kernel in manifest["kernels"]}}
+
+    def constant(buffer: int, dtype: str, shape: list[int]) -> np.ndarray:
+        content = archive.read(f"constants/{buffer}.bin")
+        return np.frombuffer(content, _numeric(dtype).newbyteorder("<")).reshape(shape)
+
+    def port(entry: dict[str, Any]) -> Port:
+        return Port(**entry | {"shape": tuple(entry["shape"]), "view": View(**entry["view"])})
+
+    def kernel(entry: dict[str, Any]) -> Kernel:
+        sizes = {key: tuple(entry[key]) for key in ("global_size", "local_size")}
+        args = tuple(View(**view) for view in entry["args"])
+        return Kernel(**entry | sizes | {"source": sources[entry["source"]], "args": args})
+
+    return Plan(
+        target=manifest["target"],
+        extensions=tuple(manifest["extensions"]),
+        buffers=tuple(manifest["buffers"]),
+        constants={entry["buffer"]: constant(**entry) for entry in manifest["constants"]},
+        inputs=tuple(map(port, manifest["inputs"])),
+        outputs=tuple(map(port, manifest["outputs"])),
+        kernels=tuple(map(kernel, manifest["kernels"])),
+        checks=tuple(Check(View(**entry["view"]), entry["message"]) for entry in manifest["checks"]),
+    )
+
+
+def _require(condition: bool, fault: str) -> None:
+    if not condition:
+        raise ValueError(fault)
+
+
+def _numeric(name: str) -> np.dtype[Any]:
+    dtype = np.dtype(name)
+    _require(dtype.kind in "biuf", f"{name!r} is not a type of number")
+    return dtype
+
+
+def _validate(plan: Plan) -> None:
+    def counts(*values: Any) -> None:
+        _require(all(type(value) is int and value >= 0 for value in values), "a size is not a whole number")
+
+    def inside(view: View, needed: int = 0) -> None:
+        counts(view.buffer, view.offset, view.size)
+        fits = view.buffer < len(plan.buffers) and view.offset + view.size <= plan.buffers[view.buffer]
+        _require(fits and needed <= view.size, "a tensor lies outside its buffer")
+
+    counts(*plan.buffers)
+    for index, array in plan.constants.items():
+        inside(View(index, 0, array.nbytes))
+    for port in (*plan.inputs, *plan.outputs):
+        counts(*port.shape)
+        _numeric(port.dtype)
+        inside(port.view, math.prod(port.shape) * _numeric(port.stored).itemsize)
+    for check in plan.checks:
+        inside(check.view, np.dtype(np.int32).itemsize)
+    for kernel in plan.kernels:
+        counts(kernel.flops, *kernel.global_size, *kernel.local_size)
+        _require(len(kernel.global_size) == len(kernel.local_size) <= 3, "a kernel's ranges differ in rank")
+        for view in kernel.args:
+            inside(view)

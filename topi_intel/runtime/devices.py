@@ -1,0 +1,200 @@
+"""The OpenCL devices of this machine, and the choice of one."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+import functools
+import logging
+import numbers
+import sys
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyopencl as cl
+
+from ..errors import Error
+from ..target import FAMILIES, KEY, LANES, Family, cpu_family
+from . import opencl
+from .detect import gpu_family_name
+
+_INTEL = 0x8086
+_SUB_GROUP_SIZES, _IP_VERSION, _DEVICE_ID = 0x4108, 0x4250, 0x4251
+_LISTING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a device allows. Memory is in bytes."""
+
+    allocation: int
+    memory: int
+    local_memory: int
+    work_group: int
+    work_items: tuple[int, ...]
+    """A work-group's extent along each axis."""
+    alignment: int = 128
+    """A sub-buffer's offset is a multiple of this."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """An OpenCL device, as its driver describes it."""
+
+    index: int
+    name: str
+    platform: str
+    driver: str
+    kind: str
+    """`gpu`, `cpu` or `other`."""
+    intel: bool
+    """Whether this is an Intel GPU or Intel's CPU runtime."""
+    extensions: frozenset[str] = field(repr=False)
+    limits: Limits = field(repr=False)
+    platform_vendor: str = field(default="", repr=False)
+    compute_units: int = field(default=1, repr=False)
+    sub_group_sizes: tuple[int, ...] = field(default=(), repr=False)
+    """Empty where the driver does not say."""
+    vector_floats: int = field(default=1, repr=False)
+    shares_memory: bool = field(default=False, repr=False)
+    ip_version: int | None = field(default=None, repr=False)
+    device_id: int | None = field(default=None, repr=False)
+    handle: Any = field(default=None, repr=False, compare=False)
+    """The `pyopencl.Device`."""
+
+    @property
+    def has_sub_groups(self) -> bool:
+        """Whether it runs Intel's sub-group instructions at our width."""
+        return "cl_intel_subgroups" in self.extensions and LANES in self.sub_group_sizes
+
+    @property
+    def family(self) -> Family:
+        """The family that suits it, held to its own limits."""
+        if not self.has_sub_groups:
+            family = FAMILIES["intel/portable"]
+        elif self.kind == "cpu":
+            family = cpu_family(self.vector_floats)
+        else:
+            family = FAMILIES[(self.intel and gpu_family_name(self.ip_version, self.device_id, self.name)) or KEY]
+        return dataclasses.replace(
+            family,
+            local_memory=min(family.local_memory, self.limits.local_memory),
+            work_group=min(family.work_group, self.limits.work_group),
+        )
+
+    @property
+    def identity(self) -> str:
+        """What tuning logs know it by. Intel's CPU runtime gives one name to processors of either vector width."""
+        if not (self.intel and self.kind == "cpu"):
+            return self.name
+        width = "AVX-512" if self.vector_floats >= 16 else "AVX2" if self.vector_floats >= 8 else "SSE"
+        return f"{self.name} ({width})"
+
+    @property
+    def label(self) -> str:
+        """How to name it beside a figure, so that nobody takes a processor's time for a GPU's."""
+        if self.kind != "cpu":
+            return self.identity
+        runtime = "Intel's CPU OpenCL runtime" if self.intel else f"a CPU runtime ({self.platform})"
+        return f"{self.identity} through {runtime}, not a GPU"
+
+
+def _describe(index: int, raw: cl.Device) -> Device:
+    extensions = frozenset(raw.extensions.split())
+    kind = "gpu" if raw.type & cl.device_type.GPU else "cpu" if raw.type & cl.device_type.CPU else "other"
+    if raw.type & cl.device_type.GPU and raw.type & cl.device_type.CPU:  # A simulator claims every type.
+        kind = "other"
+
+    def ask(extension: str, parameter: int, item: Any) -> tuple[int, ...]:
+        return opencl.query(raw, parameter, item) if extension in extensions else ()
+
+    return Device(
+        index=index,
+        name=raw.name.strip(),
+        platform=raw.platform.name.strip(),
+        driver=raw.driver_version.strip(),
+        kind=kind,
+        intel=raw.vendor_id == _INTEL if kind == "gpu" else kind == "cpu" and "Intel" in raw.platform.vendor,
+        extensions=extensions,
+        limits=Limits(
+            allocation=raw.max_mem_alloc_size,
+            memory=raw.global_mem_size,
+            local_memory=raw.local_mem_size,
+            work_group=raw.max_work_group_size,
+            work_items=tuple(raw.max_work_item_sizes),
+            alignment=raw.mem_base_addr_align // 8,
+        ),
+        platform_vendor=raw.platform.vendor.strip(),
+        compute_units=raw.max_compute_units,
+        sub_group_sizes=ask("cl_intel_required_subgroup_size", _SUB_GROUP_SIZES, ctypes.c_size_t),
+        vector_floats=raw.native_vector_width_float,
+        shares_memory=bool(raw.host_unified_memory),
+        ip_version=next(iter(ask("cl_intel_device_attribute_query", _IP_VERSION, ctypes.c_uint)), None),
+        device_id=next(iter(ask("cl_intel_device_attribute_query", _DEVICE_ID, ctypes.c_uint)), None),
+        handle=raw,
+    )
+
+
+@functools.cache
+def _all_devices() -> tuple[Device, ...]:
+    devices = tuple(_describe(index, raw) for index, raw in enumerate(opencl.raw_devices()))
+    if devices and opencl.cpu_runtime() and "openvino" in sys.modules and not any(d.intel for d in devices):
+        logging.getLogger("topi_intel").warning(_how_to_get_one())
+    return devices
+
+
+def list_devices() -> list[Device]:
+    """Every OpenCL device; empty if there is none."""
+    with _LISTING:
+        return list(_all_devices())
+
+
+def find_device(device: Device | int | str | None = None) -> Device:
+    """The device with this index, or with these letters in its own or its platform's name.
+
+    By default, and among several matches: an Intel GPU, else Intel's CPU runtime, else any.
+    """
+    return device if isinstance(device, Device) else choose(list_devices(), device)
+
+
+def choose(devices: Sequence[Device], wanted: int | str | None) -> Device:
+    """`find_device` among given devices."""
+    if not devices:
+        raise Error(f"no OpenCL device found. {_how_to_get_one()}")
+    if wanted is None:
+        matches = list(devices)
+    elif isinstance(wanted, str):
+        part = wanted.strip().casefold()
+        # A number is an index, or, from three digits on, part of a name such as "Arc A770".
+        matches = [d for d in devices if str(d.index) == part]
+        if not matches and not (part.lstrip("-").isdigit() and len(part) < 3):
+            matches = [d for d in devices if part in d.identity.casefold() or part in d.platform.casefold()]
+            matches = matches or [d for d in devices if part == d.kind or part in d.platform_vendor.casefold()]
+    elif isinstance(wanted, numbers.Integral) and not isinstance(wanted, bool):
+        matches = [d for d in devices if d.index == wanted]
+    else:
+        raise Error(f"device must be an index or part of a name, not {wanted!r}; `topi-intel devices` lists them")
+    if not matches:
+        listing = "; ".join(f"{d.index}: {d.name} on {d.platform}" for d in devices)
+        raise Error(f"no OpenCL device matches {wanted!r}; give an index or part of a name from: {listing}")
+    return min(matches, key=lambda d: (not d.intel, d.kind != "gpu", not d.has_sub_groups, d.index))
+
+
+def _how_to_get_one() -> str:
+    gpu = (
+        "For an Intel GPU, install its driver (on Debian and Ubuntu `apt install intel-opencl-icd`, and join the "
+        "group `render`; on Windows, Intel's graphics driver)."
+    )
+    if opencl.cpu_runtime() is None:
+        return f'{gpu} To run on an x86 processor, install the `cpu` extra: `pip install ".[cpu]"` in a checkout.'
+    if "openvino" in sys.modules:
+        return (
+            "Intel's CPU runtime cannot load after openvino, which brings an older TBB: "
+            "call topi_intel.runtime.list_devices() before importing openvino."
+        )
+    return (
+        f"{gpu} The `cpu` extra is installed but did not load: check that intel-cmplr-lib-rt is installed too, "
+        "and use topi_intel before any other OpenCL call in the process."
+    )

@@ -1,0 +1,64 @@
+"""Whether a plan fits a device."""
+
+from __future__ import annotations
+
+import math
+
+from ..errors import Error
+from ..target import LANES
+from .devices import Device
+from .plan import Plan
+
+_SMALLER = "use a smaller batch or image, or another device"
+
+
+def size_text(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size:,} bytes"
+
+
+def recompile_hint(device: Device) -> str:
+    return f"compile the model for this device (target {device.family.name}), or choose another device"
+
+
+def check_allocation(size: int, device: Device, what: str = "a tensor") -> None:
+    """Refuse one buffer of `size` bytes that the device cannot make. Needs no plan, so it can come early."""
+    if size > device.limits.allocation:
+        raise Error(
+            f"{what} takes {size_text(size)}, past the allocation limit of {device.name}, "
+            f"{size_text(device.limits.allocation)}; {_SMALLER}"
+        )
+
+
+def check_limits(plan: Plan, device: Device) -> None:
+    """Raise an `Error` if the device lacks an extension, the memory or the work-group size that the plan needs."""
+    limits = device.limits
+    if missing := [name for name in plan.extensions if name not in device.extensions]:
+        precision = '; precision "float32" needs no cl_khr_fp16' if "cl_khr_fp16" in missing else ""
+        raise Error(
+            f"the model was compiled for {plan.target} and needs {', '.join(missing)}, which {device.name} lacks; "
+            f"{recompile_hint(device)}{precision}"
+        )
+    if "cl_intel_subgroups" in plan.extensions and not device.has_sub_groups:
+        raise Error(f"the model needs sub-groups of {LANES}, which {device.name} lacks; {recompile_hint(device)}")
+
+    names = {port.view.buffer: f"tensor {port.name!r}" for port in (*plan.outputs, *plan.inputs)}
+    for index, size in enumerate(plan.buffers):
+        check_allocation(size, device, names.get(index, "a tensor"))
+    if sum(plan.buffers) > limits.memory:
+        raise Error(
+            f"the model takes {size_text(sum(plan.buffers))} of memory, and {device.name} has "
+            f"{size_text(limits.memory)}; {_SMALLER}"
+        )
+
+    for kernel in plan.kernels:
+        too_long = any(extent > most for extent, most in zip(kernel.local_size, limits.work_items, strict=False))
+        if too_long or math.prod(kernel.local_size) > limits.work_group:
+            raise Error(
+                f"kernel {kernel.name} has work-groups of {kernel.local_size}, and {device.name} allows "
+                f"{limits.work_group} work-items, at most {limits.work_items} by axis; {recompile_hint(device)}"
+            )
+        if any(view.size and view.offset % limits.alignment for view in kernel.args):
+            raise Error(
+                f"kernel {kernel.name} uses part of a buffer that is not aligned to the {limits.alignment} bytes "
+                f"that {device.name} asks for; choose another device"
+            )

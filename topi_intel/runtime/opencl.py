@@ -1,0 +1,73 @@
+"""Getting at OpenCL: the `cpu` extra's runtime, and the calls that pyopencl does not wrap."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import sys
+from typing import Any
+
+import pyopencl as cl
+
+_RUNTIME_FILES = ("libintelocl.so", "intelocl64.dll")
+
+
+@functools.cache
+def cpu_runtime() -> str | None:
+    """The library of Intel's CPU runtime, if the `cpu` extra is installed."""
+    try:
+        files = importlib.metadata.files("intel-opencl-rt") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    paths = (os.path.abspath(file.locate()) for file in files if file.name in _RUNTIME_FILES)
+    return next((path for path in paths if os.path.exists(path)), None)
+
+
+def raw_devices() -> list[cl.Device]:
+    """Every available device of every platform."""
+    # The wheel's own .icd file holds a wrong path. This variable adds to the system's drivers, where
+    # OCL_ICD_VENDORS would hide them. The loader reads it once, at the first call.
+    library = cpu_runtime()
+    listed = [name for name in os.environ.get("OCL_ICD_FILENAMES", "").split(os.pathsep) if name]
+    if library and os.path.realpath(library) not in map(os.path.realpath, listed):
+        os.environ["OCL_ICD_FILENAMES"] = os.pathsep.join([*listed, library])
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # The loader reports having no driver as an error.
+        return []
+    devices: list[cl.Device] = []
+    for platform in platforms:
+        try:
+            devices += [device for device in platform.get_devices() if device.available]
+        except cl.Error:  # So does a driver whose hardware is absent.
+            continue
+    return devices
+
+
+@functools.cache
+def loader() -> ctypes.CDLL:
+    """The OpenCL loader that pyopencl uses. Its wheels bring their own, which its module links to."""
+    if sys.platform == "win32":
+        return ctypes.WinDLL("OpenCL.dll")
+    return ctypes.CDLL(cl._cl.__file__)
+
+
+def query(device: cl.Device, parameter: int, item: Any) -> tuple[int, ...]:
+    """A vendor's device query, as integers of the ctypes type `item`; empty if the driver does not answer."""
+    values, size = (item * 32)(), ctypes.c_size_t()
+    try:
+        get_info = loader().clGetDeviceInfo
+    except (OSError, AttributeError):
+        return ()
+    handle, room = ctypes.c_void_p(device.int_ptr), ctypes.c_size_t(ctypes.sizeof(values))
+    if get_info(handle, ctypes.c_uint(parameter), room, values, ctypes.byref(size)):
+        return ()
+    return tuple(values[: size.value // ctypes.sizeof(item)])
+
+
+@functools.cache
+def context_of(device: cl.Device) -> cl.Context:
+    """The process's one context on a device."""
+    return cl.Context([device])

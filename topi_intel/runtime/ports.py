@@ -1,0 +1,73 @@
+"""Checking what a caller passes for a model's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..errors import Error
+from .plan import Port
+
+Inputs = Mapping[str, Any] | Sequence[Any] | np.ndarray
+"""Arrays by name, arrays in order, or the one array of a model with one input."""
+
+
+def bind(ports: Sequence[Port], inputs: Inputs) -> list[np.ndarray]:
+    """One contiguous array a port, of the type that the device stores."""
+    return [_convert(port, value) for port, value in zip(ports, _in_order(ports, inputs), strict=True)]
+
+
+def _expected(ports: Sequence[Port]) -> str:
+    return "the model takes " + (", ".join(f"{p.name!r} ({p.dtype}, shape {p.shape})" for p in ports) or "no input")
+
+
+def _in_order(ports: Sequence[Port], inputs: Inputs) -> Sequence[Any]:
+    if isinstance(inputs, Mapping):
+        names = [port.name for port in ports]
+        faults = [f"unknown input {name!r}" for name in inputs if name not in names]
+        faults += [f"missing input {name!r}" for name in names if name not in inputs]
+        if faults:
+            raise Error(f"{', '.join(faults)}; {_expected(ports)}")
+        return [inputs[name] for name in names]
+    values = [inputs] if isinstance(inputs, np.ndarray) else inputs
+    if not isinstance(values, Sequence) or isinstance(values, str | bytes):
+        raise Error(f"inputs must be a dict or a list of arrays, not {type(inputs).__name__}; {_expected(ports)}")
+    if len(values) != len(ports):
+        raise Error(f"got {len(values)} input{'s' * (len(values) != 1)}; {_expected(ports)}")
+    return values
+
+
+def _convert(port: Port, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"input {port.name!r} is not an array ({error}); {_expected([port])}") from error
+    if array.dtype.kind not in "biuf":
+        raise Error(f"input {port.name!r} holds {array.dtype}, not real numbers; {_expected([port])}")
+    if array.shape != port.shape:
+        raise Error(
+            f"input {port.name!r} has shape {array.shape}, but the model was compiled for {port.shape}; "
+            "reshape it, or compile again with input_shapes (--input-shape)"
+        )
+    for dtype in (port.dtype, port.stored):
+        if array.dtype != dtype:
+            array = _cast(port, array, np.dtype(dtype))
+    return np.asarray(array, order="C")
+
+
+def _cast(port: Port, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+    """Floats round to the nearest float. Any other conversion must keep every value."""
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype, order="C")
+        if array.dtype.kind == dtype.kind == "f":
+            return cast
+        # The way back alone would miss -1 wrapping to an unsigned value and back again.
+        changed = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
+    if changed.any():
+        raise Error(
+            f"input {port.name!r} holds {array[changed][0]}, which is out of range for {dtype} or not exact in it; "
+            f"pass values that {dtype} can hold"
+        )
+    return cast
