@@ -100,6 +100,11 @@ class Device:
         runtime = "Intel's CPU OpenCL runtime" if self.intel else f"a CPU runtime ({self.platform})"
         return f"{self.identity} through {runtime}, not a GPU"
 
+    def report(self) -> dict[str, Any]:
+        """What to record beside a measurement, as plain values for JSON."""
+        names = ("index", "name", "identity", "label", "kind", "platform", "driver", "compute_units")
+        return {name: getattr(self, name) for name in names} | {"target": self.family.name}
+
 
 def _describe(index: int, raw: cl.Device) -> Device:
     extensions = frozenset(raw.extensions.split())

@@ -71,3 +71,15 @@ def _cast(port: Port, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
             f"pass values that {dtype} can hold"
         )
     return cast
+
+
+def sample_inputs(ports: Sequence[Port], seed: int = 0) -> dict[str, np.ndarray]:
+    """Seeded normal values. Integers may be indices, so they are zero."""
+    rng = np.random.default_rng(seed)
+
+    def sample(port: Port) -> np.ndarray:
+        if np.dtype(port.dtype).kind != "f":
+            return np.zeros(port.shape, port.dtype)
+        return rng.standard_normal(port.shape, np.float32).astype(port.dtype, copy=False)
+
+    return {port.name: sample(port) for port in ports}

@@ -1,0 +1,119 @@
+"""The options that commands share, and the model that they describe."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import Error
+from ..files import check_writable
+from ..runtime import Model, load
+from ..runtime.archive import is_archive
+from ..target import FAMILIES
+
+Shapes = Mapping[str, tuple[int, ...]]
+_COMPILE_OPTIONS = ("target", "input_shape", "precision", "pretrained", "log", "untuned")
+
+
+def positive(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"expected a whole number above zero, not {text!r}")
+    return int(text)
+
+
+def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, extents = text.rpartition("=")  # A name may itself hold "=".
+    parts = [part.strip() for part in extents.replace("x", ",").split(",")] if extents else []
+    if not name or not all(part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"expected NAME=1,3,224,224, not {text!r}")
+    return name, tuple(map(int, parts))
+
+
+def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
+    """SOURCE, and what says which kernels it needs. `saved` is for commands that also take a .tpi file."""
+    kinds = "an ONNX file, a .tpi file," if saved else "an ONNX file,"
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=f"{kinds} or a built-in network: resnet18, resnet50, mobilenet_v2")
+    add("--target", help=f"{', '.join(FAMILIES)} (default: the device's own)")
+    add("--device", help="an index from `topi-intel devices`, or part of a name")
+    add(
+        "--input-shape",
+        action="append",
+        type=_named_shape,
+        metavar="NAME=1,3,224,224",
+        help="the shape of an input with open dimensions; repeat for each",
+    )
+    add("--precision", choices=("float32", "float16"), help="of the arithmetic (default: float32)")
+    add("--pretrained", action="store_true", help="download trained weights for a built-in network")
+
+
+def add_choices(parser: argparse.ArgumentParser) -> None:
+    """Where schedules come from."""
+    group = parser.add_mutually_exclusive_group()
+    group.add_argument("--log", metavar="FILE", help="a tuning log to take schedules from")
+    group.add_argument("--untuned", action="store_true", help="ignore the shipped tuning logs")
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def is_saved(source: str) -> bool:
+    return source.lower().endswith(".tpi") or is_archive(source)
+
+
+def source_of(args: argparse.Namespace) -> Any:
+    """SOURCE, as `topi_intel.compile` takes it."""
+    if is_saved(args.source):
+        raise Error(f"{args.source!r} is already compiled; give the ONNX file that it came from")
+    if not args.pretrained:
+        return args.source
+    from ..frontend import networks
+
+    if args.source not in networks.NAMES:
+        raise Error(f"--pretrained is for built-in networks, and {args.source!r} is not one; leave it out")
+    return networks.build(args.source, pretrained=True)
+
+
+def compile_options(args: argparse.Namespace, shapes: Shapes | None = None) -> dict[str, Any]:
+    """The options of `add_source` as keyword arguments. `shapes` yield to --input-shape."""
+    return {
+        "target": args.target,
+        "device": args.device,
+        "input_shapes": {**(shapes or {}), **dict(args.input_shape or ())} or None,
+        "precision": args.precision or "float32",
+    }
+
+
+def compile_model(args: argparse.Namespace, shapes: Shapes | None = None, **more: Any) -> Model:
+    """Compile by the options of `add_source` and `add_choices`."""
+    source = source_of(args)
+    from .. import api
+
+    return api.compile(source, **compile_options(args, shapes), tuning_log=args.log, untuned=args.untuned, **more)
+
+
+def open_model(args: argparse.Namespace, shapes: Shapes | None = None) -> Model:
+    """Load SOURCE if it is a saved model, else compile it."""
+    if not is_saved(args.source):
+        return compile_model(args, shapes)
+    if given := [f"--{name.replace('_', '-')}" for name in _COMPILE_OPTIONS if getattr(args, name, None)]:
+        raise Error(
+            f"{args.source!r} is already compiled, so {', '.join(given)} can have no effect; "
+            "pass such options to `topi-intel compile`"
+        )
+    return load(args.source, args.device)
+
+
+def check_output(path: str, *read: str | None) -> None:
+    """Refuse, before any work, a path that cannot be written or that names a file that the command reads."""
+    check_writable(path)
+    if os.path.exists(path) and any(name and os.path.exists(name) and os.path.samefile(name, path) for name in read):
+        raise Error(f"writing {path!r} would destroy a file that this command reads; choose another name")
