@@ -1,1 +1,41 @@
-"""Models in, Relax out."""
+"""Models in, Relax out: ONNX files and messages, Relax modules, and the built-in networks."""
+
+import os
+from pathlib import Path
+
+import onnx
+import tvm
+
+from ..errors import Error
+from . import networks
+from .importer import import_model
+from .network import InputShapes, Network, Signature
+from .onnx_file import read_model
+from .relax_module import adopt_module
+
+__all__ = ["Network", "Signature", "Source", "load"]
+
+Source = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
+
+
+def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
+    """A model as a Relax module with static shapes. The source is left as it is."""
+    if isinstance(source, tvm.IRModule):
+        return adopt_module(source, input_shapes)
+    folder = None
+    if isinstance(source, str) and source in networks.NAMES:
+        source = networks.build(source)
+    elif isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if not os.path.exists(path):
+            raise Error(
+                f"there is no file {os.fspath(source)!r}; give the path of an ONNX file, "
+                f"or a built-in network: {', '.join(networks.NAMES)}"
+            )
+        source, folder = read_model(path), path.absolute().parent
+    elif not isinstance(source, onnx.ModelProto):
+        raise Error(
+            f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
+            "an onnx.ModelProto, a Relax IRModule, a workload, or a built-in network's name"
+        )
+    return import_model(source, input_shapes or networks.default_shapes(source), folder)

@@ -1,0 +1,5 @@
+"""The converters, a family a file. Importing a file enters its operators in `table.CONVERTERS`."""
+
+from . import borrowed, elementwise, indexing, layers, pools, reductions, resize, shapes
+
+__all__ = ["borrowed", "elementwise", "indexing", "layers", "pools", "reductions", "resize", "shapes"]

@@ -1,0 +1,58 @@
+"""ONNX's Reduce operators."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tvm import relax
+from tvm.relax import op
+
+from ..table import Node, converter
+
+
+def _same(x: relax.Expr) -> relax.Expr:
+    return x
+
+
+# What is done to each element, the reduction, and what is done to its result.
+_STEPS: dict[str, tuple[Callable[..., relax.Expr], ...]] = {
+    "ReduceL1": (op.abs, op.sum, _same),
+    "ReduceL2": (op.square, op.sum, op.sqrt),
+    "ReduceLogSum": (_same, op.sum, op.log),
+    "ReduceMax": (_same, op.max, _same),
+    "ReduceMean": (_same, op.mean, _same),
+    "ReduceMin": (_same, op.min, _same),
+    "ReduceProd": (_same, op.prod, _same),
+    "ReduceSum": (_same, op.sum, _same),
+    "ReduceSumSquare": (op.square, op.sum, _same),
+}
+
+
+def _axes(node: Node) -> list[int]:
+    axes = node.integers(1, "axes")
+    if not axes:
+        return [] if node.get("noop_with_empty_axes") else list(range(len(node.shape())))
+    return sorted({node.axis(axis) for axis in axes})
+
+
+@converter(*_STEPS, fold=True)
+def _reduce(node: Node) -> relax.Expr:
+    first, reduce, last = _STEPS[node.proto.op_type]
+    x, axes, dtype = node.tensor(0), _axes(node), node.dtype()
+    if dtype == "bool":
+        x, last = op.astype(x, "int32"), partial(op.astype, dtype=dtype)
+    widened = (last in (op.sqrt, op.log) and dtype != "float32") or (reduce is op.sum and dtype == "float16")
+    x = first(op.astype(x, "float32") if widened else x)
+    x = last(reduce(x, axes, keepdims=bool(node.get("keepdims", 1))) if axes else x)
+    return op.astype(x, dtype) if widened else x
+
+
+@converter("ReduceLogSumExp", fold=True)
+def _log_sum_exp(node: Node) -> relax.Expr:
+    axes = _axes(node)
+    if not axes:
+        return node.tensor(0)
+    x = node.emit(op.astype(node.tensor(0), "float32"))
+    # An infinite maximum would turn the differences into NaN.
+    largest = node.emit(op.clip(op.max(x, axes, keepdims=True), -3e38, 3e38))
+    result = op.add(op.log(op.sum(op.exp(op.subtract(x, largest)), axes, keepdims=True)), largest)
+    return op.astype(result if node.get("keepdims", 1) else op.squeeze(result, axes), node.dtype())

@@ -1,0 +1,178 @@
+"""Resize. Which inputs each output reads, and with what weights, is worked out here for one axis at a time.
+
+So no kernel does arithmetic on coordinates, where one rounding picks another pixel.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from ...errors import Error
+from ..network import check_size, constant
+from ..table import Node, Value, converter, shape_of
+
+_ROUNDINGS = {
+    "ceil": np.ceil,
+    "floor": np.floor,
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+}
+# Sums of up to this many terms are written out, so that the resize is one formula and can fuse.
+_UNROLLED_TAPS = 4
+
+
+@dataclass(frozen=True)
+class _Axis:
+    index: int
+    size: int
+    resized: int
+    scale: float
+    region: tuple[float, float]
+
+
+@converter("Resize", "Upsample")
+def _resize(node: Node) -> Value:
+    mode = {"bilinear": "linear"}.get(node.get("mode"), node.get("mode", "nearest"))
+    if mode not in ("nearest", "linear", "cubic"):
+        raise Error(f"its mode {mode!r} is unknown")
+    axes, shape = _read_axes(node), list(node.shape())
+    for axis in axes:
+        shape[axis.index] = axis.resized
+    check_size(shape, "its result")
+    if 0 in shape:
+        return np.empty(shape, node.dtype())
+
+    x, rounded = node.tensor(0), mode != "nearest" and "float" not in node.dtype()
+    if rounded:
+        x = node.emit(relax.op.astype(x, "float32"))
+    outside = []
+    for axis in axes:
+        places = _places(node, axis)
+        if axis.resized == axis.size and np.array_equal(places, np.arange(axis.size)):
+            continue
+        x = (
+            _pick(node, x, axis, places)
+            if mode == "nearest"
+            else _blend(node, x, axis, *_taps(node, axis, places, mode))
+        )
+        if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
+            beyond = (places < 0) | (places > axis.size - 1)
+            outside.append(beyond.reshape(-1, *[1] * (len(shape) - axis.index - 1)))
+    if rounded:
+        limits = np.iinfo(node.dtype())
+        x = relax.op.astype(relax.op.clip(relax.op.round(x), float(limits.min), float(limits.max)), node.dtype())
+    for mask in filter(np.any, outside):
+        x = relax.op.where(constant(mask), node.scalar(node.get("extrapolation_value", 0.0)), x)
+    return x
+
+
+def _read_axes(node: Node) -> list[_Axis]:
+    shape = node.shape()
+    indices = [node.axis(axis) for axis in node.get("axes") or range(len(shape))]
+    sizes = [shape[index] for index in indices]
+    regions = [(0.0, 1.0)] * len(indices)
+    if node.get("coordinate_transformation_mode") == "tf_crop_and_resize" and node.has(1) and node.constant(1).size:
+        regions = [(start, end) for start, end in node.constant(1).reshape(2, -1).T.tolist()]
+
+    if node.has(3) and math.prod(node.shape(3)):
+        resized = node.constant(3).tolist()
+        scales = [new / old for new, old in zip(resized, sizes, strict=True)]
+        policy = node.get("keep_aspect_ratio_policy", "stretch")
+        if policy != "stretch":
+            scales = [{"not_larger": min, "not_smaller": max}[policy](scales)] * len(sizes)
+            resized = [int(scales[0] * size + 0.5) for size in sizes]
+    else:
+        scales = node.get("scales") or node.constant(1 if _is_early(node) else 2).tolist()
+        if len(scales) != len(sizes) or not all(0 < scale < math.inf for scale in scales):
+            raise Error(f"its scales {scales} do not suit an input of shape {shape}")
+        resized = [int(np.float32(scale) * np.float32(size)) for scale, size in zip(scales, sizes, strict=True)]
+    return [_Axis(*fields) for fields in zip(indices, sizes, resized, scales, regions, strict=True)]
+
+
+def _is_early(node: Node) -> bool:
+    """Before opset 11 there was one way to map coordinates."""
+    return node.proto.op_type == "Upsample" or node.opset < 11
+
+
+def _places(node: Node, axis: _Axis) -> np.ndarray:
+    """Where each output lies in the input. In float32, as in ONNX Runtime and PyTorch, so that ties fall alike."""
+    mode = "asymmetric" if _is_early(node) else node.get("coordinate_transformation_mode", "half_pixel")
+    at, scale, last = np.arange(axis.resized, dtype=np.float32), np.float32(axis.scale), axis.size - 1
+    if mode == "asymmetric":
+        return at / scale
+    if mode == "tf_half_pixel_for_nn":
+        return (at + 0.5) / scale
+    if mode in ("align_corners", "pytorch_half_pixel") and axis.resized == 1:
+        return at
+    if mode == "align_corners":
+        return at * last / (axis.resized - 1)
+    if mode in ("half_pixel", "pytorch_half_pixel"):
+        return (at + 0.5) / scale - 0.5
+    if mode == "half_pixel_symmetric":
+        return axis.size / 2 * (1 - axis.resized / (scale * axis.size)) + (at + 0.5) / scale - 0.5
+    if mode == "tf_crop_and_resize":
+        start, end = map(np.float32, axis.region)
+        if axis.resized == 1:
+            return at + (start + end) * last / 2
+        return start * last + at * (end - start) * last / (axis.resized - 1)
+    raise Error(f"its coordinate_transformation_mode {mode!r} is unknown")
+
+
+def _along(at: Sequence[tirx.Var], axis: _Axis, index: tirx.Expr) -> tuple[tirx.Expr, ...]:
+    return (*at[: axis.index], index, *at[axis.index + 1 :])
+
+
+def _resized_shape(x: relax.Expr, axis: _Axis) -> list[int]:
+    return [axis.resized if index == axis.index else size for index, size in enumerate(shape_of(x))]
+
+
+def _pick(node: Node, x: relax.Expr, axis: _Axis, places: np.ndarray) -> relax.Expr:
+    rounding = node.get("nearest_mode", "round_prefer_floor")
+    if _is_early(node):
+        rounding = "ceil" if axis.scale < 1 else "floor"
+    if rounding not in _ROUNDINGS:
+        raise Error(f"its nearest_mode {rounding!r} is unknown")
+    sources = _ROUNDINGS[rounding](places.astype(np.float64)).clip(0, axis.size - 1).astype(np.int32)
+    shape, common = _resized_shape(x, axis), math.gcd(axis.size, axis.resized)
+    up, down = axis.resized // common, axis.size // common
+    if np.array_equal(sources, np.arange(axis.resized) * down // up) and axis.resized * down < 2**31:
+        return node.compute(shape, lambda at, x: x(*_along(at, axis, at[axis.index] * down // up)), x)
+    return node.compute(shape, lambda at, x, table: x(*_along(at, axis, table(at[axis.index]))), x, constant(sources))
+
+
+def _taps(node: Node, axis: _Axis, places: np.ndarray, mode: str) -> tuple[np.ndarray, np.ndarray]:
+    """The inputs that each output reads and their weights, both of shape (outputs, taps)."""
+    stretch = min(axis.scale, 1.0) if node.get("antialias") else 1.0
+    reach = math.ceil((1 if mode == "linear" else 2) / stretch)
+    centres = places.astype(np.float64)[:, None]
+    sources = np.floor(centres) + np.arange(1 - reach, reach + 1)
+    distance = np.abs(sources - centres) * stretch
+    if mode == "linear":
+        weights = np.maximum(1 - distance, 0)
+    else:  # Keys' cubic convolution kernel.
+        a = node.get("cubic_coeff_a", -0.75)
+        near, far = np.polyval([a + 2, -a - 3, 0, 1], distance), a * np.polyval([1, -5, 8, -4], distance)
+        weights = np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+    if node.get("exclude_outside"):
+        weights = weights * ((sources >= 0) & (sources < axis.size))
+    total = weights.sum(axis=1, keepdims=True)
+    return sources.clip(0, axis.size - 1).astype(np.int32), weights / np.where(total == 0, 1, total)
+
+
+def _blend(node: Node, x: relax.Expr, axis: _Axis, sources: np.ndarray, weights: np.ndarray) -> relax.Expr:
+    taps = sources.shape[1]
+
+    def element(at: Sequence[tirx.Var], x: te.Tensor, sources: te.Tensor, weights: te.Tensor) -> tirx.Expr:
+        def term(tap: tirx.Expr | int) -> tirx.Expr:
+            return x(*_along(at, axis, sources(at[axis.index], tap))) * weights(at[axis.index], tap)
+
+        if taps <= _UNROLLED_TAPS:
+            return sum(map(term, range(1, taps)), term(0))
+        tap = te.reduce_axis((0, taps), "tap")
+        return te.sum(term(tap), tap)
+
+    tables = constant(sources), constant(weights.astype(str(x.ty.dtype)))
+    return node.compute(_resized_shape(x, axis), element, x, *tables)

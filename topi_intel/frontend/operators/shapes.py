@@ -1,0 +1,128 @@
+"""Constants, shapes, and operators that only rearrange elements."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax, te, tirx
+
+from ...errors import Error
+from ..network import check_size, device_dtype
+from ..table import Node, Value, converter
+
+
+@converter("Constant")
+def _constant(node: Node) -> np.ndarray:
+    ((name, value),) = node.attributes.items()
+    return np.asarray(value, np.float32 if "float" in name else np.int64 if "int" in name else None)
+
+
+@converter("Identity")
+def _identity(node: Node) -> Value:
+    return node.value(0)
+
+
+@converter("Shape")
+def _shape(node: Node) -> np.ndarray:
+    return np.array(node.shape()[node.get("start") : node.get("end")], np.int64)
+
+
+@converter("Size")
+def _size(node: Node) -> np.ndarray:
+    return np.array(math.prod(node.shape()), np.int64)
+
+
+@converter("ConstantOfShape", fold=True)
+def _constant_of_shape(node: Node) -> relax.Expr:
+    value = node.get("value", np.zeros(1, np.float32))
+    dtype = device_dtype(value.dtype, "its value")
+    return relax.op.full(node.constant(0).tolist(), node.scalar(value.item(), dtype), dtype)
+
+
+@converter("Range")
+def _range(node: Node) -> np.ndarray:
+    start, limit, step = (node.constant(index).item() for index in range(3))
+    if step == 0:
+        raise Error("its step is zero")
+    count = max(int(-((start - limit) // step) if isinstance(step, int) else math.ceil((limit - start) / step)), 0)
+    check_size([count], "its result")
+    return (start + np.arange(count) * step).astype(node.constant(0).dtype)
+
+
+def _reshaped(node: Node, shape: Sequence[int]) -> Value:
+    if min(shape, default=0) < 0 or math.prod(shape) != math.prod(node.shape()):
+        raise Error(
+            f"a tensor of shape {node.shape()} cannot take the shape {tuple(shape)}; "
+            "the model may have been exported for another input size"
+        )
+    known = node.known(0)
+    if known is not None:
+        return known.reshape(shape)
+    return node.tensor(0) if tuple(shape) == node.shape() else relax.op.reshape(node.tensor(0), tuple(shape))
+
+
+@converter("Reshape")
+def _reshape(node: Node) -> Value:
+    shape = node.integers(1, "shape") or []
+    if not node.get("allowzero"):
+        shape = [size or node.shape()[node.axis(axis)] for axis, size in enumerate(shape)]
+    rest = -math.prod(shape)
+    if shape.count(-1) == 1 and rest > 0 and math.prod(node.shape()) % rest == 0:
+        shape[shape.index(-1)] = math.prod(node.shape()) // rest
+    return _reshaped(node, shape)
+
+
+@converter("Flatten")
+def _flatten(node: Node) -> Value:
+    shape, axis = node.shape(), node.get("axis", 1)
+    axis = axis if axis == len(shape) else node.axis(axis)
+    return _reshaped(node, (math.prod(shape[:axis]), math.prod(shape[axis:])))
+
+
+@converter("Squeeze")
+def _squeeze(node: Node) -> Value:
+    shape, given = node.shape(), node.integers(1, "axes")
+    axes = [node.axis(axis) for axis in given] if given else [axis for axis, size in enumerate(shape) if size == 1]
+    return _reshaped(node, [size for axis, size in enumerate(shape) if axis not in axes])
+
+
+@converter("Unsqueeze")
+def _unsqueeze(node: Node) -> Value:
+    shape, given = list(node.shape()), node.integers(1, "axes") or []
+    for axis in sorted([node.axis(axis, len(shape) + len(given)) for axis in given]):
+        shape.insert(axis, 1)
+    return _reshaped(node, shape)
+
+
+@converter("Transpose")
+def _transpose(node: Node) -> Value:
+    order, known = node.get("perm") or list(reversed(range(len(node.shape())))), node.known(0)
+    if known is not None:
+        return known.transpose(order)
+    return relax.op.permute_dims(node.tensor(0), order) if order else node.tensor(0)
+
+
+@converter("Expand", fold=True)
+def _expand(node: Node) -> Value:
+    shape = np.broadcast_shapes(node.shape(), tuple(node.constant(1).tolist()))
+    return node.value(0) if shape == node.shape() else relax.op.broadcast_to(node.tensor(0), shape)
+
+
+@converter("Tile", fold=True)
+def _tile(node: Node) -> Value:
+    shape = node.shape()
+    tiled = [size * int(count) for size, count in zip(shape, node.constant(1), strict=True)]
+    check_size(tiled, "its result")
+    if 0 in tiled:
+        return np.empty(tiled, node.dtype())
+
+    def element(at: Sequence[tirx.Var], x: te.Tensor) -> tirx.Expr:
+        return x(*(i % size for i, size in zip(at, shape, strict=True)))
+
+    return node.compute(tiled, element, node.tensor(0))
+
+
+@converter("Concat", fold=True)
+def _concat(node: Node) -> relax.Expr:
+    parts = [node.tensor(index) for index in range(len(node.inputs)) if 0 not in node.shape(index)] or node.tensors()
+    return parts[0] if len(parts) == 1 else relax.op.concat(parts, node.axis(node.get("axis", 1), parts[0].ty.ndim))

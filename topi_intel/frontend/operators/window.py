@@ -1,0 +1,71 @@
+"""The attributes that convolutions and pools share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...errors import Error
+from ..table import Node
+
+
+@dataclass(frozen=True)
+class Window:
+    """One entry a spatial axis, with `auto_pad` resolved."""
+
+    kernel: list[int]
+    strides: list[int]
+    dilation: list[int]
+    before: list[int]
+    after: list[int]
+
+    @property
+    def spans(self) -> list[int]:
+        return [(size - 1) * step + 1 for size, step in zip(self.kernel, self.dilation, strict=True)]
+
+    @property
+    def padding(self) -> list[int]:
+        return self.before + self.after
+
+    def output_sizes(self, sizes: Sequence[int], ceil_mode: bool = False) -> list[int]:
+        counts = []
+        for size, span, stride, before, after in zip(
+            sizes, self.spans, self.strides, self.before, self.after, strict=True
+        ):
+            count = (size + before + after - span + (stride - 1 if ceil_mode else 0)) // stride + 1
+            # Rounding up must not add a window that starts in the padding behind the data.
+            counts.append(count - (ceil_mode and (count - 1) * stride >= size + before))
+        if min(counts) < 1:
+            raise Error(
+                f"its window of {tuple(self.spans)} does not fit in {tuple(sizes)}; give the model a larger input"
+            )
+        return counts
+
+
+def sizes_attribute(node: Node, name: str, count: int, least: int) -> list[int]:
+    """An attribute of `count` integers, each `least` by default and never less."""
+    values = list(node.get(name) or [least] * count)
+    if len(values) != count or min(values) < least:
+        raise Error(f"its {name} {values} must be {count} numbers, none below {least}")
+    return values
+
+
+def split_padding(total: int, auto_pad: str) -> tuple[int, int]:
+    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+    return before, total - before
+
+
+def read_window(node: Node, kernel: Sequence[int]) -> Window:
+    sizes = node.shape()[2:]
+    rank = len(sizes)
+    if not 1 <= rank <= 3 or len(kernel) != rank or min(kernel) < 1:
+        raise Error(f"a window of {tuple(kernel)} cannot slide over an input of shape {node.shape()}")
+    strides, dilation = sizes_attribute(node, "strides", rank, 1), sizes_attribute(node, "dilations", rank, 1)
+    auto_pad, pads = node.get("auto_pad") or "NOTSET", [0] * 2 * rank
+    if auto_pad == "NOTSET":
+        pads = sizes_attribute(node, "pads", 2 * rank, 0)
+    elif auto_pad in ("SAME_UPPER", "SAME_LOWER"):
+        for axis, size in enumerate(sizes):
+            reach = (-(-size // strides[axis]) - 1) * strides[axis] + (kernel[axis] - 1) * dilation[axis] + 1
+            pads[axis], pads[rank + axis] = split_padding(max(reach - size, 0), auto_pad)
+    elif auto_pad != "VALID":
+        raise Error(f"its auto_pad {auto_pad!r} is unknown")
+    return Window(list(kernel), strides, dilation, pads[:rank], pads[rank:])

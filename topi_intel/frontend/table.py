@@ -1,0 +1,145 @@
+"""The table of ONNX operators, and the view of a node that a converter gets.
+
+A further operator is one function under `@converter(...)`, in a module that `operators/__init__.py` imports.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from tvm import relax, te
+
+from ..errors import Error
+from .network import Shape, constant, device_dtype, static_shape
+
+# An array is known at compile time. An expression is computed at run time.
+Value = np.ndarray | relax.Expr
+
+
+class NotConstantError(Error):
+    """A value that decides a shape is known only at run time."""
+
+    def __init__(self, message: str, value: str = "", inputs: frozenset[str] = frozenset()) -> None:
+        super().__init__(message)
+        self.value = value
+        self.inputs = inputs  # The model's inputs that it is computed from.
+
+
+@dataclass(frozen=True)
+class Node:
+    """One ONNX node, with its inputs resolved. Inputs are numbered as in ONNX; an absent one is None."""
+
+    proto: onnx.NodeProto
+    opset: int
+    inputs: Sequence[Value | None]
+    attributes: dict[str, Any]  # Strings are `str`, and tensors are arrays.
+    wanted: Sequence[bool]  # For each output, whether anything reads it.
+    builder: relax.BlockBuilder
+    expression: Callable[[str], relax.Expr]  # A named value as Relax. A weight becomes one constant, however shared.
+
+    def has(self, index: int) -> bool:
+        return index < len(self.inputs) and self.inputs[index] is not None
+
+    def value(self, index: int) -> Value:
+        if not self.has(index):
+            raise Error(f"its input {index} is missing")
+        return self.inputs[index]
+
+    def tensor(self, index: int) -> relax.Expr:
+        self.value(index)
+        return self.expression(self.proto.input[index])
+
+    def tensors(self) -> list[relax.Expr]:
+        return [self.tensor(index) for index in range(len(self.inputs))]
+
+    def known(self, index: int) -> np.ndarray | None:
+        """An input's elements, if it is there and is a constant."""
+        value = self.inputs[index] if self.has(index) else None
+        return value if isinstance(value, np.ndarray) else None
+
+    def constant(self, index: int) -> np.ndarray:
+        """The elements of an input that must be a constant."""
+        value = self.value(index)
+        if not isinstance(value, np.ndarray):
+            name = self.proto.input[index]
+            raise NotConstantError(f"its input {name!r} must be known at compile time", name)
+        return value
+
+    def integers(self, index: int, attribute: str) -> list[int] | None:
+        """A list that is an input in newer opsets, and an attribute in older ones."""
+        return [int(x) for x in self.constant(index).flat] if self.has(index) else self.attributes.get(attribute)
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def wants(self, output: int) -> bool:
+        return output < len(self.wanted) and self.wanted[output]
+
+    def shape(self, index: int = 0) -> Shape:
+        return shape_of(self.value(index))
+
+    def dtype(self, index: int = 0) -> str:
+        value = self.value(index)
+        return device_dtype(value.dtype if isinstance(value, np.ndarray) else value.ty.dtype, f"its input {index}")
+
+    def axis(self, axis: int, rank: int | None = None) -> int:
+        """An axis of the first input, or of a tensor of `rank` axes, counted from the front."""
+        rank = len(self.shape()) if rank is None else rank
+        if not -rank <= axis < rank:
+            raise Error(f"the axis {axis} is out of range for a tensor of rank {rank}")
+        return axis % rank
+
+    def scalar(self, number: float, dtype: str | None = None) -> relax.Expr:
+        """A number in `dtype`, by default that of the first input."""
+        with np.errstate(over="ignore"):
+            return constant(np.array(number).astype(dtype or self.dtype()))
+
+    def emit(self, expression: relax.Expr) -> relax.Expr:
+        return self.builder.emit(expression)
+
+    def compute(self, shape: Sequence[int], element: Callable[..., Any], *operands: relax.Expr) -> relax.Expr:
+        """A tensor given by a formula, `element(index, *operands as TE tensors)`."""
+        name = self.proto.op_type.lower()
+
+        def define(*tensors: te.Tensor) -> te.Tensor:
+            return te.compute(tuple(shape), lambda *at: element(at, *tensors), name=name)
+
+        return self.builder.emit_te(define, *operands, primfunc_name_hint=name)
+
+
+def shape_of(value: Value) -> Shape:
+    shape = value.shape if isinstance(value, np.ndarray) else static_shape(value.ty)
+    if shape is None:
+        raise Error("it needs a tensor whose shape is known at compile time")
+    return shape
+
+
+def broadcast_element(tensor: te.Tensor, at: Sequence[Any]) -> Any:
+    """The element that numpy's broadcasting puts at the index `at`."""
+    trailing = at[len(at) - len(tensor.shape) :]
+    return tensor(*(0 if int(size) == 1 else i for i, size in zip(trailing, tensor.shape, strict=True)))
+
+
+# Gives the node's output, or a list of them. Outputs that nothing wants may be None, or left off the end.
+Convert = Callable[[Node], Any]
+
+
+@dataclass(frozen=True)
+class Converter:
+    convert: Convert
+    fold: bool  # Whether a node whose inputs are all constants is worked out by `onnx.reference` instead.
+
+
+CONVERTERS: dict[tuple[str, str], Converter] = {}
+
+
+def converter(*op_types: str, domain: str = "", fold: bool = False) -> Callable[[Convert], Convert]:
+    """Register a converter, in place of any earlier one. Without `fold`, it sees every node, constant or not."""
+
+    def register(convert: Convert) -> Convert:
+        CONVERTERS.update({(domain, op_type): Converter(convert, fold) for op_type in op_types})
+        return convert
+
+    return register
