@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import importlib.metadata
@@ -9,6 +10,7 @@ import os
 import sys
 from typing import Any
 
+import platformdirs
 import pyopencl as cl
 
 _RUNTIME_FILES = ("libintelocl.so", "intelocl64.dll")
@@ -70,4 +72,14 @@ def query(device: cl.Device, parameter: int, item: Any) -> tuple[int, ...]:
 @functools.cache
 def context_of(device: cl.Device) -> cl.Context:
     """The process's one context on a device."""
+    _survive_without_home()
     return cl.Context([device])
+
+
+def _survive_without_home() -> None:
+    """pyopencl fails to make a kernel where it cannot write a cache of its own, as in a read-only container."""
+    folder = platformdirs.user_cache_dir("pytools")
+    with contextlib.suppress(OSError):
+        os.makedirs(folder, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        cl._PYOPENCL_NO_CACHE = True
