@@ -143,12 +143,16 @@ def _decode(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Plan:
         return np.frombuffer(content, _numeric(dtype).newbyteorder("<")).reshape(shape)
 
     def port(entry: dict[str, Any]) -> Port:
-        return Port(**entry | {"shape": tuple(entry["shape"]), "view": View(**entry["view"])})
+        return Port(entry["name"], tuple(entry["shape"]), entry["dtype"], entry["stored"], View(**entry["view"]))
 
     def kernel(entry: dict[str, Any]) -> Kernel:
-        sizes = {key: tuple(entry[key]) for key in ("global_size", "local_size")}
-        args = tuple(View(**view) for view in entry["args"])
-        return Kernel(**entry | sizes | {"source": sources[entry["source"]], "args": args})
+        return dataclasses.replace(
+            Kernel(**entry),
+            source=sources[entry["source"]],
+            args=tuple(View(**view) for view in entry["args"]),
+            global_size=tuple(entry["global_size"]),
+            local_size=tuple(entry["local_size"]),
+        )
 
     return Plan(
         target=manifest["target"],
