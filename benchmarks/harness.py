@@ -39,8 +39,6 @@ class Engine:
 
     run: Callable[[], Sequence[np.ndarray]]
     description: str
-    outputs: Callable[[], Sequence[np.ndarray]] | None = None
-    """Fetches the results, for an engine whose `run` leaves them on the device."""
 
 
 @dataclass
@@ -120,7 +118,7 @@ def _serve(pipe: Any, make: Callable[[], Engine], cache: str) -> None:
         engine = make()
         outputs = engine.run()
         ready = time.perf_counter() - start
-        outputs = [np.array(output) for output in (engine.outputs() if engine.outputs else outputs)]
+        outputs = [np.array(output) for output in outputs]
         answer: Any = Result(engine.description, ready, _peak_bytes(), outputs)
         while True:
             _wait_until_idle()
