@@ -35,8 +35,6 @@ class Family:
     work_group: int = 256
     sub_groups: bool = True
     gpu: bool = True
-    block_io: bool = True
-    """Whether accesses that qualify become sub-group block reads and writes."""
 
     @property
     def widest_block(self) -> int:
@@ -65,7 +63,6 @@ FAMILIES = {
             local_memory=16 * 1024,
             work_group=128,
             sub_groups=False,
-            block_io=False,
         ),
     )
 }

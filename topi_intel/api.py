@@ -1,0 +1,143 @@
+"""The few calls that join the parts."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import tirx
+
+from . import frontend, templates
+from .choices import Chooser
+from .errors import Error
+from .graph.pipeline import Switches, to_functions
+from .graph.planning import make_plan
+from .graph.single import Epilogue, single_module
+from .runtime import Device, Model, Plan, check_limits, find_device
+from .target import KEY, Family, family_of
+from .templates import Config
+from .templates.function import Choice, apply_schedule
+from .workloads import FLOATS, Workload
+
+PathLike = str | os.PathLike[str]
+
+
+def _resolve(target: Any, device: Device | int | str | None) -> tuple[Family, Device | None]:
+    """The family to compile for, and the device where one is named or needed."""
+    if target is not None and device is None:
+        return family_of(target), None
+    found = find_device(device)
+    return found.family if target is None else family_of(target), found
+
+
+def _library_family(target: Any) -> tuple[Family, Device | None]:
+    """As `_resolve`, except that reading schedules needs no device."""
+    try:
+        return _resolve(target, None)
+    except Error:
+        if target is not None:
+            raise
+        return family_of(KEY), None
+
+
+def _chooser(family: Family, device: Device | None, tuning_log: PathLike | None, untuned: bool) -> Chooser:
+    return Chooser(family)
+
+
+def _check_workload(workload: Workload) -> None:
+    if not isinstance(workload, Workload):
+        raise Error(f"expected a workload from topi_intel.workloads, not {type(workload).__name__}")
+
+
+def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[str, Any] | None) -> Chooser:
+    if config is None:
+        return chooser
+    config = templates.config_from_json(config) if isinstance(config, Mapping) else config
+    if not isinstance(config, Config):
+        raise Error(f"config must come from topi_intel.configs, not be a {type(config).__name__}")
+    if reason := templates.illegal(workload, config, chooser.family):
+        raise Error(f"{config} cannot run {workload}: {reason}; topi_intel.configs lists those that can")
+    return dataclasses.replace(chooser, given={workload: templates.template_of(config).fit(workload, config)})
+
+
+def build_plan(network: frontend.Network, chooser: Chooser, switches: Switches | None = None) -> Plan:
+    """The plan of an imported network."""
+    switches = switches or Switches()
+    inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
+    module = to_functions(chooser, switches)(network.module)
+    return make_plan(module, chooser.family, inputs, outputs, switches.block_io)
+
+
+def workload_plan(
+    workload: Workload, chooser: Chooser, epilogue: Epilogue | None = None, weight: np.ndarray | None = None
+) -> Plan:
+    """The plan of one operator on plain arrays. Given `weight`, weights that get packed are a constant."""
+    module = single_module(workload, chooser, epilogue, weight)
+    main = module["main"]
+    inputs = [(name, str(param.ty.dtype)) for name, param in zip(workload.inputs, main.params, strict=False)]
+    return make_plan(module, chooser.family, inputs, [("output", str(main.ret_ty.dtype))])
+
+
+def compile(
+    source: Any,
+    *,
+    target: Any = None,
+    device: Device | int | str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    tuning_log: PathLike | None = None,
+    config: Config | Mapping[str, Any] | None = None,
+    epilogue: Epilogue | None = None,
+    untuned: bool = False,
+) -> Model:
+    """Compile an ONNX file or model, a Relax module, a built-in network or a single workload.
+
+    `config` and `epilogue` are for a workload. `untuned` leaves out the shipped tuning logs.
+    """
+    if precision not in FLOATS:
+        raise Error(f"precision must be float32 or float16, not {precision!r}")
+    family, found = _resolve(target, device)
+    chooser = _chooser(family, found, tuning_log, untuned)
+    if isinstance(source, Workload):
+        if input_shapes is not None:
+            raise Error("a workload holds its own shapes; leave out input_shapes")
+        plan = workload_plan(source, _with_config(chooser, source, config), epilogue)
+    elif config is not None or epilogue is not None:
+        raise Error("config and epilogue apply to a single workload, not to a network")
+    else:
+        plan = build_plan(frontend.load(source, input_shapes), chooser)
+    if found is not None:
+        check_limits(plan, found)
+    return Model(plan, found)
+
+
+def configs(workload: Workload, target: Any = None) -> list[Config]:
+    """Every config in the workload's search space, the chosen one first."""
+    _check_workload(workload)
+    family, device = _library_family(target)
+    chosen = _chooser(family, device, None, False).choose(workload).config
+    return list(dict.fromkeys([chosen, *templates.space(workload, family)]))
+
+
+def declined(workload: Workload) -> dict[str, str]:
+    """The templates of the workload's operator that do not take it, each with its reason."""
+    _check_workload(workload)
+    return {template.name: reason for template, reason in templates.candidates(workload).items() if reason}
+
+
+def schedule(
+    workload: Workload,
+    config: Config | Mapping[str, Any] | None = None,
+    epilogue: Epilogue | None = None,
+    target: Any = None,
+) -> tirx.PrimFunc:
+    """The workload as a scheduled function of its data, its weights and its result, each in its template's layout."""
+    _check_workload(workload)
+    family, device = _library_family(target)
+    module = single_module(workload, _with_config(_chooser(family, device, None, False), workload, config), epilogue)
+    choices = ((func, Choice.of(func)) for func in module.functions.values() if isinstance(func, tirx.PrimFunc))
+    func, choice = next((func, choice) for func, choice in choices if choice is not None and not choice.copies)
+    return apply_schedule(func, choice, family).with_attr("global_symbol", "main")

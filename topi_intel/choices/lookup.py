@@ -1,0 +1,36 @@
+"""Which config a workload gets: a given one, else a tuned one, else a hand-written one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from .. import templates
+from ..target import Family
+from ..templates import Config
+from ..templates.function import Choice
+from ..workloads import Workload
+from .tables import hand_written
+
+
+@dataclass(frozen=True)
+class Chooser:
+    """Chooses configs for one family."""
+
+    family: Family
+    tuned: Callable[[Workload], Iterable[Config]] = lambda _: ()
+    """Measured configs of a workload, best first."""
+    given: Mapping[Workload, Config] = field(default_factory=dict)
+    """Legal configs that go before all others."""
+    avoid: frozenset[str] = frozenset()
+    """Templates to do without."""
+
+    def choose(self, workload: Workload, avoid: Collection[str] = ()) -> Choice:
+        """The choice for a workload."""
+        if workload in self.given:
+            return Choice(workload, self.given[workload])
+        avoid = self.avoid.union(avoid)
+        for config in self.tuned(workload):
+            if config.template not in avoid and templates.illegal(workload, config, self.family) is None:
+                return Choice(workload, templates.template_of(config).fit(workload, config), "tuned")
+        return Choice(workload, hand_written(workload, self.family, avoid))

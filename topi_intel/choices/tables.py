@@ -1,0 +1,58 @@
+"""The hand-written choices in schedules/, and the estimate that picks among them."""
+
+from __future__ import annotations
+
+import functools
+import tomllib
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from .. import templates
+from ..errors import Error
+from ..paths import data_folder
+from ..target import Family
+from ..templates import Config
+from ..workloads import Workload
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One hand-written config."""
+
+    config: Config
+    rate: float
+    """Its speed as a share of the device's peak, where its tiles fit and fill the device."""
+
+
+@functools.cache
+def _entries(table: str) -> dict[str, list[Entry]]:
+    """A table's entries by template. For a template that it leaves out, those of the table it names as `base`."""
+    content = tomllib.loads((data_folder("schedules") / f"{table}.toml").read_text(encoding="utf-8"))
+    entries = dict(_entries(content.pop("base"))) if "base" in content else {}
+    for template, rows in content.items():
+        entries[template] = [
+            Entry(templates.config_from_json({"template": template, **row["config"]}), row["rate"]) for row in rows
+        ]
+    return entries
+
+
+def estimate(workload: Workload, config: Config, rate: float, family: Family) -> float:
+    """A config's time, counted in operations at the device's peak."""
+    effort = templates.template_of(config).effort(workload, config)
+    filled = min(1, effort.threads / family.threads)
+    return effort.flops / (rate * filled) + effort.traffic * family.flops_per_byte
+
+
+def hand_written(workload: Workload, family: Family, avoid: Collection[str] = ()) -> Config:
+    """The listed config with the least estimated time; of equals, the earliest."""
+    times: dict[Config, float] = {}
+    for template, refusal in templates.candidates(workload).items():
+        if refusal is not None or template.name in avoid:
+            continue
+        for entry in _entries(family.table).get(template.name, ()):
+            config = template.fit(workload, entry.config)
+            if config not in times and template.misfit(workload, config, family) is None:
+                times[config] = estimate(workload, config, entry.rate, family)
+    if not times:
+        raise Error(f"no schedule for {family.name} fits {workload}")
+    return min(times, key=times.__getitem__)

@@ -1,0 +1,150 @@
+"""Direct convolution on packed data, as tiled products. Padding is a guard on the reads, never a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tvm import te
+
+from ..errors import Error
+from ..target import LANES
+from ..workloads import Conv2d
+from .layout import Finish, flat_output, packed_output
+from .operand import Expr, Operand, Weights, packed_shape
+from .product import Product, Span, Tile, block_depth, pack_weights
+
+
+def read_input(conv: Conv2d, data: Operand, image: Expr, group: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
+    """A channel of a group, at coordinates that count from the padding's corner."""
+    own = [channel < conv.group_inputs] if conv.groups > 1 else []
+    top, left, _, _ = conv.padding
+    return data.guarded(image, group * conv.group_inputs + channel, y - top, x - left, where=own)
+
+
+def _line_pixels(conv: Conv2d, tile: Tile) -> int:
+    return int((tile.pixels - 1) * conv.stride[1] + (conv.kernel[1] - 1) * conv.dilation[1] + 1)
+
+
+def _row_places(conv: Conv2d, tile: Tile) -> tuple[int, int, int]:
+    batch, _, height, width = conv.output
+    return batch, height, Span(width, tile.pixels).count
+
+
+def _row_output(conv: Conv2d, tile: Tile, result: Expr, finish: Finish) -> te.Tensor:
+    def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
+        columns = Span(conv.output[3], tile.pixels)
+        return columns.find(column, lambda index, pixel: result((image, row, index), block, pixel, lane))
+
+    return packed_output(conv.output, value, finish)
+
+
+def rows_product(conv: Conv2d, tile: Tile) -> Product:
+    """A tile lies in one output row. A line is a stretch of one input row, which all kernel columns reuse."""
+    steps, depth = block_depth(conv.group_inputs)
+    line = (_line_pixels(conv, tile) - 1) * LANES + depth
+    return Product(tile, _row_places(conv, tile), conv.output[1], steps, *conv.kernel, depth, line, conv.groups)
+
+
+def by_rows(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+    """The convolution as `rows_product`."""
+    columns = Span(conv.output[3], tile.pixels)
+
+    def line(place: Sequence[Expr], group: Expr, step: Expr, kernel_row: Expr, position: Expr) -> Expr:
+        image, row, column_tile = place
+        y = row * conv.stride[0] + kernel_row * conv.dilation[0]
+        x = columns.start(column_tile) * conv.stride[1] + position // LANES
+        return read_input(conv, data, image, group, step * LANES + position % LANES, y, x)
+
+    result = rows_product(conv, tile).define(
+        line,
+        pick=lambda pixel, tap, k: (pixel * conv.stride[1] + tap * conv.dilation[1]) * LANES + k,
+        weight=lambda _, *index: weight(*index),
+    )
+    return _row_output(conv, tile, result, finish)
+
+
+def pixels_product(conv: Conv2d, tile: Tile) -> Product:
+    """A tile is consecutive pixels, across rows. A line holds what each of them reads for one kernel position."""
+    batch, channels, height, width = conv.output
+    steps, depth = block_depth(conv.group_inputs)
+    places = (batch, Span(height * width, tile.pixels).count)
+    line = (tile.pixels - 1) * LANES + depth
+    return Product(tile, places, channels, steps, conv.kernel[0] * conv.kernel[1], 1, depth, line, conv.groups)
+
+
+def by_pixels(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+    """The convolution as `pixels_product`."""
+    _, _, height, width = conv.output
+    pixels, taps = Span(height * width, tile.pixels), conv.kernel[1]
+
+    def line(place: Sequence[Expr], group: Expr, step: Expr, tap: Expr, position: Expr) -> Expr:
+        image, pixel_tile = place
+        pixel = pixels.start(pixel_tile) + position // LANES
+        y = pixel // width * conv.stride[0] + tap // taps * conv.dilation[0]
+        x = pixel % width * conv.stride[1] + tap % taps * conv.dilation[1]
+        return read_input(conv, data, image, group, step * LANES + position % LANES, y, x)
+
+    result = pixels_product(conv, tile).define(
+        line,
+        pick=lambda pixel, _, k: pixel * LANES + k,
+        weight=lambda _, block_tile, step, tap, __, *rest: weight(block_tile, step, tap // taps, tap % taps, *rest),
+    )
+
+    def value(image: Expr, block: Expr, pixel: Expr, lane: Expr) -> Expr:
+        return pixels.find(pixel, lambda index, offset: result((image, index), block, offset, lane))
+
+    return flat_output(conv.output, value, finish)
+
+
+def planes_product(conv: Conv2d, tile: Tile) -> Product:
+    """For few input channels, in plain NCHW. A line is a stretch of one channel's row, a column to each lane."""
+    height, width = conv.kernel
+    places = _row_places(conv, tile)
+    return Product(tile, places, conv.output[1], conv.data[1], height, 1, width, _line_pixels(conv, tile))
+
+
+def pack_plane_weights(weight: Weights, blocks: int) -> Weights:
+    """OIHW as (block tile, channel, kernel row, kernel column, block, lane)."""
+    outputs, *taps = weight.shape
+    packed = pack_weights(weight.reshape((outputs, 1, taps[0], taps[1] * taps[2])), blocks)
+    return packed.reshape((packed.shape[0], *taps, blocks, LANES))
+
+
+def by_planes(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+    """The convolution as `planes_product`."""
+    columns = Span(conv.output[3], tile.pixels)
+
+    def line(place: Sequence[Expr], group: Expr, channel: Expr, kernel_row: Expr, position: Expr) -> Expr:
+        image, row, column_tile = place
+        y = row * conv.stride[0] + kernel_row * conv.dilation[0]
+        return read_input(conv, data, image, group, channel, y, columns.start(column_tile) * conv.stride[1] + position)
+
+    result = planes_product(conv, tile).define(
+        line,
+        pick=lambda pixel, _, k: pixel * conv.stride[1] + k * conv.dilation[1],
+        weight=lambda _, block_tile, channel, row, __, *rest: weight(block_tile, channel, row, *rest),
+    )
+    return _row_output(conv, tile, result, finish)
+
+
+def conv2d(conv: Conv2d, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
+    """The bare formula, for schedules of your own: NCHW16c data, and weights from `pack_conv2d_weights`."""
+    if conv.groups > 1:
+        raise Error("compute.conv2d has no groups; topi_intel.schedule handles them")
+    source = Operand.of(data, conv.data)
+    steps, depth = block_depth(conv.group_inputs)
+
+    def element(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
+        axes = dict(step=steps, kernel_row=conv.kernel[0], tap=conv.kernel[1], k=depth)
+        step, kernel_row, tap, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
+        y, x = row * conv.stride[0] + kernel_row * conv.dilation[0], column * conv.stride[1] + tap * conv.dilation[1]
+        value = read_input(conv, source, image, 0, step * LANES + k, y, x)
+        return te.sum(value * weight(block, step, kernel_row, tap, k, lane), axis=over)
+
+    return te.compute(packed_shape(conv.output), element, name="conv2d")
+
+
+def pack_conv2d_weights(weight: te.Tensor) -> te.Tensor:
+    """OIHW as (output block, input block, row, column, input channel, output channel)."""
+    packed = pack_weights(Operand.of(weight), 1)
+    return te.compute((*packed.shape[:5], LANES), lambda *i: packed.read(*i[:5], 0, i[5]), name="packed_weight")

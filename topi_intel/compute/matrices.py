@@ -1,0 +1,64 @@
+"""Dense layers and batched matrix products, as tiled products: a row is a pixel and a column a channel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from tvm import te
+
+from ..target import LANES
+from ..workloads import Dense, Matmul
+from .layout import OUTPUT, Finish
+from .operand import Expr, Operand, unravel
+from .product import Product, Span, Tile, block_depth
+
+
+def matrix_product(workload: Dense | Matmul, tile: Tile) -> Product:
+    """A tile is consecutive rows of one matrix. A line holds 16 inputs of each."""
+    *batch, rows, columns = workload.output
+    steps, depth = block_depth(workload.data[-1])
+    places = (math.prod(batch), Span(rows, tile.pixels).count)
+    return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * LANES + depth)
+
+
+def _matrix_of(operand: Operand, workload: Dense | Matmul, matrix: Expr) -> list[Expr]:
+    """An operand's leading coordinates for one matrix of the result, under broadcasting."""
+    pairs = zip(operand.shape[-3::-1], unravel(matrix, workload.output[:-2])[::-1], strict=False)
+    return [index if extent > 1 else 0 for extent, index in pairs][::-1]
+
+
+def _multiply(
+    workload: Dense | Matmul, tile: Tile, data: Operand, weight: Callable[..., Expr], finish: Finish
+) -> te.Tensor:
+    *batch, height, width = workload.output
+    rows = Span(height, tile.pixels)
+
+    def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, position: Expr) -> Expr:
+        matrix, row_tile = place
+        row = rows.start(row_tile) + position // LANES
+        return data.guarded(*_matrix_of(data, workload, matrix), row, step * LANES + position % LANES)
+
+    result = matrix_product(workload, tile).define(line, lambda row, _, k: row * LANES + k, weight)
+
+    def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
+        value = rows.find(row, lambda index, offset: result((matrix, index), column // LANES, offset, column % LANES))
+        return finish(value, (*unravel(matrix, batch), row, column))
+
+    return te.compute((math.prod(batch), height, width), element, name=OUTPUT)
+
+
+def dense(workload: Dense, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+    """`data @ weight.T`, with packed weights."""
+    return _multiply(workload, tile, data, lambda _, *index: weight(*index), finish)
+
+
+def matmul(workload: Matmul, tile: Tile, data: Operand, weight: Operand, finish: Finish) -> te.Tensor:
+    """`data @ weight`, both read in place."""
+
+    def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, *index: Expr) -> Expr:
+        _, _, k, block, lane = index
+        column = (block_tile * tile.blocks + block) * LANES + lane
+        return weight.guarded(*_matrix_of(weight, workload, place[0]), step * LANES + k, column)
+
+    return _multiply(workload, tile, data, weights, finish)

@@ -1,0 +1,158 @@
+"""The sum of products behind convolutions and matrix products, in tiles.
+
+A tile is some pixels by some blocks of output channels, and a lane is one channel of a block. Every lane needs the
+same inputs, which come as a *line*, and weights of its own:
+
+    sums[pixel, block, lane] = sum of line[step, row, pick(pixel, tap, k)] * weights[step, row, tap, k, block, lane]
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import te, tirx
+
+from ..target import LANES
+from .operand import Expr, Shape, Weights, ceil_div, round_up, zero_padded
+
+HALF_TERMS = 160
+"""Most products that are added up in float16 before the sum moves to float32."""
+
+
+def largest_divisor(count: int, limit: int) -> int:
+    """The largest divisor of `count` that is at most `limit`, and at least 1."""
+    return next(size for size in range(max(1, min(count, limit)), 0, -1) if count % size == 0)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The share of the output that one sub-group accumulates."""
+
+    blocks: int = 1
+    pixels: int = 1
+    split: int = 1
+    """Sub-groups that each take a part of the sum."""
+
+
+@dataclass(frozen=True)
+class Span:
+    """An axis in tiles that need not divide it. The last tile starts early, so that it reads nothing past the end."""
+
+    extent: int
+    size: int
+
+    @property
+    def count(self) -> int:
+        return ceil_div(self.extent, self.size)
+
+    def start(self, tile: Expr) -> Expr:
+        """Where a tile begins."""
+        return tile * self.size if self.extent % self.size == 0 else tirx.min(tile * self.size, self.extent - self.size)
+
+    def find(self, position: Expr, read: Callable[[Expr, Expr], Expr]) -> Expr:
+        """The result at a position, from `read(tile, offset)`. Offsets stay constant, as registers need."""
+        tile, offset = position // self.size, position % self.size
+        early = -self.extent % self.size
+        if not early:
+            return read(tile, offset)
+        return tirx.Select(tile < self.count - 1, read(tile, offset), read(tile, tirx.min(offset + early, self.size - 1)))
+
+
+@dataclass(frozen=True)
+class Product:
+    """The extents of a tiled product."""
+
+    tile: Tile
+    places: Shape
+    """The axes that number the tiles of pixels."""
+    channels: int
+    steps: int
+    rows: int
+    taps: int
+    depth: int
+    line: int
+    """Inputs that a tile needs for one step and row."""
+    groups: int = 1
+
+    @property
+    def block_tiles(self) -> int:
+        return ceil_div(self.channels, self.tile.blocks * LANES)
+
+    @property
+    def terms(self) -> int:
+        """Products in one sum."""
+        return self.steps * self.rows * self.taps * self.depth
+
+    def define(
+        self, line: Callable[..., Expr], pick: Callable[..., Expr], weight: Callable[..., Expr]
+    ) -> Callable[[Sequence[Expr], Expr, Expr, Expr], Expr]:
+        """The stages, and a reader `(place, channel_block, pixel, lane)` of their result.
+
+        Takes `line(place, group, step, row, position)`, `pick(pixel, tap, k)` and
+        `weight(place, block_tile, step, row, tap, k, block, lane)`.
+        """
+        tile, rank = self.tile, len(self.places)
+        lines = te.compute(
+            (*self.places, self.groups, self.steps, self.rows, self.line),
+            lambda *index: line(index[:rank], *index[rank:]),
+            name="line",
+        )
+        weights = te.compute(
+            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.depth, tile.blocks, LANES),
+            lambda *index: weight(index[:rank], *index[rank:]),
+            name="weights",
+        )
+        dtype = str(lines.dtype)
+        steps = self.steps // tile.split
+        run = largest_divisor(steps, HALF_TERMS // (self.terms // self.steps)) if dtype == "float16" else steps
+        # Where one step is already too long for float16, every kernel row starts a new sum.
+        rows = 1 if dtype == "float16" and self.terms // self.steps > HALF_TERMS else self.rows
+        segments = (steps // run) * (self.rows // rows)
+
+        def add_up(*index: Expr) -> Expr:
+            *place, block_tile, part, segment, pixel, block, lane = index
+            axes = dict(step=run, row=rows, tap=self.taps, k=self.depth)
+            step, row, tap, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
+            step = part * steps + segment // (self.rows // rows) * run + step
+            row = segment % (self.rows // rows) + row
+            group = block_tile // (self.block_tiles // self.groups)
+            shared = lines(*place, group, step, row, pick(pixel, tap, k))
+            return te.sum(shared * weights(*place, block_tile, step, row, tap, k, block, lane), axis=over)
+
+        outer, inner = (*self.places, self.block_tiles, tile.split), (tile.pixels, tile.blocks, LANES)
+        sums = te.compute((*outer, segments, *inner), add_up, name="sums")
+
+        def total(*index: Expr) -> Expr:
+            segment = te.reduce_axis((0, segments), "segment")
+            return te.sum(sums(*index[:-3], segment, *index[-3:]).astype("float32"), axis=segment)
+
+        def only(*index: Expr) -> Expr:
+            return sums(*index[:-3], 0, *index[-3:])
+
+        totals = te.compute((*outer, *inner), total, name="totals") if segments > 1 else only
+        parts = te.compute((*outer, *inner), lambda *index: totals(*index), name="parts") if tile.split > 1 else totals
+
+        def result(place: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
+            block_tile, block = channel_block // tile.blocks, channel_block % tile.blocks
+            terms = (parts(*place, block_tile, part, pixel, block, lane) for part in range(tile.split))
+            return functools.reduce(operator.add, terms).astype(dtype)
+
+        return result
+
+
+def block_depth(channels: int) -> tuple[int, int]:
+    """Input channels as (steps, depth): blocks of 16, or one shorter block."""
+    return ceil_div(channels, LANES), min(channels, LANES)
+
+
+def pack_weights(weight: Weights, blocks: int) -> Weights:
+    """OIHW as (block tile, step, row, tap, k, block, lane): the order in which a tile reads them."""
+    outputs, inputs, height, width = weight.shape
+    steps, depth = block_depth(inputs)
+    outputs = round_up(outputs, blocks * LANES)
+    weight = zero_padded(weight, (outputs, steps * depth, height, width))
+    weight = weight.reshape((outputs // (blocks * LANES), blocks, LANES, steps, depth, height, width))
+    return weight.transpose((0, 3, 5, 6, 4, 1, 2))

@@ -1,0 +1,77 @@
+"""Transposed convolution.
+
+Output positions that are equal modulo the stride, a *phase*, use the same kernel taps. Each phase is an ordinary
+convolution with those taps alone, so no zero between the inputs is ever multiplied.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tvm import te, tirx
+
+from ..target import LANES
+from ..workloads import Conv2dTranspose
+from .layout import Finish, packed_output
+from .operand import Expr, Operand, Weights, ceil_div, choose
+from .product import Product, Tile, block_depth
+
+
+def as_oihw(conv: Conv2dTranspose, weight: Weights) -> Weights:
+    """The weights with output channels first, as a convolution has them."""
+    grouped = weight.reshape((conv.groups, conv.group_inputs, conv.group_outputs, *conv.kernel))
+    return grouped.transpose((0, 2, 1, 3, 4)).reshape((conv.output[1], conv.group_inputs, *conv.kernel))
+
+
+def _spacing(conv: Conv2dTranspose, axis: int) -> int:
+    """The distance between two taps of one phase."""
+    return int(conv.stride[axis] // math.gcd(conv.stride[axis], conv.dilation[axis]))
+
+
+def _tap(conv: Conv2dTranspose, axis: int, phase: Expr, number: Expr) -> tuple[Expr, Expr]:
+    """A phase's nth tap, which lies past the kernel if it has none, and how far the input is from `output // stride`."""
+    stride, dilation, padding, taps = conv.stride[axis], conv.dilation[axis], conv.padding[axis], conv.kernel[axis]
+    first = [next((t for t in range(taps) if (p + padding - t * dilation) % stride == 0), taps) for p in range(stride)]
+    tap = choose(phase, [tirx.const(t, "int32") for t in first]) + number * _spacing(conv, axis)
+    return tap, (phase + padding - tap * dilation) // stride
+
+
+def phases_product(conv: Conv2dTranspose, tile: Tile) -> Product:
+    """A tile is consecutive columns of one phase. A line holds what each of them reads for one tap."""
+    batch, channels, height, width = conv.output
+    steps, depth = block_depth(conv.group_inputs)
+    places = (batch, height, ceil_div(width, conv.stride[1] * tile.pixels), conv.stride[1])
+    taps = math.prod(ceil_div(conv.kernel[axis], _spacing(conv, axis)) for axis in range(2))
+    return Product(tile, places, channels, steps, taps, 1, depth, (tile.pixels - 1) * LANES + depth, conv.groups)
+
+
+def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+    """The transposed convolution as `phases_product`."""
+    across, stride = ceil_div(conv.kernel[1], _spacing(conv, 1)), conv.stride[1]
+
+    def taps(place: Sequence[Expr], number: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+        _, row, _, phase = place
+        return *_tap(conv, 0, row % conv.stride[0], number // across), *_tap(conv, 1, phase, number % across)
+
+    def line(place: Sequence[Expr], group: Expr, step: Expr, number: Expr, position: Expr) -> Expr:
+        image, row, column_tile, _ = place
+        kernel_row, down, kernel_column, right = taps(place, number)
+        channel = step * LANES + position % LANES
+        real = [kernel_row < conv.kernel[0], kernel_column < conv.kernel[1]]
+        real += [channel < conv.group_inputs] if conv.groups > 1 else []
+        y, x = row // conv.stride[0] + down, column_tile * tile.pixels + position // LANES + right
+        return data.guarded(image, group * conv.group_inputs + channel, y, x, where=real)
+
+    def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, number: Expr, _: Expr, *rest: Expr) -> Expr:
+        kernel_row, _, kernel_column, _ = taps(place, number)
+        row, column = tirx.min(kernel_row, conv.kernel[0] - 1), tirx.min(kernel_column, conv.kernel[1] - 1)
+        return weight(block_tile, step, row, column, *rest)
+
+    result = phases_product(conv, tile).define(line, lambda pixel, _, k: pixel * LANES + k, weights)
+
+    def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
+        place = (image, row, column // (stride * tile.pixels), column % stride)
+        return result(place, block, column // stride % tile.pixels, lane)
+
+    return packed_output(conv.output, value, finish)

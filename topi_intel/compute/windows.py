@@ -1,0 +1,113 @@
+"""Sliding windows in which each lane reads inputs of its own: depthwise and narrowly grouped convolution, pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from tvm import te, tirx
+
+from ..target import LANES
+from ..workloads import Conv2d, Conv2dTranspose, Pool2d
+from .layout import Finish, packed_output
+from .operand import Expr, Operand, Shape, Weights, ceil_div, packed_shape, round_up, zero_padded
+from .product import Span
+
+Windowed = Conv2d | Conv2dTranspose | Pool2d
+
+
+def maximum(value: Expr, axis: list[Expr]) -> Expr:
+    """The largest value; NaN is passed over, as in ONNX. OpenCL leaves `max` undefined for infinities."""
+    reducer = te.comm_reducer(lambda best, new: tirx.Select(new > best, new, best), lambda t: tirx.const(-math.inf, t))
+    return reducer(value, axis=axis)
+
+
+def _stride(window: Windowed) -> Shape:
+    return (1, 1) if isinstance(window, Conv2dTranspose) else tuple(window.stride)
+
+
+def line_length(window: Windowed, pixels: int) -> int:
+    """Inputs of one row that a tile of columns reads."""
+    return int((pixels - 1) * _stride(window)[1] + (window.kernel[1] - 1) * window.dilation[1] + 1)
+
+
+def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr], fold: Callable[..., Expr]) -> Expr:
+    """A reader of `fold(input, channel_block, step, kernel_row, tap, lane, axes)`, from `read(n, c, step, y, x)`."""
+    batch, blocks, height, width, _ = packed_shape(window.output)
+    columns, stride = Span(width, pixels), _stride(window)
+    places = (batch, blocks, height, columns.count)
+
+    def line(*index: Expr) -> Expr:
+        image, block, row, column_tile, step, kernel_row, position, lane = index
+        y = row * stride[0] + kernel_row * window.dilation[0]
+        return read(image, block * LANES + lane, step, y, columns.start(column_tile) * stride[1] + position)
+
+    lines = te.compute((*places, depth, window.kernel[0], line_length(window, pixels), LANES), line, name="line")
+
+    def add_up(image: Expr, block: Expr, row: Expr, column_tile: Expr, pixel: Expr, lane: Expr) -> Expr:
+        axes = dict(step=depth, kernel_row=window.kernel[0], tap=window.kernel[1])
+        step, kernel_row, tap = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
+        value = lines(image, block, row, column_tile, step, kernel_row, pixel * stride[1] + tap * window.dilation[1], lane)
+        return fold(value, block, step, kernel_row, tap, lane, over)
+
+    sums = te.compute((*places, pixels, LANES), add_up, name="sums")
+    return lambda n, block, y, x, lane: columns.find(x, lambda tile, pixel: sums(n, block, y, tile, pixel, lane))
+
+
+def pack_lane_weights(weight: Weights) -> Weights:
+    """OIHW as (channel block, input of the group, row, column, lane)."""
+    outputs, *rest = weight.shape
+    padded = zero_padded(weight, (round_up(outputs, LANES), *rest))
+    return padded.reshape((ceil_div(outputs, LANES), LANES, *rest)).transpose((0, 2, 3, 4, 1))
+
+
+def lanewise_conv(
+    conv: Conv2d | Conv2dTranspose, pixels: int, data: Operand, weight: te.Tensor, finish: Finish
+) -> te.Tensor:
+    """A convolution whose groups do not fill channel blocks. A transposed one slides over zero-stuffed data."""
+    transposed = isinstance(conv, Conv2dTranspose)
+    height, width = conv.kernel
+    terms = conv.group_inputs * height * width
+    accumulator = conv.dtype if terms <= 32 else "float32"
+
+    def read(image: Expr, channel: Expr, step: Expr, y: Expr, x: Expr) -> Expr:
+        source = channel // conv.group_outputs * conv.group_inputs + step
+        if not transposed:
+            return data.guarded(image, source, y - conv.padding[0], x - conv.padding[1])
+        y, x = (at + conv.padding[i] - (conv.kernel[i] - 1) * conv.dilation[i] for i, at in enumerate((y, x)))
+        real = [y % conv.stride[0] == 0, x % conv.stride[1] == 0]
+        return data.guarded(image, source, y // conv.stride[0], x // conv.stride[1], where=real)
+
+    def fold(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
+        row, tap = (height - 1 - row, width - 1 - tap) if transposed else (row, tap)
+        return te.sum(value.astype(accumulator) * weight(block, step, row, tap, lane).astype(accumulator), axis=over)
+
+    result = _slide(conv, pixels, conv.group_inputs, read, fold)
+    return packed_output(conv.output, lambda *index: result(*index).astype(conv.dtype), finish)
+
+
+def _counted(pool: Pool2d, axis: int, position: Expr) -> Expr:
+    """How many taps of the window at a position go into the average's divisor."""
+    before, after = pool.padding[axis::2]
+    low, high = (-before, pool.data[2 + axis] + after) if pool.count_include_pad else (0, pool.data[2 + axis])
+    start, dilation = position * pool.stride[axis] - before, pool.dilation[axis]
+    first = tirx.max((low - start + dilation - 1) // dilation, 0)
+    return tirx.max(tirx.min((high - start + dilation - 1) // dilation, pool.kernel[axis]) - first, 0)
+
+
+def pool2d(pool: Pool2d, pixels: int, data: Operand, finish: Finish) -> te.Tensor:
+    """Max or average pooling. Averages add up in float32."""
+    fill = -math.inf if pool.kind == "max" else 0
+
+    def read(image: Expr, channel: Expr, _step: Expr, y: Expr, x: Expr) -> Expr:
+        return data.guarded(image, channel, y - pool.padding[0], x - pool.padding[1], fill=fill)
+
+    if pool.kind == "max":
+        return packed_output(pool.output, _slide(pool, pixels, 1, read, lambda v, *i: maximum(v, i[-1])), finish)
+    sums = _slide(pool, pixels, 1, read, lambda value, *index: te.sum(value.astype("float32"), axis=index[-1]))
+
+    def average(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
+        count = tirx.max(_counted(pool, 0, row) * _counted(pool, 1, column), 1).astype("float32")
+        return (sums(image, block, row, column, lane) * (1 / count)).astype(pool.dtype)
+
+    return packed_output(pool.output, average, finish)

@@ -1,0 +1,177 @@
+"""Winograd's F(m×m, 3×3): transform patches of the input, multiply a matrix for each position, transform back.
+
+A patch of (m + 2)² inputs gives m² outputs for (m + 2)² multiplications a pair of channels, where the direct sum
+takes 9 m². The transforms come from evaluating polynomials at 0, at pairs ±p and at infinity (Toom-Cook).
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import te, tirx
+
+from ..target import LANES
+from ..workloads import Conv2d
+from .convolution import read_input
+from .layout import Finish, packed_output
+from .operand import Expr, Operand, Weights, ceil_div, choose, ravel, round_up, unravel
+from .product import Product, Tile, block_depth, pack_weights
+
+# Points whose magnitudes straddle 1 keep the transforms well scaled: these give F(4×4) a quarter of the rounding
+# error of the usual ±1, ±2, and are exact in binary.
+POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+
+
+@dataclass(frozen=True)
+class Transforms:
+    """outputs = back @ ((weights @ g) * (data @ d)), in one dimension."""
+
+    data: np.ndarray
+    weights: np.ndarray
+    back: np.ndarray
+
+
+@functools.cache
+def transforms(size: int) -> Transforms:
+    """The matrices of F(size, 3)."""
+    points = np.array(POINTS[size], float)
+    others = [np.delete(points, index) for index in range(len(points))]
+
+    def evaluation(degree: int) -> np.ndarray:
+        return np.vstack([np.vander(points, degree, increasing=True), np.eye(degree)[-1]])
+
+    data = np.array([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
+    scales = [*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1]
+    return Transforms(data, evaluation(3) / np.array(scales)[:, None], evaluation(size).T)
+
+
+def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
+    """A dot product without its zeros and ones, with the ones first so that the rest become multiply-adds."""
+    terms = sorted(((c, v) for c, v in zip(coefficients, values, strict=True) if c), key=lambda term: term[0] != 1)
+    return functools.reduce(operator.add, (v if c == 1 else v * tirx.const(float(c), v.ty.dtype) for c, v in terms))
+
+
+def _forward(size: int, position: Expr, values: Sequence[Expr]) -> Expr:
+    """One row of the data transform. The rows of ±p share their even and their odd terms."""
+    matrix = transforms(size).data
+    rows = [_combine(matrix[0], values)]
+    for row in matrix[1:-1:2]:
+        even, odd = _combine(row[0::2], values[0::2]), _combine(row[1::2], values[1::2])
+        rows += [even + odd, even - odd]
+    return choose(position, [*rows, _combine(matrix[-1], values)])
+
+
+def _backward(size: int, position: Expr, values: Sequence[Expr]) -> Expr:
+    """One row of the output transform. Even rows need only the sums over ±p, and odd rows the differences."""
+    rows = []
+    for power, row in enumerate(transforms(size).back):
+        pairs = [a - b if power % 2 else a + b for a, b in zip(values[1:-1:2], values[2:-1:2], strict=True)]
+        rows.append(_combine([row[0], *row[1:-1:2], row[-1]], [values[0], *pairs, values[-1]]))
+    return choose(position, rows)
+
+
+def patch_grid(conv: Conv2d, size: int) -> tuple[int, int, int]:
+    """Images, rows and columns of patches."""
+    batch, _, height, width = conv.output
+    return batch, ceil_div(height, size), ceil_div(width, size)
+
+
+def winograd_product(conv: Conv2d, size: int, tile: Tile) -> Product:
+    """For each position in the patch, a tile is consecutive patches, across rows and images."""
+    steps, depth = block_depth(conv.data[1])
+    places = ((size + 2) ** 2, ceil_div(math.prod(patch_grid(conv, size)), tile.pixels))
+    return Product(tile, places, conv.output[1], steps, 1, 1, depth, (tile.pixels - 1) * LANES + depth)
+
+
+def transform_weights(weight: Weights, size: int, blocks: int) -> Weights:
+    """OIHW as (position, block tile, step, k, block, lane)."""
+    matrix, span = transforms(size).weights, size + 2
+    packed = pack_weights(weight, blocks).transpose((2, 3, 0, 1, 4, 5, 6))
+    shape = (span * span, *packed.shape[2:])
+    both = np.kron(matrix, matrix)
+    if isinstance(packed, np.ndarray):
+        taps, result = packed.reshape(9, -1).astype("float64"), np.empty(shape, weight.dtype)
+        for position, row in enumerate(both):
+            result[position] = (row @ taps).reshape(shape[1:])
+        return result
+
+    def element(position: Expr, *index: Expr) -> Expr:
+        def factor(row: Expr, tap: int) -> Expr:
+            return choose(row, [tirx.const(float(value), "float32") for value in matrix[:, tap]])
+
+        terms = (
+            factor(position // span, y) * factor(position % span, x) * packed.read(y, x, *index).astype("float32")
+            for y, x in np.ndindex(3, 3)
+        )
+        return functools.reduce(operator.add, terms).astype(weight.dtype)
+
+    return Operand(shape, weight.dtype, element, shape)
+
+
+def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -> te.Tensor:
+    span, grid, pixels = size + 2, patch_grid(conv, size), product.tile.pixels
+    outer = (product.places[1], product.steps, pixels)
+
+    def patch(patch_tile: Expr, step: Expr, pixel: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
+        # Patches that only fill up the last tile lie in an image past the batch, and read zeros.
+        image, row, column = unravel(patch_tile * pixels + pixel, grid)
+        value = read_input(conv, data, image, 0, step * LANES + lane, row * size + y, column * size + x)
+        return value.astype("float32")
+
+    patches = te.compute((*outer, span, span, LANES), patch, name="patch")
+    across = te.compute(
+        patches.shape,
+        lambda *i: _forward(size, i[4], [patches(*i[:4], x, i[5]) for x in range(span)]),
+        name="across",
+    )
+
+    def down(patch_tile: Expr, y: Expr, x: Expr, step: Expr, pixel: Expr, lane: Expr) -> Expr:
+        column = [across(patch_tile, step, pixel, row, x, lane) for row in range(span)]
+        return _forward(size, y, column).astype(data.dtype)
+
+    return te.compute((outer[0], span, span, *outer[1:], LANES), down, name="transformed")
+
+
+def winograd(conv: Conv2d, size: int, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+    """A 3×3 convolution of stride 1, in three launches."""
+    span, grid, product = size + 2, patch_grid(conv, size), winograd_product(conv, size, tile)
+    transformed = _transform_input(conv, size, product, data)
+
+    def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, at: Expr) -> Expr:
+        position, patch_tile = place
+        return transformed(patch_tile, position // span, position % span, step, at // LANES, at % LANES)
+
+    result = product.define(
+        line,
+        pick=lambda pixel, _, k: pixel * LANES + k,
+        weight=lambda place, block_tile, step, _, __, *rest: weight(place[0], block_tile, step, *rest),
+    )
+    blocks = round_up(ceil_div(conv.output[1], LANES), tile.blocks)
+    products = te.compute(
+        (product.places[1], blocks, span * span, tile.pixels, LANES),
+        lambda patch_tile, block, position, pixel, lane: result((position, patch_tile), block, pixel, lane),
+        name="products",
+    )
+
+    def fetch(image: Expr, block: Expr, row: Expr, column: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
+        patch = ravel((image, row, column), grid)
+        return products(patch // tile.pixels, block, y * span + x, patch % tile.pixels, lane).astype("float32")
+
+    outer = (grid[0], ceil_div(conv.output[1], LANES), *grid[1:])
+    fetched = te.compute((*outer, span, span, LANES), fetch, name="fetched")
+    narrowed = te.compute(
+        (*outer, span, size, LANES),
+        lambda *i: _backward(size, i[5], [fetched(*i[:5], x, i[6]) for x in range(span)]),
+        name="narrowed",
+    )
+
+    def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
+        values = [narrowed(image, block, row // size, column // size, y, column % size, lane) for y in range(span)]
+        return _backward(size, row % size, values).astype(data.dtype)
+
+    return packed_output(conv.output, value, finish)

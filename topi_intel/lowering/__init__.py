@@ -1,0 +1,1 @@
+"""TIR passes from a scheduled function to OpenCL with sub-group intrinsics. Nothing here knows an operator."""

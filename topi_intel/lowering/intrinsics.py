@@ -1,0 +1,93 @@
+"""Calls to the sub-group intrinsics, and the OpenCL wrappers that stand behind them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import ir, tirx
+
+from .lanes import is_call
+
+PREFIX = "ti_"
+SYNC = PREFIX + "sync"
+BROADCAST = "sub_group_broadcast"
+SHUFFLE = "intel_sub_group_shuffle"
+
+READ_ALIGNMENT = 4
+WRITE_ALIGNMENT = 16
+"""Bytes, for every element size (cl_intel_subgroups)."""
+
+
+@dataclass(frozen=True)
+class Element:
+    """How a type travels through the block intrinsics, which move unsigned integers only."""
+
+    name: str
+    size: int
+    carrier: str
+    suffix: str
+    extension: str
+
+
+_WORD = (4, "uint", "", "cl_intel_subgroups")
+_SHORT = (2, "ushort", "_us", "cl_intel_subgroups_short")
+_BYTE = (1, "uchar", "_uc", "cl_intel_subgroups_char")
+ELEMENTS = {
+    "float32": Element("float", *_WORD),
+    "int32": Element("int", *_WORD),
+    "uint32": Element("uint", *_WORD),
+    "float16": Element("half", *_SHORT),
+    "int8": Element("char", *_BYTE),
+    "uint8": Element("uchar", *_BYTE),
+}
+
+
+@dataclass(frozen=True)
+class BlockAccess:
+    """A block read or write: lane l moves elements `base + l + 16 k`, for k below `width`."""
+
+    action: str
+    """`read` or `write`."""
+    dtype: str
+    width: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{PREFIX}{self.action}_{self.dtype}_{self.width}"
+
+    @staticmethod
+    def of(node: Any) -> BlockAccess | None:
+        """The access that a node calls, if it calls one. Its `args[1:]` are then those of `call`."""
+        if not is_call(node, "call_extern"):
+            return None
+        name = node.args[0].value
+        if not name.startswith((PREFIX + "read_", PREFIX + "write_")):
+            return None
+        action, dtype, width = name.removeprefix(PREFIX).split("_")
+        return BlockAccess(action, dtype, int(width))
+
+    def call(self, buffer: ir.Expr, base: ir.Expr, *value: ir.Expr) -> ir.Expr:
+        """A call of the wrapper on a buffer's data. It counts as impure, so that no pass moves it under a branch."""
+        vector = self.dtype if self.width == 1 else f"{self.dtype}x{self.width}"
+        return tirx.call_extern(vector if self.action == "read" else "void", self.name, buffer, base, *value)
+
+    def wrapper(self) -> str:
+        """The wrapper's OpenCL."""
+        element = ELEMENTS[self.dtype]
+        count = str(self.width) if self.width > 1 else ""
+        intrinsic = f"intel_sub_group_block_{self.action}{element.suffix}{count}"
+        if self.action == "read":
+            pointer = f"(__global const {element.carrier}*)((p) + (i))"
+            return f"#define {self.name}(p, i) as_{element.name}{count}({intrinsic}({pointer}))"
+        pointer = f"(__global {element.carrier}*)((p) + (i))"
+        return f"#define {self.name}(p, i, v) {intrinsic}({pointer}, as_{element.carrier}{count}(v))"
+
+
+def from_lane(value: ir.Expr, owner: ir.Expr, uniform: bool) -> ir.Expr:
+    """The value that lane `owner` holds. Only a uniform owner may use the broadcast, which is free on a GPU."""
+    dtype = str(value.ty.dtype)
+    name = BROADCAST if uniform else SHUFFLE
+    if ELEMENTS[dtype].size == 1:
+        return tirx.call_extern("int32", name, value.astype("int32"), owner).astype(dtype)
+    return tirx.call_extern(dtype, name, value, owner)

@@ -1,0 +1,71 @@
+"""The TIR pipeline: TVM's own passes, with the sub-group passes among them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import tvm
+from tvm import s_tir, tirx
+
+from .block_io import LowerBlockIO
+from .indices import JoinIndices
+from .prelude import AttachPrelude
+from .sharing import LowerLaneSharing, NarrowBarriers
+
+Pass = tvm.transform.Pass
+
+
+def to_kernels(block_io: bool = True) -> Pass:
+    """From scheduled functions with a bound target to host functions and the kernels that they launch."""
+    blocks, flat = s_tir.transform, tirx.transform
+    passes = [
+        JoinIndices(),
+        blocks.CanonicalizeLoop(),
+        blocks.LowerCrossThreadReduction(),
+        blocks.LowerInitBlock(),
+        blocks.PlanAndUpdateBufferAllocationLocation(),
+        blocks.ConvertBlocksToOpaque(),
+        blocks.LiftThreadBinding(),
+        blocks.ManifestSharedMemoryLocalStage(),
+        blocks.CompactBufferAllocation(),
+        blocks.LowerAutoCopy(),
+        blocks.UnifyThreadBinding(),
+        blocks.LowerMatchBuffer(),
+        flat.StmtSimplify(),
+        blocks.InjectSoftwarePipeline(),
+        blocks.LowerOpaqueBlock(),
+        flat.FlattenBuffer(),
+        flat.NarrowDataType(32),
+        blocks.LoopPartition(),
+        flat.VectorizeLoop(),
+        blocks.InjectVirtualThread(),
+        blocks.InjectDoubleBuffer(),
+        LowerLaneSharing(),
+        flat.StorageRewrite(),
+        blocks.HoistIfThenElse(),
+        flat.VerifyMemory(),
+        flat.AnnotateEntryFunc(),
+        blocks.ThreadSync("shared"),
+        blocks.LowerThreadAllreduce(),
+        NarrowBarriers(),
+        # Unrolling comes late, so that the passes above see short functions.
+        flat.UnrollLoop(),
+        blocks.RenormalizeSplitPattern(),
+        flat.StmtSimplify(),
+        flat.RemoveNoOp(),
+        blocks.RewriteUnsafeSelect(),
+        LowerBlockIO(block_io),
+        flat.SplitHostDevice(),
+    ]
+    return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")
+
+
+def finish_kernels() -> Pass:
+    """From kernels to what TVM's OpenCL code generator prints."""
+    return tvm.transform.Sequential([tirx.transform.LowerIntrin(), AttachPrelude()], name="topi_intel.finish_kernels")
+
+
+def tir_pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
+    """The pipeline in the form that `tvm.tirx.build` takes."""
+    finish_host = tirx.get_tir_pipeline("s_tir")[1]
+    return tvm.transform.Sequential([to_kernels(), tirx.transform.MakePackedAPI()]), finish_host, finish_kernels

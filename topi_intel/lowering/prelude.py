@@ -1,0 +1,71 @@
+"""The text ahead of a kernel that makes its source stand alone."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..target import LANES, family_of
+from . import intrinsics
+from .intrinsics import ELEMENTS, BlockAccess
+from .lanes import GENERIC, is_call, lane_of, threads_of
+
+EXTENSIONS = "topi_intel.extensions"
+"""Function attribute: the OpenCL extensions that a kernel needs."""
+
+
+def _exact(constant: tirx.FloatImm) -> ir.Expr:
+    """TVM prints seven digits, and a float32 can need nine. Such a constant is given by its bits."""
+    if str(constant.ty.dtype) != "float32" or not np.isfinite(constant.value):
+        return constant
+    with np.errstate(over="ignore"):
+        value = np.float32(constant.value)
+        if np.float32(f"{constant.value:e}") == value:
+            return constant
+    return tirx.call_pure_extern("float32", "as_float", tirx.const(int(value.view(np.int32)), "int32"))
+
+
+def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    lines: dict[str, None] = {}
+    extensions = set()
+
+    def call(node: ir.Call) -> ir.Expr:
+        if access := BlockAccess.of(node):
+            lines[access.wrapper()] = None
+            extensions.add(ELEMENTS[access.dtype].extension)
+        elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
+            lines[f"#define {intrinsics.SYNC}() sub_group_barrier(CLK_LOCAL_MEM_FENCE)"] = None
+        return node
+
+    def declared(node: Any) -> Any:
+        dtype = str(node.buffer.dtype if isinstance(node, tirx.Stmt) else node.ty.dtype)
+        extensions.update(f"cl_khr_fp{bits}" for bits in (16, 64) if dtype.startswith(f"float{bits}"))
+        return node
+
+    typed = (tirx.DeclBuffer, tirx.AllocBuffer, tirx.Cast)
+    body = tvm_ffi.structural_map(func.body, [(ir.Call, call), (tirx.FloatImm, _exact), (typed, declared)])
+
+    if GENERIC not in func.attrs and lane_of(body) is not None:
+        threads = threads_of(body)
+        size = ", ".join(str(threads.get(f"threadIdx.{axis}", (None, 1))[1]) for axis in "xyz")
+        attributes = f"reqd_work_group_size({size})"
+        if family_of(func.attrs["target"]).sub_groups:
+            attributes += f", intel_reqd_sub_group_size({LANES})"
+            extensions.add("cl_intel_subgroups")
+        # TVM's code generator can print neither a kernel's attributes nor a loop's pragma, so macros add them.
+        name = func.attrs["global_symbol"]
+        lines[f"#define {name} __attribute__(({attributes})) {name}"] = None
+        lines["// The schedule has unrolled what should be; more would overflow the registers."] = None
+        lines['#define for _Pragma("unroll 1") for'] = None
+    if lines:
+        body = tirx.AttrStmt(0, "pragma_import_c", ir.StringImm("\n".join([*lines, ""])), body)
+    return func.with_body(body).with_attr(EXTENSIONS, sorted(extensions))
+
+
+def AttachPrelude() -> tvm.transform.Pass:
+    """Give each device function its intrinsic wrappers and its required sub-group and work-group sizes."""
+    return tirx.transform.prim_func_pass(_attach, opt_level=0, name="topi_intel.AttachPrelude")

@@ -1,0 +1,134 @@
+"""Lowering of "warp" scope, the buffers whose elements a sub-group's lanes share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..target import LANES, Family, family_of
+from . import intrinsics
+from .lanes import GENERIC, LaneRewriter, is_call, lane_of, map_kernels, threads_of
+
+
+class _Audit(LaneRewriter):
+    """Finds the buffers that cannot live in registers, where element i belongs to lane i mod 16."""
+
+    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var) -> None:
+        super().__init__(kernel, lane)
+        self.refused: set[tirx.Var] = set()
+
+    def load(self, node: ir.TensorLoad) -> ir.Expr:
+        if node.source.scope() == "warp":
+            index = node.indices[0]
+            scalar = str(node.ty.dtype) in intrinsics.ELEMENTS
+            # Every lane must be there to be read from, and must offer the same register.
+            if not (scalar and self.converged and self.uniform(self.analyzer.simplify(index // LANES))):
+                self.refused.add(node.source)
+        return node
+
+    def store(self, node: tirx.BufferStore) -> tirx.Stmt:
+        if node.buffer.scope() == "warp":
+            base = self.block_base(node.indices[0])
+            if base is None or not self.multiple(base, LANES):
+                self.refused.add(node.buffer)
+        return node
+
+
+class _ToRegisters(LaneRewriter):
+    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var, homes: Mapping[tirx.Var, tirx.Var]) -> None:
+        super().__init__(kernel, lane)
+        self.homes = homes
+
+    def load(self, node: ir.TensorLoad) -> ir.Expr:
+        if node.source not in self.homes:
+            return node
+        register, owner = (self.analyzer.simplify(part) for part in (node.indices[0] // LANES, node.indices[0] % LANES))
+        value = tirx.BufferLoad(self.homes[node.source], [register])
+        return value if owner.same_as(self.lane) else intrinsics.from_lane(value, owner, self.uniform(owner))
+
+    def store(self, node: tirx.BufferStore) -> tirx.Stmt:
+        if node.buffer not in self.homes:
+            return node
+        return tirx.BufferStore(self.homes[node.buffer], node.value, [self.analyzer.simplify(node.indices[0] // LANES)])
+
+
+def _rehome(buffer: tirx.Var, scope: str, size: Callable[[int], int]) -> tirx.Var:
+    return tirx.decl_buffer((size(int(buffer.shape[0])),), buffer.dtype, buffer.name, scope=scope)
+
+
+def _share(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
+    buffers: list[tirx.Var] = []
+    tvm_ffi.structural_walk(kernel, [(tirx.AllocBuffer, lambda alloc: buffers.append(alloc.buffer))])
+    buffers = [buffer for buffer in buffers if buffer.scope() == "warp"]
+    if not buffers:
+        return kernel
+
+    registers = {}
+    lane = lane_of(kernel)
+    if family.sub_groups and lane is not None:
+        audit = _Audit(kernel, lane)
+        audit.run()
+        kept = [buffer for buffer in buffers if buffer not in audit.refused]
+        registers = {buffer: _rehome(buffer, "local", lambda size: -(-size // LANES)) for buffer in kept}
+        kernel = _ToRegisters(kernel, lane, registers).run()
+
+    # The rest go to local memory, a slice for each row of the work-group.
+    row, rows = 0, 1
+    for tag, (var, extent) in threads_of(kernel).items():
+        if tag in ("threadIdx.y", "threadIdx.z"):
+            row, rows = row * extent + var, rows * extent
+    memory = {
+        buffer: _rehome(buffer, "shared", lambda size: size * rows) for buffer in buffers if buffer not in registers
+    }
+
+    def place(buffer: tirx.Var, index: ir.Expr) -> list[ir.Expr]:
+        return [index + row * int(buffer.shape[0])]
+
+    def load(node: ir.TensorLoad) -> ir.Expr:
+        home = memory.get(node.source)
+        return node if home is None else tirx.BufferLoad(home, place(node.source, node.indices[0]))
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        home = memory.get(node.buffer)
+        return node if home is None else tirx.BufferStore(home, node.value, place(node.buffer, node.indices[0]))
+
+    def allocate(node: tirx.AllocBuffer) -> tirx.Stmt:
+        home = registers.get(node.buffer, memory.get(node.buffer))
+        return node if home is None else tirx.AllocBuffer(home)
+
+    return tvm_ffi.structural_map(
+        kernel, [(ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocate)]
+    )
+
+
+def LowerLaneSharing() -> tvm.transform.Pass:
+    """Turn warp-scope buffers into registers read by broadcast or shuffle, where provable, else into local memory."""
+
+    def lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        family = family_of(func.attrs["target"])
+        return map_kernels(func, lambda kernel: _share(kernel, family))
+
+    return tirx.transform.prim_func_pass(lower, opt_level=0, name="topi_intel.LowerLaneSharing")
+
+
+def NarrowBarriers() -> tvm.transform.Pass:
+    """Where the work-group is a single sub-group, wait for the sub-group only."""
+
+    def narrow(node: ir.Call) -> ir.Expr:
+        return tirx.call_extern("void", intrinsics.SYNC) if is_call(node, "tvm_storage_sync") else node
+
+    def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
+        sizes = [extent for tag, (_, extent) in threads_of(kernel).items() if tag in ("threadIdx.y", "threadIdx.z")]
+        if lane_of(kernel) is None or max(sizes, default=1) > 1:
+            return kernel
+        return tvm_ffi.structural_map(kernel, [(ir.Call, narrow)])
+
+    def lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        applies = GENERIC not in func.attrs and family_of(func.attrs["target"]).sub_groups
+        return map_kernels(func, rewrite) if applies else func
+
+    return tirx.transform.prim_func_pass(lower, opt_level=0, name="topi_intel.NarrowBarriers")

@@ -1,0 +1,104 @@
+"""From a workload and a config to a PrimFunc, and from there to its schedule."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, te, tirx
+
+from ..compute.layout import OUTPUT
+from ..compute.operand import Shape, packed_shape, ravel, unravel
+from ..target import Family
+from ..workloads import Workload
+from . import config_from_json, template_of
+from .base import Config
+
+ANNOTATION = "topi_intel.choice"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The config that a workload runs with, and where it came from."""
+
+    workload: Workload
+    config: Config
+    origin: str = "hand-written"
+    copies: bool = False
+    """Whether the kernel only moves data."""
+
+    @property
+    def output_shape(self) -> Shape:
+        """The result's shape in memory."""
+        shape = self.workload.output
+        return packed_shape(shape) if template_of(self.config).writes_packed(self.workload) else shape
+
+    def dumps(self) -> str:
+        return json.dumps([self.workload.to_json(), self.config.to_json(), self.origin, self.copies])
+
+    @staticmethod
+    def of(func: tirx.PrimFunc) -> Choice | None:
+        """The choice that a function was defined with. It is in a block's annotations, which `FuseTIR` keeps."""
+        found: list[str] = []
+
+        def note(block: s_tir.SBlock) -> None:
+            if ANNOTATION in block.annotations:
+                found.append(str(block.annotations[ANNOTATION]))
+
+        skip = tirx.BufferStore, lambda _: tvm_ffi.WalkResult.SKIP
+        tvm_ffi.structural_walk(func.body, [(s_tir.SBlock, note), skip], order="pre")
+        if not found:
+            return None
+        workload, config, *rest = json.loads(found[0])
+        return Choice(Workload.from_json(workload), config_from_json(config), *rest)
+
+
+def _stored_as(func: tirx.PrimFunc, shape: Shape) -> tirx.PrimFunc:
+    """The function with its result in another shape of the same size; its loops stay as they are."""
+    old = func.params[-1]
+    merged = tuple(map(int, old.shape))
+    if merged == shape:
+        return func
+    assert math.prod(merged) == math.prod(shape)
+    new = tirx.decl_buffer(shape, old.dtype, old.name)
+
+    def place(indices: Sequence[Any]) -> list[Any]:
+        """Each old axis splits into the new axes that it covers."""
+        places, rest = [], list(shape)
+        for number, (index, extent) in enumerate(zip(indices, merged, strict=True)):
+            count = next(n for n in range(len(rest) + 1) if math.prod(rest[:n]) == extent)
+            count = len(rest) if number == len(merged) - 1 else count
+            places += unravel(ravel([index], [extent]), rest[:count])
+            del rest[:count]
+        return places
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        return tirx.BufferStore(new, node.value, place(node.indices)) if node.buffer.same_as(old) else node
+
+    def region(node: ir.TensorRegion) -> ir.TensorRegion:
+        if not node.source.same_as(old):
+            return node
+        return tirx.BufferRegion(new, [ir.Range.from_min_extent(at, 1) for at in place([r.min for r in node.region])])
+
+    body = tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), (ir.TensorRegion, region)])
+    return tirx.PrimFunc([*func.params[:-1], new], body, func.ret_type, func.attrs)
+
+
+def make_function(choice: Choice, inputs: Sequence[te.Tensor], result: te.Tensor, shape: Shape) -> tirx.PrimFunc:
+    """The unscheduled function of a template's definition. It carries its choice, and stores a result of `shape`."""
+    func = _stored_as(te.create_prim_func([*inputs, result]), shape)
+    sch = s_tir.Schedule(func, enable_check=False)
+    sch.annotate(sch.get_sblock(OUTPUT), ANNOTATION, choice.dumps())
+    return sch.mod["main"].without_attr("global_symbol")
+
+
+def apply_schedule(func: tirx.PrimFunc, choice: Choice, family: Family) -> tirx.PrimFunc:
+    """The function as its choice schedules it."""
+    sch = s_tir.Schedule(func)
+    template_of(choice.config).schedule(sch, choice.workload, choice.config, family)
+    scheduled = sch.mod["main"].with_attr({"tirx.is_scheduled": True, "op_pattern": 8})
+    return scheduled if "global_symbol" in func.attrs else scheduled.without_attr("global_symbol")

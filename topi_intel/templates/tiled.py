@@ -1,0 +1,217 @@
+"""The register-tiled product: the config, the limits and the schedule that its templates share."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from tvm import s_tir
+
+from ..compute.operand import ceil_div
+from ..compute.product import Product, Tile, largest_divisor
+from ..target import LANES, Family
+from .base import Config, Effort, Template, W
+from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
+
+SHARING = ("shuffle", "line", "patch", "direct")
+GPU_SPARE = 12
+"""Registers of a GPU lane that go to the thread's payload, addresses and loop counters."""
+
+
+@dataclass(frozen=True)
+class TileConfig(Config):
+    """Knobs of a tiled product."""
+
+    blocks: int = 1
+    """Blocks of 16 output channels in a tile."""
+    pixels: int = 1
+    """Pixels, or rows of a matrix, in a tile."""
+    share: str = field(default="shuffle", metadata={"choices": SHARING})
+    """How lanes get the inputs: from each other's registers, from local memory that holds a line or the tile's whole
+    patch, or each straight from global memory."""
+    unroll: int = LANES
+    """Input channels in the body of the innermost loop."""
+    split: int = 1
+    """Sub-groups that each take a part of the sum."""
+    cache_kb: int = field(default=0, metadata={"least": 0})
+    """Weights that neighbouring tiles go through before they move to the next pixels, in KiB."""
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.blocks, self.pixels, self.split)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The loops of the stage that stores a product's tiles."""
+
+    places: Sequence[Loop]
+    channel_block: Loop
+    pixel: Loop
+    lane: Loop
+    leading: Sequence[Loop] = ()
+    """Loops that the weights depend on, which therefore run outermost."""
+
+
+T = TypeVar("T", bound=TileConfig)
+
+
+class Tiled(Template[W, T]):
+    """Base of the templates that accumulate a tile of pixels by channel blocks in registers."""
+
+    def product(self, workload: W, config: T) -> Product:
+        """The product's extents."""
+        raise NotImplementedError
+
+    def most_pixels(self, workload: W, config: T) -> int:
+        """The length of the axis that tiles of pixels lie along."""
+        raise NotImplementedError
+
+    def guarded(self, workload: W) -> bool:
+        """Whether reading an input takes a test, which is too slow to repeat for every product."""
+        return False
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        if family.gpu:
+            pixels = (1, 2, 4, 6, 7, 8, 12, 14, 16)
+            return dict(blocks=(1, 2, 3, 4), pixels=pixels, split=(1, 2, 4, 8), cache_kb=(0, 256))
+        pixels = (1, 2, 3, 4, 5, 6) if family.registers < 16 else (1, 4, 5, 6, 7, 8, 9, 12, 14)
+        return dict(blocks=(1, 2, 3, 4), pixels=pixels, share=SHARING, unroll=(2, 16), cache_kb=(0, 64, 256))
+
+    def fit(self, workload: W, config: T) -> T:
+        pixels = min(config.pixels, self.most_pixels(workload, config))
+        product = self.product(workload, dataclasses.replace(config, pixels=pixels))
+        blocks = ceil_div(product.channels // product.groups, LANES)
+        blocks = min(blocks, config.blocks) if product.groups == 1 else largest_divisor(blocks, config.blocks)
+        config = dataclasses.replace(
+            config,
+            blocks=blocks,
+            pixels=pixels,
+            unroll=product.depth if config.share == "shuffle" else largest_divisor(product.depth, config.unroll),
+            split=largest_divisor(product.steps, config.split) if config.share in ("shuffle", "direct") else 1,
+        )
+        product = self.product(workload, config)
+        gang = _gang(product, config, workload.dtype)
+        cache_kb = ceil_div(gang * _weight_bytes(product, workload.dtype), 1024) if gang > 1 else 0
+        return dataclasses.replace(config, cache_kb=cache_kb)
+
+    def misfit(self, workload: W, config: T, family: Family) -> str | None:
+        product, size = self.product(workload, config), np.dtype(workload.dtype).itemsize
+        if config.share == "direct" and self.guarded(workload):
+            return "share=direct would test the padding at every product"
+        if config.share == "patch" and product.groups > 1:
+            return "share=patch needs all output channels to read the same inputs"
+        if config.split * LANES > family.work_group:
+            return f"split={config.split} needs a work-group of more than {family.work_group}"
+        lines = product.steps * product.rows if config.share == "patch" else config.split
+        in_memory = config.share in ("line", "patch") or (config.share == "shuffle" and not family.sub_groups)
+        memory = in_memory * lines * product.line * size
+        memory += (config.split > 1) * config.split * config.blocks * config.pixels * LANES * 4
+        if memory > family.local_memory:
+            return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
+        registers = self.effort(workload, config).registers + (GPU_SPARE if family.gpu else 0)
+        if registers > family.registers:
+            return f"it needs {registers:g} registers a lane, and {family.name} has {family.registers}"
+        return None
+
+    def promising(self, workload: W, config: T, family: Family) -> bool:
+        # Too few accumulators cannot hide the latency of a multiply-add.
+        product = self.product(workload, config)
+        possible = min(self.most_pixels(workload, config), 16) * min(ceil_div(product.channels, LANES), 4)
+        enough = config.blocks * config.pixels >= min(possible // 2, 8, family.registers // 2)
+        needless = config.split > 1 and self.effort(workload, config).threads > 4 * family.threads
+        return enough and not needless
+
+    def effort(self, workload: W, config: T) -> Effort:
+        product, size = self.product(workload, config), np.dtype(workload.dtype).itemsize
+        tiles = math.prod(product.places) * product.block_tiles
+        sums = config.blocks * config.pixels
+        line = ceil_div(product.line, LANES) if config.share == "shuffle" and product.line > LANES else 0.5
+        registers = (sums + config.blocks + line) * size / 4 + (sums if size < 4 else 0)
+        weights = product.block_tiles * _weight_bytes(product, workload.dtype)
+        return Effort(2 * tiles * sums * LANES * product.terms, tiles * config.split, weights, registers)
+
+    def schedule_tiles(self, sch: s_tir.Schedule, nest: Nest, workload: W, config: T, family: Family) -> None:
+        """Tile, accumulate, share the inputs, load the weights, bind."""
+        product = self.product(workload, config)
+        gangs, block_tile, block = sch.split(
+            nest.channel_block, [None, _gang(product, config, workload.dtype), config.blocks]
+        )
+        outer = [*nest.leading, gangs, *nest.places]
+        sch.reorder(*outer, block_tile, nest.lane, block, nest.pixel)
+
+        reductions, (step, row, tap, k, pixel, sum_block) = _accumulate(sch, block_tile)
+        _share_inputs(sch, config, outer[-1] if config.share == "patch" else row)
+        _load_weights(sch, config, family, k)
+        unroll(sch, pixel, sum_block)
+        if config.share == "shuffle":
+            unroll(sch, tap)
+
+        bind_lanes(sch, nest.lane)
+        store, part = sch.split(nest.pixel, [None, config.split])
+        sch.reorder(part, block, store)
+        bind_parts(sch, part)
+        unroll(sch, block, store)
+        launch(sch, outer if config.share == "patch" else [*outer, block_tile])
+        for reduction, loop in reductions:
+            sch.decompose_reduction(reduction, loop)
+
+
+def _weight_bytes(product: Product, dtype: str) -> int:
+    """The weights of one block tile."""
+    return product.terms * product.tile.blocks * LANES * np.dtype(dtype).itemsize
+
+
+def _gang(product: Product, config: TileConfig, dtype: str) -> int:
+    """Block tiles that follow each other on the same pixels."""
+    return largest_divisor(product.block_tiles, config.cache_kb * 1024 // _weight_bytes(product, dtype))
+
+
+def _accumulate(sch: s_tir.Schedule, tile: Loop) -> tuple[list[tuple[Block, Loop]], list[Loop]]:
+    """Nest the stages that add a tile up. Returns each reduction with its first loop, and the loops of the sums."""
+    parts, totals, sums = (stage(sch, name) for name in ("parts", "totals", "sums"))
+    reductions, threads = [], []
+    if parts is not None:
+        *_, part, pixel, block, lane = place(sch, parts, tile, "shared")
+        sch.reorder(lane, pixel, block)
+        unroll(sch, pixel, block)
+        threads.append((part, lane))
+        tile = lane
+    if totals is not None:
+        *_, part, pixel, block, lane, segment = place(sch, totals, tile)
+        sch.reorder(lane, segment, pixel, block)
+        unroll(sch, pixel, block)
+        threads.append((part, lane))
+        reductions.append((totals, segment))
+        tile = segment
+    *_, part, _, pixel, block, lane, step, row, tap, k = place(sch, sums, tile)
+    loops = [step, row, tap, k, pixel, block]
+    sch.reorder(lane, *loops)
+    part, lane = [*threads, (part, lane)][0]
+    bind_parts(sch, part)
+    bind_lanes(sch, lane)
+    return [(sums, step), *reductions], loops
+
+
+def _share_inputs(sch: s_tir.Schedule, config: TileConfig, loop: Loop) -> None:
+    """The lanes load the line together, each every sixteenth input."""
+    line = sch.get_sblock("line")
+    if config.share == "direct":
+        sch.compute_inline(line)
+        return
+    position = place(sch, line, loop, "warp" if config.share == "shuffle" else "shared")[-1]
+    piece, lane = sch.split(position, [None, LANES])
+    unroll(sch, piece)
+    bind_lanes(sch, lane)
+
+
+def _load_weights(sch: s_tir.Schedule, config: TileConfig, family: Family, k: Loop) -> None:
+    """Each lane loads its weights for as many input channels as one block read can bring."""
+    together = largest_divisor(config.unroll, family.widest_block // config.blocks)
+    _, read, inner = sch.split(k, [extent(sch, k) // config.unroll, config.unroll // together, together])
+    *_, weight_k, weight_block, _ = place(sch, sch.get_sblock("weights"), read)
+    unroll(sch, read, inner, weight_k, weight_block)
