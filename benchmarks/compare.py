@@ -14,7 +14,7 @@ import harness
 from topi_intel.text import table
 
 PEERS = ("onnxruntime", "openvino")
-ENGINES = ("tuned", "untuned", *PEERS)
+ENGINES = ("tuned", "untuned", *PEERS, "generic")
 
 
 def measure(case: engines.Case, args: argparse.Namespace) -> dict[str, Any]:
@@ -23,6 +23,7 @@ def measure(case: engines.Case, args: argparse.Namespace) -> dict[str, Any]:
         "untuned": partial(engines.topi_intel, case, device=args.device, untuned=True),
         "onnxruntime": partial(engines.onnxruntime, case, args.threads),
         "openvino": partial(engines.openvino, case, args.threads),
+        "generic": partial(engines.without, case, args.device, templates=False),
     }
     results = harness.race({name: makers[name] for name in args.engines}, args)
     peers = [name for name in PEERS if name in results] or list(results)

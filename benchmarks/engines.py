@@ -72,6 +72,20 @@ def topi_intel(case: Case, **options: Any) -> Engine:
     return Engine(lambda: model.run(case.inputs), describe(model))
 
 
+def without(case: Case, device_name: str | None, *, winograd: bool = True, **switches: bool) -> Engine:
+    """topi-intel, untuned, with a technique switched off. `templates=False` leaves TVM's generic schedules."""
+    from topi_intel import api, frontend
+    from topi_intel.choices import Chooser
+    from topi_intel.graph.pipeline import Switches
+    from topi_intel.runtime import Model, find_device
+    from topi_intel.templates.winograd import Winograd
+
+    device = find_device(device_name)
+    chooser = Chooser(device.family, avoid=frozenset(() if winograd else [Winograd.name]))
+    model = Model(api.build_plan(frontend.load(case.path), chooser, Switches(**switches)), device)
+    return Engine(lambda: model.run(case.inputs), describe(model))
+
+
 def onnxruntime(case: Case, threads: int) -> Engine:
     import onnxruntime
 
