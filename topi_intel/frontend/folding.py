@@ -11,7 +11,7 @@ from .onnx_graph import schema_of
 from .table import Node
 
 # A result may be this many elements whatever it is made from. A larger broadcast is cheaper to compute than to store.
-_FREE_GROWTH = 1 << 24
+FREE_GROWTH = 1 << 24
 # Inputs up to this many elements may be shapes, which shape inference needs to see.
 _SHAPE_LIKE = 64
 
@@ -25,7 +25,7 @@ def fold(node: Node) -> list[np.ndarray] | None:
     feeds = dict(zip(names, arrays, strict=True))
     for shape in _result_shapes(node, feeds):
         check_size(shape, "its result")
-        if math.prod(shape) > max(_FREE_GROWTH, sum(array.size for array in arrays)):
+        if math.prod(shape) > max(FREE_GROWTH, sum(array.size for array in arrays)):
             return None
 
     from onnx.reference import ReferenceEvaluator  # Slow to import, and most networks fold nothing.

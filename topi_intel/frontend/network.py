@@ -49,7 +49,7 @@ def device_dtype(dtype: object, what: str) -> str:
 def check_size(shape: Sequence[int], what: str) -> None:
     if min(shape, default=0) < 0:
         raise Error(f"{what} would have the shape {tuple(shape)}; the input is too small for this model")
-    if math.prod(shape) > MAX_ELEMENTS:
+    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
         raise Error(
             f"{what} has the shape {tuple(shape)}, {math.prod(shape):,} elements, past the {MAX_ELEMENTS:,} that "
             "32-bit indexing reaches; use a smaller batch or input"

@@ -9,6 +9,9 @@ import onnx
 
 from ..errors import Error
 
+# The newest opset that the converters were written against. What later ones add to an operator is refused.
+_KNOWN_OPSET = 29
+
 
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
     return "" if item.domain == "ai.onnx" else item.domain
@@ -84,12 +87,12 @@ def schema_of(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | Non
 
 def check_node(node: onnx.NodeProto, opset: int) -> None:
     """An attribute or an input that a converter did not expect would be ignored, and the result silently wrong."""
-    schema = schema_of(node.op_type, opset, domain_of(node))
+    schema = schema_of(node.op_type, min(opset, _KNOWN_OPSET), domain_of(node))
     if schema is None:
         return
     allowed, given = schema.attributes, {attribute.name for attribute in node.attribute}
     if extra := sorted(name for name in given - set(allowed) if not name.startswith("_")):
-        raise Error(f"opset {opset} gives it no attribute {extra[0]!r}")
+        raise Error(f"its attribute {extra[0]!r} is unknown in opset {min(opset, _KNOWN_OPSET)}")
     if missing := sorted(name for name, attribute in allowed.items() if attribute.required and name not in given):
         raise Error(f"its attribute {missing[0]!r} is missing")
     if not schema.min_input <= len(node.input) <= schema.max_input:

@@ -12,7 +12,7 @@ import onnx
 from tvm import relax, te
 
 from ..errors import Error
-from .network import Shape, constant, device_dtype, static_shape
+from .network import Shape, check_size, constant, device_dtype, static_shape
 
 # An array is known at compile time. An expression is computed at run time.
 Value = np.ndarray | relax.Expr
@@ -101,6 +101,7 @@ class Node:
 
     def compute(self, shape: Sequence[int], element: Callable[..., Any], *operands: relax.Expr) -> relax.Expr:
         """A tensor given by a formula, `element(index, *operands as TE tensors)`."""
+        check_size(shape, "its result")
         name = self.proto.op_type.lower()
 
         def define(*tensors: te.Tensor) -> te.Tensor:

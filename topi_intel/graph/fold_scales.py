@@ -4,9 +4,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
-from tvm import ir, relax
+from tvm import ir, relax, tirx
 
-from .fold_rewriter import Rewriter, array_of, constant, op_name, static_shape, variables
+from .fold_rewriter import Rewriter, array_of, constant, op_name, variables
 
 
 @dataclass(frozen=True)
@@ -44,8 +44,8 @@ class ScaleFolder(Rewriter):
 
     def _follow(self, start: relax.Binding, axis: int, readers: dict[relax.Var, list[relax.Binding]]) -> None:
         layer, end = start.value, start.var
-        weight, shape, dtype = array_of(layer.args[1]), static_shape(layer), str(layer.ty.dtype)
-        if weight is None or shape is None or weight.dtype.kind != "f" or not weight.size:
+        weight, shape, dtype = array_of(layer.args[1]), _known_sizes(layer), str(layer.ty.dtype)
+        if weight is None or not shape or weight.dtype.kind != "f" or not weight.size:
             return
         scale, shift, links = np.ones(shape[axis]), np.zeros(shape[axis]), 0
         with np.errstate(all="ignore"):
@@ -68,6 +68,12 @@ class ScaleFolder(Rewriter):
         self._folded[end] = _Folded(layer, constant(weight) if scaled else layer.args[1], bias if bias.any() else None)
 
 
+def _known_sizes(value: relax.Expr) -> tuple[int, ...]:
+    """The shape, with -1 for a symbolic size such as an open batch."""
+    sizes = value.ty.shape.values if isinstance(getattr(value.ty, "shape", None), relax.ShapeExpr) else ()
+    return tuple(size.value if isinstance(size, tirx.IntImm) else -1 for size in sizes)
+
+
 def _channel_axis(value: relax.Expr) -> int | None:
     """The output axis along which a layer's weights can be scaled."""
     name = op_name(value)
@@ -84,7 +90,7 @@ def _step(
 ) -> tuple[np.ndarray | float, np.ndarray | float] | None:
     """`call` as `source * a + b`, with one `a` and one `b` a channel."""
     name = op_name(call)
-    if name not in ("add", "subtract", "multiply", "divide") or static_shape(call) != shape:
+    if name not in ("add", "subtract", "multiply", "divide") or _known_sizes(call) != shape:
         return None
     leads = call.args[0].same_as(source)
     operand = array_of(call.args[1 if leads else 0])

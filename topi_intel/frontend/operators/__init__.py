@@ -1,5 +1,16 @@
 """The converters, a family a file. Importing a file enters its operators in `table.CONVERTERS`."""
 
-from . import borrowed, elementwise, indexing, layers, pools, reductions, resize, shapes
+from . import borrowed, elementwise, indexing, layers, ordering, pools, reductions, resize, scatter, shapes
 
-__all__ = ["borrowed", "elementwise", "indexing", "layers", "pools", "reductions", "resize", "shapes"]
+__all__ = [
+    "borrowed",
+    "elementwise",
+    "indexing",
+    "layers",
+    "ordering",
+    "pools",
+    "reductions",
+    "resize",
+    "scatter",
+    "shapes",
+]

@@ -7,34 +7,24 @@ import onnx
 from tvm import relax
 
 from ...errors import Error
+from ..onnx_graph import domain_of, schema_of
 from ..table import CONVERTERS, Converter, Node
 
 _FOLDED = """
-    Abs Acos Acosh And ArgMax ArgMin Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil
-    Compress Cos Cosh CumSum DepthToSpace Einsum Equal Erf Exp EyeLike Floor Greater GreaterOrEqual IsNaN Less
-    LessOrEqual Log Mod Neg NonZero Not OneHot Or Reciprocal Round Scatter ScatterElements ScatterND Sign Sin Sinh
-    SpaceToDepth Sqrt Tan TopK Trilu Unique Xor
+    Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Compress Cos Cosh
+    Einsum Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Mod Neg NonZero Not Or Reciprocal Round
+    Sign Sin Sinh Sqrt Tan Unique Xor
 """
 _UNFOLDED = """
-    AffineGrid Attention DequantizeLinear DynamicQuantizeLinear GlobalLpPool GridSample GroupNormalization Hardmax
-    InstanceNormalization LayerNormalization MatMulInteger MaxRoiPool MaxUnpool MeanVarianceNormalization
-    NonMaxSuppression QuantizeLinear RMSNormalization RoiAlign Shrink ThresholdedRelu
+    AffineGrid DequantizeLinear DynamicQuantizeLinear GlobalLpPool GridSample GroupNormalization Hardmax
+    InstanceNormalization LayerNormalization MatMulInteger MaxRoiPool MeanVarianceNormalization
+    QuantizeLinear RMSNormalization RoiAlign Shrink ThresholdedRelu
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
     SequenceErase SequenceInsert SequenceLength SplitToSequence
 """
-_MICROSOFT = "BiasGelu EmbedLayerNormalization FastGelu Gelu MatMulInteger16 SkipLayerNormalization"
+_MICROSOFT = "Attention BiasGelu EmbedLayerNormalization FastGelu Gelu MatMulInteger16 SkipLayerNormalization"
 # The inputs that decide a shape, and so must be constants.
-_STATIC = {
-    "AffineGrid": (1,),
-    "CumSum": (1,),
-    "MaxUnpool": (2,),
-    "OneHot": (1, 2),
-    "SequenceAt": (1,),
-    "SequenceErase": (1,),
-    "SequenceInsert": (2,),
-    "SplitToSequence": (1,),
-    "TopK": (1,),
-}
+_STATIC = {"AffineGrid": 1, "SequenceAt": 1, "SequenceErase": 1, "SequenceInsert": 2, "SplitToSequence": 1}
 # Their one output is a sequence, which TVM holds as a tuple.
 _SEQUENCES = frozenset(
     {"Optional", "OptionalGetElement", "SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert"}
@@ -49,17 +39,45 @@ def _frontend() -> Any:
     return onnx_frontend
 
 
+class _Attributes(dict[str, Any]):
+    """Notes which attributes a converter reads."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default
+
+
+def _refuse_ignored(node: Node, attributes: _Attributes) -> None:
+    """A converter written for an older opset passes over a newer attribute, and computes something else."""
+    schema = schema_of(node.proto.op_type, node.opset, domain_of(node.proto))
+    for each in node.proto.attribute:
+        if each.name not in attributes.read and not each.name.startswith("_") and each.name != "consumed_inputs":
+            default = schema.attributes[each.name].default_value if schema else onnx.AttributeProto()
+            value = onnx.helper.get_attribute_value(each)
+            if not default.type or onnx.helper.get_attribute_value(default) != value:
+                raise Error(f"{each.name}={node.get(each.name)!r} is not supported")
+
+
 def convert_with_tvm(node: Node) -> list[Any]:
     frontend, op_type = _frontend(), node.proto.op_type
-    for index in _STATIC.get(op_type, ()):
-        if node.has(index):
-            node.constant(index)
+    if op_type in _STATIC and node.has(_STATIC[op_type]):
+        node.constant(_STATIC[op_type])
     inputs = frontend.onnx_input(node.tensor(index) if node.has(index) else None for index in range(len(node.inputs)))
-    attributes = {each.name: onnx.helper.get_attribute_value(each) for each in node.proto.attribute}
-    attributes = {name: tuple(value) if isinstance(value, list) else value for name, value in attributes.items()}
+    attributes = _Attributes()
+    for each in node.proto.attribute:
+        value = onnx.helper.get_attribute_value(each)
+        attributes[each.name] = tuple(value) if isinstance(value, list) else value
     attributes["tvm_custom"] = {"name": op_type, "num_outputs": len(node.proto.output)}
     convert = frontend._get_convert_map()[op_type].get_converter(node.opset)
     result = convert(node.builder, inputs, attributes, [{}, {}])
+    _refuse_ignored(node, attributes)
     if result is None:
         raise Error("TVM cannot import this form of it")
     if not isinstance(result, relax.Expr):

@@ -1,4 +1,4 @@
-"""Slices, pads, gathers and scatters."""
+"""Slices, pads and gathers."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,6 @@ from tvm import relax, te, tirx
 from ...errors import Error
 from ..network import check_size, constant
 from ..table import Node, Value, converter
-from .borrowed import convert_with_tvm
 
 
 def _sliced(node: Node, ranges: dict[int, range]) -> Value:
@@ -124,7 +123,7 @@ def _pad(node: Node) -> Value:
     return node.compute(padded, element, x, *value)
 
 
-def _check_indices(node: Node, sizes: Any) -> None:
+def check_indices(node: Node, sizes: Any) -> None:
     """Constant indices are checked. Others wrap around, which serves negative ones and keeps all inside the tensor."""
     indices, sizes = node.known(1), np.asarray(sizes)
     if indices is not None and ((indices < -sizes) | (indices >= sizes)).any():
@@ -134,7 +133,7 @@ def _check_indices(node: Node, sizes: Any) -> None:
 @converter("Gather", fold=True)
 def _gather(node: Node) -> Value:
     shape, axis, known = node.shape(), node.axis(node.get("axis", 0)), node.known(1)
-    _check_indices(node, shape[axis])
+    check_indices(node, shape[axis])
     rank = len(node.shape(1))
     result = (*shape[:axis], *node.shape(1), *shape[axis + 1 :])
     if 0 in result:
@@ -152,7 +151,7 @@ def _gather(node: Node) -> Value:
 @converter("GatherElements", fold=True)
 def _gather_elements(node: Node) -> relax.Expr:
     shape, axis = node.shape(), node.axis(node.get("axis", 0))
-    _check_indices(node, shape[axis])
+    check_indices(node, shape[axis])
     if any(other != axis and own < size for other, (own, size) in enumerate(zip(shape, node.shape(1), strict=True))):
         raise Error(f"its indices of shape {node.shape(1)} reach past its input of shape {shape}")
 
@@ -168,32 +167,10 @@ def _gather_nd(node: Node) -> relax.Expr:
     *outer, depth = node.shape(1)
     if tuple(outer[:batch]) != shape[:batch] or batch + depth > len(shape):
         raise Error(f"its indices of shape {node.shape(1)} do not fit its input of shape {shape}")
-    _check_indices(node, shape[batch : batch + depth])
+    check_indices(node, shape[batch : batch + depth])
 
     def element(at: Sequence[tirx.Var], x: te.Tensor, indices: te.Tensor) -> tirx.Expr:
         chosen = [indices(*at[: len(outer)], axis) % shape[batch + axis] for axis in range(depth)]
         return x(*at[:batch], *chosen, *at[len(outer) :])
 
     return node.compute((*outer, *shape[batch + depth :]), element, *node.tensors())
-
-
-@converter("ScatterND", fold=True)
-def _scatter_nd(node: Node) -> Any:
-    """With constant indices, which is how PyTorch exports an assignment to a slice, a scatter is a gather."""
-    indices = node.known(1)
-    if indices is None or node.get("reduction", "none") != "none":
-        return convert_with_tvm(node)
-    shape, depth = node.shape(), indices.shape[-1]
-    _check_indices(node, shape[:depth])
-    if not indices.size:
-        return node.value(0)
-    rows = indices.reshape(-1, depth)
-    sources = np.full(shape[:depth], -1, np.int32)
-    sources[tuple(rows.T)] = np.arange(len(rows))
-
-    def element(at: Sequence[tirx.Var], x: te.Tensor, updates: te.Tensor, sources: te.Tensor) -> tirx.Expr:
-        row = sources(*at[:depth])
-        return tirx.Select(row < 0, x(*at), updates(tirx.max(row, 0), *at[depth:]))
-
-    updates = node.emit(relax.op.reshape(node.tensor(2), (len(rows), *shape[depth:])))
-    return node.compute(shape, element, node.tensor(0), updates, constant(sources))

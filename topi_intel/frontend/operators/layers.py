@@ -85,19 +85,21 @@ def _matmul(node: Node) -> relax.Expr:
 
 @converter("Gemm")
 def _gemm(node: Node) -> relax.Expr:
-    if len(node.shape(0)) != 2 or len(node.shape(1)) != 2:
-        raise Error(f"it needs two matrices, and has the shapes {node.shape(0)} and {node.shape(1)}")
+    if not node.shape(0) or len(node.shape(1)) != 2:
+        raise Error(f"it cannot multiply the shapes {node.shape(0)} and {node.shape(1)}")
+
+    def operand(index: int, flag: str) -> relax.Expr:
+        rank = len(node.shape(index))
+        if not node.get(flag) or rank < 2:
+            return node.tensor(index)
+        return relax.op.permute_dims(node.tensor(index), [*range(rank - 2), rank - 1, rank - 2])
 
     def scaled(value: relax.Expr, factor: float) -> relax.Expr:
         if factor != int(factor) and "float" not in node.dtype():
             raise Error(f"it scales integers by {factor}")
         return value if factor == 1 else relax.op.multiply(value, node.scalar(factor))
 
-    left, right = (
-        relax.op.permute_dims(node.tensor(index), [1, 0]) if node.get(flag) else node.tensor(index)
-        for index, flag in enumerate(("transA", "transB"))
-    )
-    result = scaled(_product(node, left, right), node.get("alpha", 1.0))
+    result = scaled(_product(node, operand(0, "transA"), operand(1, "transB")), node.get("alpha", 1.0))
     if node.has(2) and node.get("beta", 1.0) != 0:
         result = relax.op.add(result, scaled(node.tensor(2), node.get("beta", 1.0)))
     return result

@@ -4,9 +4,11 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import onnx
 from tvm import relax, te, tirx
 
 from ...errors import Error
+from ..folding import FREE_GROWTH
 from ..network import check_size, device_dtype
 from ..table import Node, Value, converter
 
@@ -40,12 +42,14 @@ def _constant_of_shape(node: Node) -> relax.Expr:
 
 
 @converter("Range")
-def _range(node: Node) -> np.ndarray:
+def _range(node: Node) -> Value:
     start, limit, step = (node.constant(index).item() for index in range(3))
     if step == 0:
         raise Error("its step is zero")
     count = max(int(-((start - limit) // step) if isinstance(step, int) else math.ceil((limit - start) / step)), 0)
     check_size([count], "its result")
+    if count > FREE_GROWTH:
+        return node.compute([count], lambda at: at[0].astype(node.dtype()) * step + start)
     return (start + np.arange(count) * step).astype(node.constant(0).dtype)
 
 
@@ -126,3 +130,49 @@ def _tile(node: Node) -> Value:
 def _concat(node: Node) -> relax.Expr:
     parts = [node.tensor(index) for index in range(len(node.inputs)) if 0 not in node.shape(index)] or node.tensors()
     return parts[0] if len(parts) == 1 else relax.op.concat(parts, node.axis(node.get("axis", 1), parts[0].ty.ndim))
+
+
+@converter("DepthToSpace", "SpaceToDepth")
+def _move_blocks(node: Node) -> relax.Expr:
+    (batch, channels, height, width), block = node.shape(), node.get("blocksize")
+    depth_first = node.get("mode", "DCR") == "DCR"
+    if node.proto.op_type == "DepthToSpace":
+        channels //= block**2
+        split = (block, block, channels, height, width) if depth_first else (channels, block, block, height, width)
+        order = (0, 3, 4, 1, 5, 2) if depth_first else (0, 1, 4, 2, 5, 3)
+        result = (batch, channels, height * block, width * block)
+    else:
+        split = (channels, height // block, block, width // block, block)
+        order = (0, 3, 5, 1, 2, 4) if depth_first else (0, 1, 3, 5, 2, 4)
+        result = (batch, channels * block**2, height // block, width // block)
+    return relax.op.reshape(relax.op.permute_dims(relax.op.reshape(node.tensor(0), (batch, *split)), order), result)
+
+
+@converter("EyeLike")
+def _eye_like(node: Node) -> relax.Expr:
+    code = node.get("dtype")
+    dtype = device_dtype(onnx.helper.tensor_dtype_to_np_dtype(code), "its result") if code else node.dtype()
+    return node.compute(node.shape(), lambda at: tirx.convert(at[1] - at[0] == node.get("k", 0)).astype(dtype))
+
+
+@converter("Trilu", fold=True)
+def _triangle(node: Node) -> relax.Expr:
+    def element(at: Sequence[tirx.Var], x: te.Tensor, offset: te.Tensor) -> tirx.Expr:
+        above = at[-1] - at[-2] - offset(*[0] * len(offset.shape))
+        return tirx.Select(above >= 0 if node.get("upper", 1) else above <= 0, x(*at), tirx.const(0, node.dtype()))
+
+    return node.compute(
+        node.shape(), element, node.tensor(0), node.tensor(1) if node.has(1) else node.scalar(0, "int64")
+    )
+
+
+@converter("OneHot", fold=True)
+def _one_hot(node: Node) -> relax.Expr:
+    shape, depth = node.shape(), int(node.constant(1).item())
+    axis = node.axis(node.get("axis", -1), len(shape) + 1)
+
+    def element(at: Sequence[tirx.Var], indices: te.Tensor, values: te.Tensor) -> tirx.Expr:
+        index = indices(*at[:axis], *at[axis + 1 :]).astype("int64")
+        return tirx.Select(tirx.any(index == at[axis], index + depth == at[axis]), values(1), values(0))
+
+    return node.compute((*shape[:axis], depth, *shape[axis:]), element, node.tensor(0), node.tensor(2))

@@ -1,0 +1,30 @@
+"""The small models in tests/cases, each after a kind of fault that other engines have had."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import topi_intel
+
+CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/model.onnx"))
+
+
+def read(case, kind):
+    return [onnx.numpy_helper.to_array(onnx.load_tensor(path)) for path in sorted(case.glob(f"*/{kind}_*.pb"))]
+
+
+def test_the_table_lists_each_case():
+    table = (CASES[0].parent / "README.md").read_text()
+    assert sorted(line.split("`")[1] for line in table.splitlines() if line.startswith("| `")) == [
+        case.name for case in CASES
+    ]
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_case(case):
+    graph = onnx.load(case / "model.onnx").graph
+    feeds = dict(zip((value.name for value in graph.input), read(case, "input"), strict=True))
+    for result, expected in zip(topi_intel.compile(case / "model.onnx").run(feeds), read(case, "output"), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4, equal_nan=True, strict=True)

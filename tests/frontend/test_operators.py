@@ -1,0 +1,120 @@
+"""Our converters on attributes that ONNX's own cases leave out, against ONNX Runtime. One model holds many nodes."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.frontend.models import assert_matches, ints, make_model, node, normal
+
+
+def check(feeds, *calls, opset=19):
+    """Each call is (operator, inputs, attributes[, outputs]). An input is a feed's name, "", or a constant."""
+    nodes, weights, outputs = [], {}, []
+    for number, (op_type, inputs, attributes, *count) in enumerate(calls):
+        names = [value if isinstance(value, str) else f"c{number}.{index}" for index, value in enumerate(inputs)]
+        weights |= {name: value for name, value in zip(names, inputs, strict=True) if not isinstance(value, str)}
+        results = [f"y{number}.{index}" for index in range(*count or [1])]
+        nodes.append(node(op_type, names, results, **attributes))
+        outputs += results
+    assert_matches(make_model(nodes, feeds, weights, outputs, opset), feeds, tolerance=1e-5)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+TARGETS = [[floats(1, 1, 2, 2)], [floats(1, 1, 0.6, 1.7)], ["", ints(1, 3, 7, 4)], ["", ints(1, 3, 1, 13)]]
+METHODS = [{"nearest_mode": mode} for mode in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")]
+METHODS += [{"mode": "linear"}, {"mode": "cubic"}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "mapping", ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+)
+def test_resize_in_every_mode(mapping):
+    calls = [
+        ("Resize", ["x", "", *target], {"coordinate_transformation_mode": mapping, **method})
+        for target, method in itertools.product(TARGETS, METHODS)
+    ]
+    check({"x": normal(1, 3, 5, 6)}, *calls)
+
+
+def test_resize_as_exporters_write_it():
+    check(
+        {"x": normal(1, 3, 5, 6)},
+        ("Resize", ["x", floats(), *TARGETS[0]], {"coordinate_transformation_mode": "asymmetric", **METHODS[0]}),
+        ("Resize", ["x", floats(), floats(), ints(1, 3, 8, 4)], {"mode": "linear"}),
+        opset=11,
+    )
+    check({"x": normal(1, 3, 5, 6)}, ("Upsample", ["x", *TARGETS[0]], {"mode": "linear"}), opset=9)
+
+
+def test_transposed_convolution_sizes():
+    weight, bias = normal(4, 3, 3, 2), normal(6)
+    check(
+        {"x": normal(1, 4, 3, 4), "line": normal(2, 4, 5)},
+        ("ConvTranspose", ["x", weight, bias], {"group": 2, "strides": [2, 2], "auto_pad": "SAME_LOWER"}),
+        ("ConvTranspose", ["x", weight], {"strides": [3, 2], "output_shape": [8, 9]}),
+        ("ConvTranspose", ["line", normal(4, 2, 3)], {"strides": [2], "pads": [3, 1], "output_padding": [1]}),
+    )
+
+
+def test_pools_without_a_template():
+    window = {"kernel_shape": [2, 3, 2], "strides": [2, 2, 3], "pads": [1, 1, 0, 0, 1, 1], "ceil_mode": 1}
+    check(
+        {"x": normal(2, 2, 4, 6, 6)},
+        ("MaxPool", ["x"], {**window, "storage_order": 1}, 2),
+        ("AveragePool", ["x"], window),
+        ("AveragePool", ["x"], {**window, "count_include_pad": 1}),
+    )
+
+
+def test_pads_that_crop_and_pads_wider_than_the_data():
+    check(
+        {"x": normal(2, 4, 3), "fill": np.array(2.5, np.float32)},
+        ("Pad", ["x", ints(0, -1, 2, 0, 2, 1)], {"mode": "reflect"}),
+        ("Pad", ["x", ints(3, -2, 0, 1, 4, 0)], {"mode": "edge"}),
+        ("Pad", ["x", ints(7, 5), "", ints(-1)], {"mode": "wrap"}),
+        ("Pad", ["x", ints(0, 1, -1, 1, 0, 2), "fill"], {}),
+        ("Pad", ["x", ints(0, 1, 0, 0, 0, 2), np.float32(-np.inf)], {}),
+    )
+
+
+def test_slices_gathers_and_scatters():
+    check(
+        {"x": normal(4, 5), "picks": ints(-1, 0, 3, -5), "rows": normal(2, 5)},
+        ("Slice", ["x", ints(-1, 1), ints(-(2**63), 99), ints(1, 0), ints(-2, 2)], {}),
+        ("Slice", ["x", ints(3), ints(1)], {}),
+        ("Split", ["x"], {"axis": -1, "num_outputs": 3}, 3),
+        ("Gather", ["x", "picks"], {"axis": 1}),
+        ("Gather", ["x", np.int64(-2)], {}),
+        ("ScatterND", ["x", ints([-1], [1]), "rows"], {}),
+    )
+
+
+def test_integer_arithmetic_is_exact():
+    check(
+        {"a": ints(-7, 7, 3, -1, 2**24 + 1), "b": ints(2, -2, 5, 3, 1), "e": ints(3, 0, 30, 65, 2)},
+        ("Div", ["a", "b"], {}),
+        ("Pow", ["a", "e"], {}),
+        ("Clip", ["a", np.int64(-2), np.int64(2**24 + 1)], {}),
+        ("Max", ["a", "b"], {}),
+    )
+
+
+def test_ties_and_infinities_in_orderings():
+    x = floats([1, 3, 3, -np.inf, 1], [-np.inf] * 5)
+    check(
+        {"x": x},
+        ("ArgMax", ["x"], {"axis": 1}),
+        ("ArgMin", ["x"], {"axis": 1, "select_last_index": 1, "keepdims": 0}),
+        ("TopK", ["x", ints(4)], {}, 2),
+    )
+
+
+def test_scalars_keep_every_digit():
+    edge = np.float32(0.123456789)
+    x = floats(np.nextafter(edge, -1), edge, np.nextafter(edge, 1))
+    check({"x": x}, ("Equal", ["x", edge], {}), ("Greater", ["x", edge], {}))
