@@ -3,6 +3,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -38,6 +39,14 @@ def test_round_trip_keeps_every_field(tmp_path):
     assert dataclasses.replace(loaded, constants={}) == dataclasses.replace(plan, constants={})
     for index, array in plan.constants.items():
         assert_array_equal(loaded.constants[index], array, strict=True)
+
+
+def test_a_file_of_version_1_still_runs():
+    """Never make the fixture again. It is a 1x1 Conv with these weights and a Relu, compiled for intel/portable."""
+    weights, bias = np.arange(15).reshape(5, 3) - 7, np.arange(5).reshape(5, 1, 1)
+    x = np.random.default_rng(0).integers(-9, 9, (1, 3, 4, 4))
+    (y,) = topi_intel.load(Path(__file__).parent / "fixtures" / "version1.tpi").run({"x": x})
+    assert_array_equal(y, np.maximum(np.einsum("oc,nchw->nohw", weights, x) + bias, 0))
 
 
 def test_saving_a_loaded_model_gives_the_same_file(saved):
