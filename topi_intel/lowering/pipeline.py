@@ -15,6 +15,18 @@ from .sharing import LowerLaneSharing, NarrowBarriers
 Pass = tvm.transform.Pass
 
 
+def _LowerAllreduce() -> Pass:
+    """Within what it takes for a warp, TVM's pass puts barriers under a thread's condition, which OpenCL forbids."""
+
+    def transform(func: tirx.PrimFunc, _module: tvm.IRModule, _context: object) -> tirx.PrimFunc:
+        target = func.attrs["target"]
+        unwarped = func.with_attr("target", tvm.target.Target({**target.export(), "thread_warp_size": 1}))
+        lowered = s_tir.transform.LowerThreadAllreduce()(tvm.IRModule({"main": unwarped}))
+        return lowered["main"].with_attr("target", target)
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.LowerAllreduce")
+
+
 def to_kernels(block_io: bool = True) -> Pass:
     """From scheduled functions with a bound target to host functions and the kernels that they launch."""
     blocks, flat = s_tir.transform, tirx.transform
@@ -46,7 +58,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         flat.VerifyMemory(),
         flat.AnnotateEntryFunc(),
         blocks.ThreadSync("shared"),
-        blocks.LowerThreadAllreduce(),
+        _LowerAllreduce(),
         NarrowBarriers(),
         # Unrolling comes late, so that the passes above see short functions.
         flat.UnrollLoop(),

@@ -20,6 +20,9 @@ EXTENSIONS = "topi_intel.extensions"
 
 def _exact(constant: tirx.FloatImm) -> ir.Expr:
     """TVM prints seven digits, and a float32 can need nine. Such a constant is given by its bits."""
+    if str(constant.ty.dtype) == "float16" and not np.isfinite(constant.value):
+        # These print as floats, which makes a call among halves ambiguous.
+        return tirx.call_pure_extern("float16", "convert_half", tirx.FloatImm("float32", constant.value))
     if str(constant.ty.dtype) != "float32" or not np.isfinite(constant.value):
         return constant
     with np.errstate(over="ignore"):
