@@ -70,7 +70,9 @@ def relu(x: Expr) -> Expr:
 def clip(x: Expr, low: Expr | float | None = None, high: Expr | float | None = None) -> Expr:
     """`x` held between two bounds, of which either may be absent. Where they cross, `high` wins."""
     x = raised = _value(x)
-    if low is not None:
+    if isinstance(high, float) and high == math.inf:
+        high = None
+    if low is not None and not (isinstance(low, float) and low == -math.inf):
         raised = Select(x < _like(low, x), _like(low, x), x)
     if high is None:
         return raised

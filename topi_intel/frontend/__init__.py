@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import TypeAlias
 
 import onnx
 import tvm
@@ -15,7 +16,7 @@ from .relax_module import adopt_module
 
 __all__ = ["Network", "Signature", "Source", "load"]
 
-Source = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
+Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
 
 
 def load(source: Source, input_shapes: InputShapes | None = None) -> Network:

@@ -19,8 +19,8 @@ _SHAPE_LIKE = 64
 def fold(node: Node) -> list[np.ndarray] | None:
     """The node's outputs, or None if it is left to its converter, which also explains what is wrong with a bad one."""
     names = [name for name in node.proto.input if name]
-    arrays = [value for value in node.inputs if value is not None]
-    if not all(isinstance(array, np.ndarray) for array in arrays):
+    arrays = [value for value in node.inputs if isinstance(value, np.ndarray)]
+    if len(arrays) < len(names):
         return None
     feeds = dict(zip(names, arrays, strict=True))
     for shape in _result_shapes(node, feeds):

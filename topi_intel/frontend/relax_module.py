@@ -1,6 +1,7 @@
 """A user's Relax module, brought into the form that an imported ONNX model has."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -38,8 +39,8 @@ def adopt_module(module: tvm.IRModule, input_shapes: InputShapes | None) -> Netw
 
     try:
         module = _alone(module, _bind_sizes(function, shapes))
-        module["main"] = _restate(module, list(shapes.values()))
-        module = relax.transform.CanonicalizeBindings()(module)
+        module = _restate(module, list(shapes.values()))
+        module = relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(module))
     except (RuntimeError, ValueError, TypeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise Error(f"the module does not fit the input shapes {shapes}: {cause}") from error
@@ -106,7 +107,7 @@ def _alone(module: tvm.IRModule, entry: relax.Function) -> tvm.IRModule:
     return relax.transform.DeadCodeElimination()(result)
 
 
-def _restate(module: tvm.IRModule, shapes: list[Shape]) -> relax.Function:
+def _restate(module: tvm.IRModule, shapes: list[Shape]) -> tvm.IRModule:
     """`main` as one dataflow block on static float32 parameters, with every type inferred anew and a flat result."""
     function, builder = module["main"], relax.BlockBuilder(module)
     parameters = [
@@ -137,7 +138,10 @@ def _restate(module: tvm.IRModule, shapes: list[Shape]) -> relax.Function:
         arguments = [restate(argument) for argument in value.args]
         if value.op == ir.Op.get("relax.astype") and str(value.attrs.dtype) == "float64":
             return relax.op.astype(arguments[0], "float32")
-        return relax.Call(value.op, arguments, attrs=value.attrs, ty_args=[sized(kind) for kind in value.ty_args])
+        kinds = [sized(kind) for kind in value.ty_args]
+        if value.op == ir.Op.get("relax.call_tir"):
+            return _call_specialised(builder, module, arguments, kinds[0])
+        return relax.Call(value.op, arguments, attrs=value.attrs, ty_args=kinds)
 
     def flatten(value: relax.Expr) -> Iterator[relax.Expr]:
         if not isinstance(value.ty, relax.TupleType):
@@ -161,7 +165,33 @@ def _restate(module: tvm.IRModule, shapes: list[Shape]) -> relax.Function:
         returned = builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
     finally:
         block = builder._end_block()
-    return relax.Function(parameters, builder.normalize(relax.SeqExpr([block], returned)), attrs=function.attrs)
+    main = relax.Function(parameters, builder.normalize(relax.SeqExpr([block], returned)), attrs=function.attrs)
+    builder.update_func(module.get_global_var("main"), main)
+    return builder.get()
+
+
+def _call_specialised(
+    builder: relax.BlockBuilder, module: tvm.IRModule, arguments: list[relax.Expr], result: ir.Type
+) -> relax.Expr:
+    """A `call_tir` of a copy of its function that has the call's sizes built in. Kernels take no size at run time."""
+    name, operands = arguments[0], [builder.normalize(operand) for operand in arguments[1].fields]
+    function, outputs = module[name], list(_leaves(result))
+    fixed: dict[ir.Var, Any] = {}
+    for parameter, actual in zip(function.params, [*operands, *outputs], strict=True):
+        if isinstance(actual, tirx.IntImm):
+            fixed[parameter] = actual
+            continue
+        shape = static_shape(actual if isinstance(actual, ir.Type) else actual.ty) or ()
+        for own, size in zip(getattr(parameter.ty, "shape", ()), shape, strict=False):
+            if isinstance(own, ir.Var):
+                fixed[own] = tirx.const(size, str(own.ty.dtype))
+    if fixed:
+        scalars = {each: fixed.pop(each) for each in function.params if each in fixed}
+        function = function.specialize(scalars) if scalars else function
+        function = tvm_ffi.structural_map(function, (ir.Var, lambda var: fixed.get(var, var)))
+        name = builder.add_func(function, name.name_hint)
+    tensors = [operand for operand in operands if not isinstance(operand, tirx.IntImm)]
+    return relax.call_tir(name, tensors, outputs if isinstance(result, relax.TupleType) else result)
 
 
 def _sizes(kind: ir.Type) -> list[tirx.Expr]:

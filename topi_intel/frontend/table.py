@@ -5,7 +5,7 @@ A further operator is one function under `@converter(...)`, in a module that `op
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -15,7 +15,7 @@ from ..errors import Error
 from .network import Shape, check_size, constant, device_dtype, static_shape
 
 # An array is known at compile time. An expression is computed at run time.
-Value = np.ndarray | relax.Expr
+Value: TypeAlias = np.ndarray | relax.Expr
 
 
 class NotConstantError(Error):

@@ -32,7 +32,11 @@ def _arg_extreme(node: Node) -> relax.Expr:
     def element(at: Index, x: te.Tensor, extreme: te.Tensor) -> tirx.Expr:
         place = te.reduce_axis((0, shape[axis]), "place")
         value = x(*_along(at, axis, place))
-        beaten = value < extreme(*at) if largest else extreme(*at) < value
+        # TVM's reductions start from the largest finite number, so an infinity must count as equal to that.
+        if largest:
+            beaten = tirx.max(value, tirx.min_value(node.dtype())) < extreme(*at)
+        else:
+            beaten = extreme(*at) < tirx.min(value, tirx.max_value(node.dtype()))
         index = tirx.Select(beaten, tirx.const(0 if last else shape[axis] - 1, "int32"), place.var.astype("int32"))
         return (te.max if last else te.min)(index, place)
 

@@ -4,7 +4,7 @@ So no kernel does arithmetic on coordinates, where one rounding picks another pi
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +14,7 @@ from ...errors import Error
 from ..network import check_size, constant
 from ..table import Node, Value, converter, shape_of
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
     "floor": np.floor,
     "round_prefer_ceil": lambda x: np.floor(x + 0.5),
@@ -77,7 +77,7 @@ def _read_axes(node: Node) -> list[_Axis]:
     if node.get("coordinate_transformation_mode") == "tf_crop_and_resize" and node.has(1) and node.constant(1).size:
         regions = [(start, end) for start, end in node.constant(1).reshape(2, -1).T.tolist()]
 
-    if node.has(3) and math.prod(node.shape(3)):
+    if node.has(3) and 0 not in node.shape(3):
         resized = node.constant(3).tolist()
         scales = [new / old for new, old in zip(resized, sizes, strict=True)]
         policy = node.get("keep_aspect_ratio_policy", "stretch")
