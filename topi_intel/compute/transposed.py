@@ -13,7 +13,7 @@ from tvm import te, tirx
 
 from ..target import LANES
 from ..workloads import Conv2dTranspose
-from .layout import Finish, packed_output
+from .layout import Finish, phased_output
 from .operand import Expr, Operand, Weights, ceil_div, choose
 from .product import Product, Tile, block_depth
 
@@ -70,8 +70,7 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
 
     result = phases_product(conv, tile).define(line, lambda pixel, _, k: pixel * LANES + k, weights)
 
-    def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
-        place = (image, row, column // (stride * tile.pixels), column % stride)
-        return result(place, block, column // stride % tile.pixels, lane)
+    def value(image: Expr, block: Expr, row: Expr, column: Expr, phase: Expr, lane: Expr) -> Expr:
+        return result((image, row, column // tile.pixels, phase), block, column % tile.pixels, lane)
 
-    return packed_output(conv.output, value, finish)
+    return phased_output(conv.output, stride, value, finish)

@@ -82,7 +82,7 @@ def _merged(moves: Sequence[_Move]) -> Iterator[tirx.Stmt]:
     if width == 1:
         yield first.statement
     elif wide.action == "write":
-        yield tirx.Evaluate(wide.call(buffer, base, tirx.Shuffle([m.call.args[3] for m in moves], list(range(width)))))
+        yield tirx.Evaluate(wide.call(buffer, base, *(move.call.args[3] for move in moves)))
     else:
         value = wide.call(buffer, base)
         if first.guard:

@@ -67,10 +67,10 @@ class BlockAccess:
         action, dtype, width = name.removeprefix(PREFIX).split("_")
         return BlockAccess(action, dtype, int(width))
 
-    def call(self, buffer: ir.Expr, base: ir.Expr, *value: ir.Expr) -> ir.Expr:
+    def call(self, buffer: ir.Expr, base: ir.Expr, *values: ir.Expr) -> ir.Expr:
         """A call of the wrapper on a buffer's data. It counts as impure, so that no pass moves it under a branch."""
         vector = self.dtype if self.width == 1 else f"{self.dtype}x{self.width}"
-        return tirx.call_extern(vector if self.action == "read" else "void", self.name, buffer, base, *value)
+        return tirx.call_extern(vector if self.action == "read" else "void", self.name, buffer, base, *values)
 
     def wrapper(self) -> str:
         """The wrapper's OpenCL."""
@@ -81,7 +81,10 @@ class BlockAccess:
             pointer = f"(__global const {element.carrier}*)((p) + (i))"
             return f"#define {self.name}(p, i) as_{element.name}{count}({intrinsic}({pointer}))"
         pointer = f"(__global {element.carrier}*)((p) + (i))"
-        return f"#define {self.name}(p, i, v) {intrinsic}({pointer}, as_{element.carrier}{count}(v))"
+        # TVM prints a vector literal in CUDA's syntax, so the wrapper takes scalars and builds it.
+        values = ", ".join(f"v{index}" for index in range(self.width))
+        vector = f"as_{element.carrier}{count}(({element.name}{count})({values}))"
+        return f"#define {self.name}(p, i, {values}) {intrinsic}({pointer}, {vector})"
 
 
 def from_lane(value: ir.Expr, owner: ir.Expr, uniform: bool) -> ir.Expr:

@@ -57,27 +57,39 @@ class Choice:
         return Choice(Workload.from_json(workload), config_from_json(config), *rest)
 
 
-def _stored_as(func: tirx.PrimFunc, shape: Shape) -> tirx.PrimFunc:
-    """The function with its result in another shape of the same size; its loops stay as they are."""
-    old = func.params[-1]
-    merged = tuple(map(int, old.shape))
-    if merged == shape:
-        return func
-    assert math.prod(merged) == math.prod(shape)
-    new = tirx.decl_buffer(shape, old.dtype, old.name)
+def _split_axes(index: Sequence[Any], merged: Shape, shape: Shape) -> list[Any]:
+    """Coordinates in `shape`, where each axis of `merged` covers a run of its axes."""
+    places, rest = [], list(shape)
+    for number, (at, extent) in enumerate(zip(index, merged, strict=True)):
+        count = next(n for n in range(len(rest) + 1) if math.prod(rest[:n]) == extent)
+        count = len(rest) if number == len(merged) - 1 else count
+        places += unravel(at, rest[:count])
+        del rest[:count]
+    return places
 
-    def place(indices: Sequence[Any]) -> list[Any]:
-        """Each old axis splits into the new axes that it covers."""
-        places, rest = [], list(shape)
-        for number, (index, extent) in enumerate(zip(indices, merged, strict=True)):
-            count = next(n for n in range(len(rest) + 1) if math.prod(rest[:n]) == extent)
-            count = len(rest) if number == len(merged) - 1 else count
-            places += unravel(ravel([index], [extent]), rest[:count])
-            del rest[:count]
-        return places
+
+def _stored_as(func: tirx.PrimFunc, shape: Shape) -> tirx.PrimFunc:
+    """The function with its result in the true shape, while its loops keep the shape that suits their tiles.
+
+    TVM infers wrong or wide regions through `//` and `%`, so a definition merges axes, or splits a packed tensor's
+    columns into a quotient and a remainder, and only the store is translated.
+    """
+    old = func.params[-1]
+    loops = tuple(map(int, old.shape))
+    if loops == shape:
+        return func
+    new = tirx.decl_buffer(shape, old.dtype, old.name)
+    by_phase = len(loops) == 6
+
+    def place(index: Sequence[Any]) -> list[Any]:
+        return [*index[:3], ravel(index[3:5], loops[3:5]), index[5]] if by_phase else _split_axes(index, loops, shape)
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
-        return tirx.BufferStore(new, node.value, place(node.indices)) if node.buffer.same_as(old) else node
+        if not node.buffer.same_as(old):
+            return node
+        index = place(list(node.indices))
+        stored = tirx.BufferStore(new, node.value, index)
+        return stored if math.prod(loops) == math.prod(shape) else tirx.IfThenElse(index[3] < shape[3], stored, None)
 
     def region(node: ir.TensorRegion) -> ir.TensorRegion:
         if not node.source.same_as(old):

@@ -49,7 +49,7 @@ class Phases(Tiled[Conv2dTranspose, PhasesConfig]):
         return transposed.by_phases(workload, config.tile, inputs[0], inputs[1].read, finish)
 
     def schedule(self, sch: s_tir.Schedule, workload: Conv2dTranspose, config: PhasesConfig, family: Family) -> None:
-        image, channel_block, row, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
-        pixel_tile, pixel, phase = sch.split(column, [None, config.pixels, workload.stride[1]])
+        image, channel_block, row, column, phase, lane = sch.get_loops(sch.get_sblock(OUTPUT))
+        pixel_tile, pixel = sch.split(column, [None, config.pixels])
         nest = Nest([image, row, pixel_tile, phase], channel_block, pixel, lane)
         self.schedule_tiles(sch, nest, workload, config, family)
