@@ -1,18 +1,26 @@
 import dataclasses
 
+import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.runtime.plans import affine, expected, sample
+from tests.runtime.plans import WHOLE, affine, expected, kernel, sample
+from topi_intel import Error
 from topi_intel.runtime import Executor, find_device, programs
+from topi_intel.runtime.builders import Builders
 
 
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """An empty cache, and the list of sources that have been compiled."""
     monkeypatch.setenv("TOPI_INTEL_CACHE", str(tmp_path))
-    compiled, build = [], programs._from_source
-    monkeypatch.setattr(programs, "_from_source", lambda source, *rest: compiled.append(source) or build(source, *rest))
+    compiled, build = [], programs._built
+
+    def spy(device, *contents):
+        compiled.extend(content for content in contents if isinstance(content, str))
+        return build(device, *contents)
+
+    monkeypatch.setattr(programs, "_built", spy)
     return compiled
 
 
@@ -58,3 +66,42 @@ def test_the_cache_can_be_left_out(builds, tmp_path):
     run(cache=False)
     assert len(builds) == 2
     assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def eager_builders(monkeypatch):
+    """After the first two sources, one builder is started and is left to take all that it will."""
+    start = Builders.start
+
+    def start_and_wait(self, *arguments):
+        start(self, *arguments)
+        self.wait(60)
+
+    monkeypatch.setattr(Builders, "start", start_and_wait)
+    monkeypatch.setattr(programs, "_WORTH_SHARING_SECONDS", 0)
+    monkeypatch.setattr(programs, "_spare_cores", lambda: 1)
+    children = psutil.Process().children()
+    yield
+    assert set(psutil.Process().children()) <= set(children)
+
+
+def run_chain(device, last="y[i] *= 2;"):
+    more = [kernel(f"k{n}", "__global float* y", body, WHOLE[3:]) for n, body in enumerate(["y[i] += 1;", last])]
+    plan = dataclasses.replace(affine(), kernels=(*affine().kernels, *more))
+    assert_array_equal(Executor(plan, device).run([sample()])[0], (expected(sample()) + 1) * 2)
+
+
+def test_other_processes_share_the_compiling_and_fill_the_cache(builds, eager_builders, intel_device):
+    run_chain(intel_device)
+    run_chain(intel_device)
+    assert len(builds) == 2
+
+
+def test_a_builder_that_finds_another_driver_does_nothing(builds, eager_builders, intel_device):
+    run_chain(dataclasses.replace(intel_device, driver="another"))
+    assert len(builds) == 4
+
+
+def test_a_source_that_a_builder_fails_on_gets_the_usual_error(builds, eager_builders, intel_device):
+    with pytest.raises(Error, match="(?s)rejected a kernel.*nowhere"):
+        run_chain(intel_device, "y[i] = nowhere;")

@@ -8,12 +8,15 @@ import functools
 import importlib.metadata
 import os
 import sys
+import threading
 from typing import Any
 
 import platformdirs
 import pyopencl as cl
 
 _RUNTIME_FILES = ("libintelocl.so", "intelocl64.dll")
+_CONTEXTS: dict[cl.Device, cl.Context] = {}
+_CONTEXTS_LOCK = threading.Lock()
 
 
 @functools.cache
@@ -69,11 +72,13 @@ def query(device: cl.Device, parameter: int, item: Any) -> tuple[int, ...]:
     return tuple(values[: size.value // ctypes.sizeof(item)])
 
 
-@functools.cache
 def context_of(device: cl.Device) -> cl.Context:
     """The process's one context on a device."""
-    _survive_without_home()
-    return cl.Context([device])
+    with _CONTEXTS_LOCK:
+        if device not in _CONTEXTS:
+            _survive_without_home()
+            _CONTEXTS[device] = cl.Context([device])
+        return _CONTEXTS[device]
 
 
 def _survive_without_home() -> None:
