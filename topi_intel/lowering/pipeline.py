@@ -7,6 +7,7 @@ from collections.abc import Callable
 import tvm
 from tvm import s_tir, tirx
 
+from .addresses import SplitAddresses
 from .block_io import LowerBlockIO
 from .indices import JoinIndices
 from .prelude import AttachPrelude
@@ -74,7 +75,8 @@ def to_kernels(block_io: bool = True) -> Pass:
 
 def finish_kernels() -> Pass:
     """From kernels to what TVM's OpenCL code generator prints."""
-    return tvm.transform.Sequential([tirx.transform.LowerIntrin(), AttachPrelude()], name="topi_intel.finish_kernels")
+    passes = [SplitAddresses(), tirx.transform.LowerIntrin(), AttachPrelude()]
+    return tvm.transform.Sequential(passes, name="topi_intel.finish_kernels")
 
 
 def tir_pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:

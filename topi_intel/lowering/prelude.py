@@ -11,6 +11,7 @@ from tvm import ir, tirx
 
 from ..target import LANES, family_of
 from . import intrinsics
+from .addresses import WRAPPERS
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lane_of, threads_of
 
@@ -42,6 +43,8 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
             extensions.add(ELEMENTS[access.dtype].extension)
         elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
             lines[f"#define {intrinsics.SYNC}() sub_group_barrier(CLK_LOCAL_MEM_FENCE)"] = None
+        elif (is_call(node, "call_extern") or is_call(node, "call_pure_extern")) and node.args[0].value in WRAPPERS:
+            lines[WRAPPERS[node.args[0].value]] = None
         return node
 
     def declared(node: Any) -> Any:

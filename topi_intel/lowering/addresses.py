@@ -1,0 +1,74 @@
+"""Addresses in the form that Intel's CPU compiler handles well: a pointer, and then a constant or the lane.
+
+Given one integer index, that compiler turns `16 a + 3` into a bitwise or, which costs a register and two instructions
+at each access, and it no longer sees that lanes are neighbours, so it scatters and gathers element by element.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, sym, tirx
+
+from ..target import family_of
+from .intrinsics import ELEMENTS, PREFIX, BlockAccess
+from .lanes import GENERIC, lane_of
+
+_ADVANCE, _LOAD, _STORE, _LANE = (PREFIX + name for name in ("advance", "load", "store", "lane"))
+_POINTER = "uint64"  # TVM would cast a "handle" to void*, which loses the address space.
+WRAPPERS = {
+    _ADVANCE: f"#define {_ADVANCE}(p, i) ((p) + (i))",
+    _LOAD: f"#define {_LOAD}(p, i) (p)[i]",
+    _STORE: f"#define {_STORE}(p, i, v) (p)[i] = (v)",
+    _LANE: f"#define {_LANE}() get_local_id(0)",
+}
+
+
+def _constant_apart(data: ir.Expr, index: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
+    """A pointer and a constant index. The simplifier has put an index's constant last."""
+    if isinstance(index, tirx.IntImm):
+        return data, index
+    offset = 0
+    if isinstance(index, tirx.Add | tirx.Sub) and isinstance(index.b, tirx.IntImm):
+        index, offset = index.a, index.b.value * (1 if isinstance(index, tirx.Add) else -1)
+    return tirx.call_pure_extern(_POINTER, _ADVANCE, data, index), tirx.const(offset, "int32")
+
+
+def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    lane = lane_of(func.body)
+    if lane is None or GENERIC in func.attrs or family_of(func.attrs["target"]).gpu:
+        return func
+
+    def address(buffer: tirx.Var, index: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
+        if buffer.scope() == "local" or str(buffer.dtype) not in ELEMENTS or index.ty.dtype.lanes != 1:
+            return None
+        terms = sym.detect_linear_equation(index, [lane])
+        if len(terms) != 2 or not isinstance(terms[0], tirx.IntImm) or terms[0].value != 1:
+            return _constant_apart(buffer.data, index)
+        pointer = tirx.call_pure_extern(_POINTER, _ADVANCE, *_constant_apart(buffer.data, terms[1]))
+        return pointer, tirx.call_pure_extern("int32", _LANE)
+
+    def load(node: ir.TensorLoad) -> ir.Expr:
+        parts = address(node.source, node.indices[0])
+        return node if parts is None else tirx.call_extern(str(node.ty.dtype), _LOAD, *parts)
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        parts = address(node.buffer, node.indices[0])
+        return node if parts is None else tirx.Evaluate(tirx.call_extern("void", _STORE, *parts, node.value))
+
+    def block(node: ir.Call) -> ir.Expr:
+        access = BlockAccess.of(node)
+        if access is None:
+            return node
+        _, data, index, *values = node.args
+        return access.call(*_constant_apart(data, index), *values)
+
+    callbacks = [(ir.TensorLoad, load), (tirx.BufferStore, store), (ir.Call, block)]
+    return func.with_body(tvm_ffi.structural_map(func.body, callbacks))
+
+
+def SplitAddresses() -> tvm.transform.Pass:
+    """On the CPU, take each index of a kernel apart into a pointer and a constant, or the lane."""
+    return tirx.transform.prim_func_pass(_split, opt_level=0, name="topi_intel.SplitAddresses")
