@@ -11,12 +11,13 @@ import numpy as np
 from tvm import tirx
 
 from . import frontend, templates
-from .choices import Chooser
+from .choices import Chooser, Tuned
 from .errors import Error
 from .graph.pipeline import Switches, to_functions
 from .graph.planning import make_plan
 from .graph.single import Epilogue, single_module
 from .runtime import Device, Model, Plan, check_limits, find_device
+from .runtime.plan import Port
 from .target import KEY, Family, family_of
 from .templates import Config
 from .templates.function import Choice, apply_schedule
@@ -44,7 +45,7 @@ def _library_family(target: Any) -> tuple[Family, Device | None]:
 
 
 def _chooser(family: Family, device: Device | None, tuning_log: PathLike | None, untuned: bool) -> Chooser:
-    return Chooser(family)
+    return Chooser(family, Tuned(family, device.identity if device else None, tuning_log, shipped=not untuned))
 
 
 def _check_workload(workload: Workload) -> None:
@@ -63,11 +64,13 @@ def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[
     return dataclasses.replace(chooser, given={workload: templates.template_of(config).fit(workload, config)})
 
 
-def build_plan(network: frontend.Network, chooser: Chooser, switches: Switches | None = None) -> Plan:
+def build_plan(
+    network: frontend.Network, chooser: Chooser, switches: Switches | None = None, precision: str = "float32"
+) -> Plan:
     """The plan of an imported network."""
     switches = switches or Switches()
     inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
-    module = to_functions(chooser, switches)(network.module)
+    module = to_functions(chooser, switches, precision)(network.module)
     return make_plan(module, chooser.family, inputs, outputs, switches.block_io)
 
 
@@ -79,6 +82,13 @@ def workload_plan(
     main = module["main"]
     inputs = [(name, str(param.ty.dtype)) for name, param in zip(workload.inputs, main.params, strict=False)]
     return make_plan(module, chooser.family, inputs, [("output", str(main.ret_ty.dtype))])
+
+
+def _with_float32_ports(plan: Plan) -> Plan:
+    def widened(ports: Sequence[Port]) -> tuple[Port, ...]:
+        return tuple(dataclasses.replace(p, dtype="float32") if p.dtype == "float16" else p for p in ports)
+
+    return dataclasses.replace(plan, inputs=widened(plan.inputs), outputs=widened(plan.outputs))
 
 
 def compile(
@@ -104,11 +114,16 @@ def compile(
     if isinstance(source, Workload):
         if input_shapes is not None:
             raise Error("a workload holds its own shapes; leave out input_shapes")
-        plan = workload_plan(source, _with_config(chooser, source, config), epilogue)
+        workload = source.at_precision(precision)
+        plan = workload_plan(workload, _with_config(chooser, workload, config), epilogue)
+        plan = plan if workload == source else _with_float32_ports(plan)
     elif config is not None or epilogue is not None:
         raise Error("config and epilogue apply to a single workload, not to a network")
     else:
-        plan = build_plan(frontend.load(source, input_shapes), chooser)
+        plan = build_plan(frontend.load(source, input_shapes), chooser, precision=precision)
+    origins = [(Workload.from_json(kernel.workload), kernel.origin) for kernel in plan.kernels if kernel.workload]
+    # The copies around a single workload are not what its user tuned.
+    chooser.report(pair for pair in origins if not isinstance(source, Workload) or (pair[0] == source and not config))
     if found is not None:
         check_limits(plan, found)
     return Model(plan, found)

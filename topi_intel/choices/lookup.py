@@ -11,6 +11,7 @@ from ..templates import Config
 from ..templates.function import Choice
 from ..workloads import Workload
 from .tables import hand_written
+from .tuned import Tuned
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,9 @@ class Chooser:
             if config.template not in avoid and templates.illegal(workload, config, self.family) is None:
                 return Choice(workload, templates.template_of(config).fit(workload, config), "tuned")
         return Choice(workload, hand_written(workload, self.family, avoid))
+
+    def report(self, origins: Iterable[tuple[Workload, str]]) -> None:
+        """Tell the user how much of a model the logs covered, from each kernel's workload and origin."""
+        if isinstance(self.tuned, Tuned):
+            pairs = {(workload, origin) for workload, origin in origins if workload not in self.given}
+            self.tuned.report({w for w, _ in pairs}, {w for w, origin in pairs if origin == "tuned"})

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
-from ..choices import Chooser
+from ..choices import Chooser, Tuned
 from ..errors import Error
 from ..target import family_of, tvm_config
+from ..templates.function import Choice
+from .half import ToHalf
+from .half_range import CheckConstants
 from .kernels import DefineKernels
 from .legalize import Legalize
 from .scheduling import ApplySchedules
@@ -27,11 +30,12 @@ class Switches:
     block_io: bool = True
 
 
-def to_functions(chooser: Chooser, switches: Switches) -> tvm.transform.Pass:
+def to_functions(chooser: Chooser, switches: Switches, precision: str = "float32") -> tvm.transform.Pass:
     """From operators to calls of unscheduled functions."""
     passes = relax.transform
     if switches.templates:
-        steps = [Legalize(), DefineKernels(chooser, switches.fusion)]
+        legalize = [CheckConstants(), Legalize(), ToHalf(switches.fusion)] if precision == "float16" else [Legalize()]
+        steps = [*legalize, DefineKernels(chooser, switches.fusion)]
     else:
         steps = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
     sequence = tvm.transform.Sequential(
@@ -55,7 +59,10 @@ def executable_pipeline() -> tvm.transform.Pass:
         family = family_of(target)
         generic = relax.backend.gpu_generic
         ending = [*generic.dataflow_lower_passes(target), *generic.finalize_passes(target)]
-        steps = [to_functions(Chooser(family), Switches()), ApplySchedules(family), *ending]
-        return tvm.transform.Sequential(steps)(module)
+        chooser = Chooser(family, Tuned(family))
+        module = to_functions(chooser, Switches())(module)
+        choices = [Choice.of(func) for func in module.functions.values() if isinstance(func, tirx.PrimFunc)]
+        chooser.report((choice.workload, choice.origin) for choice in choices if choice)
+        return tvm.transform.Sequential([ApplySchedules(family), *ending])(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.executable_pipeline")
