@@ -84,7 +84,10 @@ class BlockAccess:
         # TVM prints a vector literal in CUDA's syntax, so the wrapper takes scalars and builds it.
         values = ", ".join(f"v{index}" for index in range(self.width))
         vector = f"as_{element.carrier}{count}(({element.name}{count})({values}))"
-        return f"#define {self.name}(p, i, {values}) {intrinsic}({pointer}, {vector})"
+        # Intel's CPU runtime does not take the short and char forms for sub-group calls. A kernel that has no other
+        # such call and never asks for its lane is run for lane 0 alone.
+        marker = "(void)get_sub_group_local_id(), " if element.size < 4 else ""
+        return f"#define {self.name}(p, i, {values}) {marker}{intrinsic}({pointer}, {vector})"
 
 
 def from_lane(value: ir.Expr, owner: ir.Expr, uniform: bool) -> ir.Expr:
