@@ -54,6 +54,10 @@ class Workload:
         """Operations of the direct algorithm, a multiply-add counting as two."""
         raise NotImplementedError
 
+    def at_precision(self, precision: str) -> Workload:
+        """The workload that runs in this one's place. Only float32 gives way to float16."""
+        return dataclasses.replace(self, dtype=precision) if self.dtype == "float32" else self  # type: ignore[call-arg]
+
     def to_json(self) -> dict[str, Any]:
         """The form that tuning logs and saved models hold."""
         fields = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}

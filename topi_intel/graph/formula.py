@@ -36,6 +36,8 @@ def _cast(index: Expr, dtype: Any) -> Expr:
 
 
 def _moves(value: Expr) -> bool:
+    if isinstance(value, tirx.Cast) and {str(value.ty.dtype), str(value.value.ty.dtype)} == {"float16", "float32"}:
+        return _moves(value.value)
     if is_call(value, "if_then_else"):
         return all(map(_moves, value.args[1:]))
     if isinstance(value, tirx.Select):

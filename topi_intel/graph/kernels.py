@@ -105,7 +105,7 @@ class _Kernel:
         base = self._input(arguments, view.inputs[0], name, packed)
         operands = [base, *(arguments.constant(array_of(number), None) for number in view.inputs[1:])]
         limits = (shape[0], base.limits[1], *shape[2:]) if formula.same_channels[0] else shape
-        return Operand(shape, base.dtype, lambda *index: formula(operands, index), limits)
+        return Operand(shape, dtype_of(value), lambda *index: formula(operands, index), limits)
 
     def _weights(self, choice: Choice, value: relax.Expr) -> Operand:
         workload = choice.workload

@@ -9,10 +9,11 @@ from .canonical_layout import elementwise_before_view, window_as_nchw
 from .fold_constants import fold_constants
 from .fold_rewriter import Rewriter
 from .fold_scales import ScaleFolder
+from .half_range import widen_sums
 
 __all__ = ["Simplify"]
 
-_RULES = (fold_constants, canonical, window_as_nchw, elementwise_before_view)
+_RULES = (fold_constants, canonical, window_as_nchw, elementwise_before_view, widen_sums)
 
 
 def Simplify() -> ir.transform.Pass:

@@ -62,6 +62,11 @@ def _cast(port: Port, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     with np.errstate(all="ignore"):
         cast = array.astype(dtype, order="C")
         if array.dtype.kind == dtype.kind == "f":
+            if dtype == np.float16 and _overflows(array, cast):
+                raise Error(
+                    f"input {port.name!r} holds {array[np.isinf(cast) & np.isfinite(array)][0]:.3g}, outside "
+                    'float16\'s range of ±65504; rescale it, or run a float32 model with precision "float32"'
+                )
             return cast
         # The way back alone would miss -1 wrapping to an unsigned value and back again.
         changed = (cast.astype(array.dtype) != array) | ((cast < 0) != (array < 0))
@@ -71,6 +76,13 @@ def _cast(port: Port, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
             f"pass values that {dtype} can hold"
         )
     return cast
+
+
+def _overflows(array: np.ndarray, half: np.ndarray) -> bool:
+    """The first test spares most runs a pass over float16, which numpy emulates."""
+    if -65504 <= array.min(initial=0) and array.max(initial=0) <= 65504:
+        return False
+    return bool((np.isinf(half) & np.isfinite(array)).any())
 
 
 def sample_inputs(ports: Sequence[Port], seed: int = 0) -> dict[str, np.ndarray]:
