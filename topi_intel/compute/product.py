@@ -96,7 +96,7 @@ class Product:
         """
         tile, rank = self.tile, len(self.places)
         lines = te.compute(
-            (*self.places, self.groups, self.steps, self.rows, self.line),
+            (*self.places, self.groups, self.steps, self.rows, round_up(self.line, LANES)),
             lambda *index: line(index[:rank], *index[rank:]),
             name="line",
         )

@@ -16,13 +16,12 @@ from ..target import family_of
 from .intrinsics import ELEMENTS, PREFIX, BlockAccess
 from .lanes import GENERIC, lane_of
 
-_ADVANCE, _LOAD, _STORE, _LANE = (PREFIX + name for name in ("advance", "load", "store", "lane"))
+_ADVANCE, _LOAD, _STORE = (PREFIX + name for name in ("advance", "load", "store"))
 _POINTER = "uint64"  # TVM would cast a "handle" to void*, which loses the address space.
 WRAPPERS = {
     _ADVANCE: f"#define {_ADVANCE}(p, i) ((p) + (i))",
     _LOAD: f"#define {_LOAD}(p, i) (p)[i]",
     _STORE: f"#define {_STORE}(p, i, v) (p)[i] = (v)",
-    _LANE: f"#define {_LANE}() get_local_id(0)",
 }
 
 
@@ -41,6 +40,8 @@ def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     if lane is None or GENERIC in func.attrs or family_of(func.attrs["target"]).gpu:
         return func
 
+    wide_lane = tirx.Var("lane", "uint64")  # Narrowed to an int, it is no longer seen to be consecutive.
+
     def address(buffer: tirx.Var, index: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
         if buffer.scope() == "local" or str(buffer.dtype) not in ELEMENTS or index.ty.dtype.lanes != 1:
             return None
@@ -48,7 +49,7 @@ def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if len(terms) != 2 or not isinstance(terms[0], tirx.IntImm) or terms[0].value != 1:
             return _constant_apart(buffer.data, index)
         pointer = tirx.call_pure_extern(_POINTER, _ADVANCE, *_constant_apart(buffer.data, terms[1]))
-        return pointer, tirx.call_pure_extern("int32", _LANE)
+        return pointer, wide_lane
 
     def load(node: ir.TensorLoad) -> ir.Expr:
         parts = address(node.source, node.indices[0])
@@ -66,9 +67,31 @@ def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         return access.call(*_constant_apart(data, index), *values)
 
     callbacks = [(ir.TensorLoad, load), (tirx.BufferStore, store), (ir.Call, block)]
-    return func.with_body(tvm_ffi.structural_map(func.body, callbacks))
+    first = tirx.Bind(wide_lane, tirx.call_extern("uint64", "get_local_id", 0))
+    return func.with_body(tirx.SeqStmt([first, tvm_ffi.structural_map(func.body, callbacks)]))
 
 
 def SplitAddresses() -> tvm.transform.Pass:
     """On the CPU, take each index of a kernel apart into a pointer and a constant, or the lane."""
     return tirx.transform.prim_func_pass(_split, opt_level=0, name="topi_intel.SplitAddresses")
+
+
+def ReadThreadsOnce() -> tvm.transform.Pass:
+    """Keep each thread index in a variable.
+
+    TVM calls `get_local_id` at each use. Under a branch, Intel's CPU compiler rebuilds its result lane by lane.
+    """
+
+    def bind(attr: tirx.AttrStmt) -> tirx.Stmt:
+        if attr.attr_key != "thread_extent":
+            return attr
+        thread = attr.node
+        builtin = tirx.Var(thread.var.name, thread.var.ty)
+        renamed = tirx.IterVar(thread.dom, builtin, thread.iter_type, thread.thread_tag)
+        body = list(attr.body.seq) if isinstance(attr.body, tirx.SeqStmt) else [attr.body]
+        return tirx.AttrStmt(renamed, attr.attr_key, attr.value, tirx.SeqStmt([tirx.Bind(thread.var, builtin), *body]))
+
+    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        return func if GENERIC in func.attrs else func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, bind)]))
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.ReadThreadsOnce")

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import tvm
 from tvm import s_tir, tirx
 
-from .addresses import SplitAddresses
+from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
 from .indices import JoinIndices
 from .prelude import AttachPrelude
@@ -75,7 +75,7 @@ def to_kernels(block_io: bool = True) -> Pass:
 
 def finish_kernels() -> Pass:
     """From kernels to what TVM's OpenCL code generator prints."""
-    passes = [SplitAddresses(), tirx.transform.LowerIntrin(), AttachPrelude()]
+    passes = [SplitAddresses(), tirx.transform.LowerIntrin(), ReadThreadsOnce(), AttachPrelude()]
     return tvm.transform.Sequential(passes, name="topi_intel.finish_kernels")
 
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from tvm import s_tir
 
-from ..compute.operand import ceil_div
+from ..compute.operand import ceil_div, round_up
 from ..compute.product import Product, Tile, largest_divisor
 from ..target import LANES, Family
 from .base import Config, Effort, Template, W
@@ -39,6 +39,11 @@ class TileConfig(Config):
     """Sub-groups that each take a part of the sum."""
     cache_kb: int = field(default=0, metadata={"least": 0})
     """Weights that neighbouring tiles go through before they move to the next pixels, in KiB."""
+
+    @property
+    def in_turn(self) -> bool:
+        """Whether one sub-group does those neighbouring tiles in turn: a CPU pays for each work-group that it starts."""
+        return self.share in ("patch", "direct")
 
     @property
     def tile(self) -> Tile:
@@ -109,7 +114,7 @@ class Tiled(Template[W, T]):
             return f"split={config.split} needs a work-group of more than {family.work_group}"
         lines = product.steps * product.rows if config.share == "patch" else config.split
         in_memory = config.share in ("line", "patch") or (config.share == "shuffle" and not family.sub_groups)
-        memory = in_memory * lines * product.line * size
+        memory = in_memory * lines * round_up(product.line, LANES) * size
         memory += (config.split > 1) * config.split * config.blocks * config.pixels * LANES * 4
         if memory > family.local_memory:
             return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
@@ -133,7 +138,8 @@ class Tiled(Template[W, T]):
         line = ceil_div(product.line, LANES) if config.share == "shuffle" and product.line > LANES else 0.5
         registers = (sums + config.blocks + line) * size / 4 + (sums if size < 4 else 0)
         weights = product.block_tiles * _weight_bytes(product, workload.dtype)
-        return Effort(2 * tiles * sums * LANES * product.terms, tiles * config.split, weights, registers)
+        threads = tiles * config.split // (_gang(product, config, workload.dtype) if config.in_turn else 1)
+        return Effort(2 * tiles * sums * LANES * product.terms, threads, weights, registers)
 
     def schedule_tiles(self, sch: s_tir.Schedule, nest: Nest, workload: W, config: T, family: Family) -> None:
         """Tile, accumulate, share the inputs, load the weights, bind."""
@@ -156,7 +162,7 @@ class Tiled(Template[W, T]):
         sch.reorder(part, block, store)
         bind_parts(sch, part)
         unroll(sch, block, store)
-        launch(sch, outer if config.share == "patch" else [*outer, block_tile])
+        launch(sch, outer if config.in_turn else [*outer, block_tile])
         for reduction, loop in reductions:
             sch.decompose_reduction(reduction, loop)
 
@@ -204,7 +210,8 @@ def _share_inputs(sch: s_tir.Schedule, config: TileConfig, loop: Loop) -> None:
         sch.compute_inline(line)
         return
     position = place(sch, line, loop, "warp" if config.share == "shuffle" else "shared")[-1]
-    piece, lane = sch.split(position, [None, LANES])
+    # The line is defined up to a whole number of pieces, so all lanes load the last piece too.
+    piece, lane = sch.split(position, [None, LANES], disable_predication=True)
     unroll(sch, piece)
     bind_lanes(sch, lane)
 
