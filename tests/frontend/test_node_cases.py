@@ -17,7 +17,7 @@ OPERATORS = """
     Pad Pow ReduceMax ReduceMean ReduceSum Relu Reshape Selu Sigmoid Slice Softmax Softplus Split Sqrt Squeeze Sub Sum
     Swish Tanh Transpose Unsqueeze
 
-    ArgMax Celu CumSum DepthToSpace Expand Gather GatherElements GatherND LpNormalization LpPool Max Mean OneHot
+    ArgMax Celu DepthToSpace Expand Gather GatherElements GatherND LpNormalization LpPool Max Mean OneHot
     ReduceL2 Resize ScatterElements ScatterND Softsign SpaceToDepth Tile TopK Where
 """.split()
 

@@ -90,6 +90,7 @@ def test_slices_gathers_and_scatters():
         ("Split", ["x"], {"axis": -1, "num_outputs": 3}, 3),
         ("Gather", ["x", "picks"], {"axis": 1}),
         ("Gather", ["x", np.int64(-2)], {}),
+        ("CumSum", ["x", np.int64(-1)], {"exclusive": 1, "reverse": 1}),
         ("ScatterND", ["x", ints([-1], [1]), "rows"], {}),
     )
 

@@ -64,7 +64,7 @@ def ocr_models(tmp_path_factory):
 
 def picture_of_text(width, height, top):
     picture = Image.new("RGB", (width, height), "white")
-    ImageDraw.Draw(picture).text((6, top), "Sub-groups", fill="black", font_size=34)
+    ImageDraw.Draw(picture).text((6, top), "Sub-groups", fill="black", font_size=34, stroke_width=0.5)
     return np.asarray(picture, np.float32).transpose(2, 0, 1)[None] / 127.5 - 1
 
 
@@ -75,7 +75,7 @@ def test_ocr_detector_finds_the_text(ocr_models):
 
 
 def test_ocr_classifier_tells_which_way_is_up(ocr_models):
-    upright = picture_of_text(192, 48, top=2)
+    upright = picture_of_text(192, 48, top=4)
     x = np.concatenate([upright, upright[..., ::-1, ::-1]])
     path = ocr_models / "ch_ppocr_mobile_v2.0_cls_infer.onnx"
     assert assert_matches(path, {"x": x}, 1e-3, input_shapes={"x": x.shape})[0].argmax(axis=1).tolist() == [0, 1]

@@ -12,17 +12,20 @@ from . import networks
 from .importer import import_model
 from .network import InputShapes, Network, Signature
 from .onnx_file import read_model
+from .prim_func import adopt_function
 from .relax_module import adopt_module
 
 __all__ = ["Network", "Signature", "Source", "load"]
 
-Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule
+Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule | tvm.tirx.PrimFunc
 
 
 def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
     """A model as a Relax module with static shapes. The source is left as it is."""
     if isinstance(source, tvm.IRModule):
         return adopt_module(source, input_shapes)
+    if isinstance(source, tvm.tirx.PrimFunc):
+        return adopt_function(source, input_shapes)
     folder = None
     if isinstance(source, str) and source in networks.NAMES:
         source = networks.build(source)
@@ -37,6 +40,6 @@ def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
     elif not isinstance(source, onnx.ModelProto):
         raise Error(
             f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
-            "an onnx.ModelProto, a Relax IRModule, a workload, or a built-in network's name"
+            "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
     return import_model(source, input_shapes or networks.default_shapes(source), folder)

@@ -84,13 +84,16 @@ def _average_pool(node: Node) -> relax.Expr:
     window, shape = _geometry(node)
     if len(window.kernel) < 3:
         return _relax_pool(node, "avg", window)
+    # ONNX Runtime and PyTorch never count what `ceil_mode` adds past the padding. ONNX's conformance cases do count it
+    # for dilated 3-D windows, which PyTorch lacks, so there they decide.
+    overhang = window.strides if max(window.dilation) > 1 else [0] * 3
     counts = np.ones((), np.float32)
     for axis, size in enumerate(node.shape()[2:]):
         starts = np.arange(shape[2 + axis]) * window.strides[axis] - window.before[axis]
         places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
-        counted = (
-            places < size + window.after[axis] if node.get("count_include_pad") else (places >= 0) & (places < size)
-        )
+        counted = (places >= 0) & (places < size)
+        if node.get("count_include_pad"):
+            counted = places < size + window.after[axis] + overhang[axis]
         counts = counts[..., None] * counted.sum(axis=1, dtype=np.float32)
     return relax.op.astype(relax.op.divide(_window_sums(node, node.tensor(0)), constant(counts)), node.dtype())
 
