@@ -50,10 +50,7 @@ class _Direct(Tiled[Conv2d, T]):
     operators = (Conv2d,)
 
     def declines(self, workload: Conv2d) -> str | None:
-        return straddles(workload)
-
-    def reads_packed(self, workload: Conv2d) -> bool:
-        return not is_first_layer(workload)
+        return "it has too few input channels to pack" if is_first_layer(workload) else straddles(workload)
 
     def most_pixels(self, workload: Conv2d, config: T) -> int:
         return workload.output[3]
@@ -76,11 +73,9 @@ class Rows(_Direct[RowsConfig]):
     config = RowsConfig
 
     def declines(self, workload: Conv2d) -> str | None:
-        if is_first_layer(workload):
-            return "it has too few input channels to pack"
         if workload.kernel[1] == 1:
             return "its kernel has one column, so there is no line to reuse"
-        return straddles(workload)
+        return super().declines(workload)
 
     def product(self, workload: Conv2d, config: RowsConfig) -> Product:
         return convolution.rows_product(workload, config.tile)
@@ -111,6 +106,9 @@ class First(_Direct[FirstConfig]):
 
     def declines(self, workload: Conv2d) -> str | None:
         return None if is_first_layer(workload) else f"it has groups, or more than {FEW_CHANNELS} input channels"
+
+    def reads_packed(self, workload: Conv2d) -> bool:
+        return False
 
     def product(self, workload: Conv2d, config: FirstConfig) -> Product:
         return convolution.planes_product(workload, config.tile)
