@@ -65,23 +65,33 @@ def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[
 
 
 def build_plan(
-    network: frontend.Network, chooser: Chooser, switches: Switches | None = None, precision: str = "float32"
+    network: frontend.Network,
+    chooser: Chooser,
+    switches: Switches | None = None,
+    precision: str = "float32",
+    *,
+    check: bool = False,
 ) -> Plan:
     """The plan of an imported network."""
     switches = switches or Switches()
     inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
     module = to_functions(chooser, switches, precision)(network.module)
-    return make_plan(module, chooser.family, inputs, outputs, switches.block_io)
+    return make_plan(module, chooser.family, inputs, outputs, switches.block_io, check)
 
 
 def workload_plan(
-    workload: Workload, chooser: Chooser, epilogue: Epilogue | None = None, weight: np.ndarray | None = None
+    workload: Workload,
+    chooser: Chooser,
+    epilogue: Epilogue | None = None,
+    weight: np.ndarray | None = None,
+    *,
+    check: bool = False,
 ) -> Plan:
     """The plan of one operator on plain arrays. Given `weight`, weights that get packed are a constant."""
     module = single_module(workload, chooser, epilogue, weight)
     main = module["main"]
     inputs = [(name, str(param.ty.dtype)) for name, param in zip(workload.inputs, main.params, strict=False)]
-    return make_plan(module, chooser.family, inputs, [("output", str(main.ret_ty.dtype))])
+    return make_plan(module, chooser.family, inputs, [("output", str(main.ret_ty.dtype))], check=check)
 
 
 def _with_float32_ports(plan: Plan) -> Plan:
@@ -102,10 +112,12 @@ def compile(
     config: Config | Mapping[str, Any] | None = None,
     epilogue: Epilogue | None = None,
     untuned: bool = False,
+    check: bool = False,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, a built-in network or a single workload.
 
     `config` and `epilogue` are for a workload. `untuned` leaves out the shipped tuning logs.
+    With `check`, kernels test every access as they run, slowly, and a run that breaks a rule raises.
     """
     if precision not in FLOATS:
         raise Error(f"precision must be float32 or float16, not {precision!r}")
@@ -115,12 +127,12 @@ def compile(
         if input_shapes is not None:
             raise Error("a workload holds its own shapes; leave out input_shapes")
         workload = source.at_precision(precision)
-        plan = workload_plan(workload, _with_config(chooser, workload, config), epilogue)
+        plan = workload_plan(workload, _with_config(chooser, workload, config), epilogue, check=check)
         plan = plan if workload == source else _with_float32_ports(plan)
     elif config is not None or epilogue is not None:
         raise Error("config and epilogue apply to a single workload, not to a network")
     else:
-        plan = build_plan(frontend.load(source, input_shapes), chooser, precision=precision)
+        plan = build_plan(frontend.load(source, input_shapes), chooser, precision=precision, check=check)
     origins = [(Workload.from_json(kernel.workload), kernel.origin) for kernel in plan.kernels if kernel.workload]
     # The copies around a single workload are not what its user tuned.
     chooser.report(pair for pair in origins if not isinstance(source, Workload) or (pair[0] == source and not config))
@@ -156,3 +168,19 @@ def schedule(
     choices = ((func, Choice.of(func)) for func in module.functions.values() if isinstance(func, tirx.PrimFunc))
     func, choice = next((func, choice) for func, choice in choices if choice is not None and not choice.copies)
     return apply_schedule(func, choice, family).with_attr("global_symbol", "main")
+
+
+def pack_weights(
+    workload: Workload, weight: Any, config: Config | Mapping[str, Any] | None = None, target: Any = None
+) -> np.ndarray:
+    """Plain weights in the layout that the function from `schedule`, with the same config and target, reads."""
+    _check_workload(workload)
+    if "weight" not in workload.inputs:
+        raise Error(f"{type(workload).__name__} has no weights")
+    array, shape = np.asarray(weight), workload.inputs["weight"]
+    if array.shape != shape or array.dtype.kind not in "fiu":
+        raise Error(f"the weights must be real numbers of shape {shape}, not {array.dtype} of shape {array.shape}")
+    family, device = _library_family(target)
+    chosen = _with_config(_chooser(family, device, None, False), workload, config).choose(workload).config
+    template, array = templates.template_of(chosen), array.astype(workload.dtype)
+    return np.ascontiguousarray(template.pack_weights(workload, chosen, array) if template.packs_weights(workload) else array)

@@ -100,10 +100,12 @@ def compile_model(args: argparse.Namespace, shapes: Shapes | None = None, **more
     return api.compile(source, **compile_options(args, shapes), tuning_log=args.log, untuned=args.untuned, **more)
 
 
-def open_model(args: argparse.Namespace, shapes: Shapes | None = None) -> Model:
+def open_model(args: argparse.Namespace, shapes: Shapes | None = None, check: bool = False) -> Model:
     """Load SOURCE if it is a saved model, else compile it."""
     if not is_saved(args.source):
-        return compile_model(args, shapes)
+        return compile_model(args, shapes, check=check)
+    if check:
+        raise Error(f"--check compiles the model anew, and {args.source!r} is already compiled; give its ONNX file")
     if given := [f"--{name.replace('_', '-')}" for name in _COMPILE_OPTIONS if getattr(args, name, None)]:
         raise Error(
             f"{args.source!r} is already compiled, so {', '.join(given)} can have no effect; "

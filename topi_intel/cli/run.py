@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import Error
 from ..runtime import Model, find_device
 from ..runtime.plan import Port
-from ..runtime.ports import Inputs, sample_inputs
+from ..runtime.ports import Inputs, bind, sample_inputs
 from ..text import printable, shape_text, table
 from . import arrays, options
 
@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     given.add_argument("--input", metavar="FILE", help=arrays.INPUT_HELP)
     given.add_argument("--image", metavar="FILE", help="a picture, prepared as for ImageNet; prints the top classes")
     parser.add_argument("-o", "--output", metavar="FILE", help="write the outputs to a .npy or .npz file")
+    parser.add_argument(
+        "--check", action="store_true", help="test each access in the kernels, and compare with a CPU reference"
+    )
     options.add_json(parser)
 
 
@@ -38,14 +41,26 @@ def execute(args: argparse.Namespace) -> None:
         _read_image(args.image, (1, 3, 1, 1))
     given = arrays.read_arrays(args.input) if args.input else None
 
-    model = options.open_model(args, arrays.open_shapes(args.source, given))
+    shapes = arrays.open_shapes(args.source, given)
+    model = options.open_model(args, shapes, check=args.check)
     if args.output:
         arrays.check_output_name(args.output, len(model.outputs))
     inputs = _inputs(args, model) if given is None else given
     outputs = model.run(inputs)
+    errors = _verify(args, shapes, model, inputs, outputs) if args.check else None
     if args.output:
         arrays.write_arrays(args.output, model.outputs, outputs)
-    _report(args, model, outputs)
+    _report(args, model, outputs, errors)
+
+
+def _verify(
+    args: argparse.Namespace, shapes: options.Shapes | None, model: Model, inputs: Inputs, outputs: list[np.ndarray]
+) -> list[float]:
+    from ..analysis import verify
+
+    settings = options.compile_options(args, shapes)
+    expected = verify.reference(options.source_of(args), bind(model.inputs, inputs), settings["input_shapes"])
+    return verify.compare(model.outputs, outputs, expected, settings["precision"])
 
 
 def _read_image(path: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -92,8 +107,10 @@ def _top_classes(outputs: list[np.ndarray], named: bool) -> list[dict[str, Any]]
     return [{"index": index, "name": names[index], "probability": float(scores[index])} for index in best]
 
 
-def _report(args: argparse.Namespace, model: Model, outputs: list[np.ndarray]) -> None:
+def _report(args: argparse.Namespace, model: Model, outputs: list[np.ndarray], errors: list[float] | None) -> None:
     summaries = list(map(_summary, model.outputs, outputs))
+    if errors is not None:
+        summaries = [summary | {"error": error} for summary, error in zip(summaries, errors, strict=True)]
     classes = _top_classes(outputs, args.pretrained) if args.image else []
     if args.json:
         report = {"device": model.device.report(), "target": model.target, "outputs": summaries}
@@ -107,6 +124,8 @@ def _report(args: argparse.Namespace, model: Model, outputs: list[np.ndarray]) -
         for s in summaries
     ]
     print(table(["output", "shape", "type", "min", "mean", "max", ""], rows, "<<<>>>"))
+    if errors is not None:
+        print(f"check passed: no faulty access, and outputs within {max(errors, default=0):.1e} of the CPU reference")
     if classes:
         rows = [[f"{entry['probability']:.1%}", entry["index"], entry["name"]] for entry in classes]
         print("\n" + table(["probability", "index", "class"], rows, ">>"))

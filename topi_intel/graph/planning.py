@@ -15,7 +15,7 @@ from tvm import ir, relax, s_tir, tirx
 
 from ..errors import Error
 from ..lowering.launches import Launch, Program, lower
-from ..runtime.plan import Kernel, Plan, Port
+from ..runtime.plan import Check, Kernel, Plan, Port
 from ..target import Family
 from ..templates import template_of
 from ..templates.function import Choice
@@ -37,16 +37,19 @@ class Lowered:
     flops: tuple[int, ...]
 
 
-def lower_function(name: str, func: tirx.PrimFunc, family: Family, block_io: bool = True) -> Lowered:
+def lower_function(
+    name: str, func: tirx.PrimFunc, family: Family, block_io: bool = True, check: bool = False
+) -> Lowered:
     """Schedule and lower one function of a module."""
     choice = Choice.of(func)
     name = re.sub(r"[^A-Za-z0-9]+", "_", name)
     if choice is None:
-        program = lower(scheduled(func, family), f"generic_{name}", family, block_io=block_io)
+        program = lower(scheduled(func, family), f"generic_{name}", family, block_io=block_io, check=check)
         flops, main = int(s_tir.analysis.estimate_tir_flops(func.body)), 0
     else:
         stages = template_of(choice.config).stages
-        program = lower(scheduled(func, family), f"k_{name}" if name.isalpha() else name, family, stages=stages, block_io=block_io)
+        name = f"k_{name}" if name.isalpha() else name
+        program = lower(scheduled(func, family), name, family, stages=stages, block_io=block_io, check=check)
         flops, main = 0 if choice.copies else choice.workload.flops, stages.index("product") if stages else 0
     return Lowered(program, choice, tuple(flops * (index == main) for index in range(len(program.launches))))
 
@@ -106,6 +109,7 @@ def make_plan(
     inputs: Sequence[tuple[str, str]],
     outputs: Sequence[tuple[str, str]],
     block_io: bool = True,
+    check: bool = False,
 ) -> Plan:
     """Lower each function that `main` calls, and place its values. Inputs and outputs are (name, caller's type)."""
     main = module["main"]
@@ -120,14 +124,15 @@ def make_plan(
     lowered: dict[ir.GlobalVar, Lowered] = dict.fromkeys(symbol for symbol, _ in calls)  # type: ignore[assignment]
     for done, symbol in enumerate(lowered):
         logger.info("Compiling %s", symbol.name_hint, extra={"progress": (done + 1, len(lowered))})
-        lowered[symbol] = lower_function(symbol.name_hint, module[symbol], family, block_io)
+        lowered[symbol] = lower_function(symbol.name_hint, module[symbol], family, block_io, check)
 
     steps: list[tuple[Launch, int, Choice | None, list[Value]]] = []
     for symbol, values in calls:
         function = lowered[symbol]
         values = [*values, *map(Value, function.program.workspaces)]
         for launch, flops in zip(function.program.launches, function.flops, strict=True):
-            steps.append((launch, flops, function.choice, [values[slot] for slot in launch.args]))
+            flag = [] if launch.faults is None else [Value(np.dtype(np.int32).itemsize, pinned=True)]
+            steps.append((launch, flops, function.choice, [values[slot] for slot in launch.args] + flag))
     placement = Placement([values for *_, values in steps])
 
     def kernel(launch: Launch, flops: int, choice: Choice | None, values: Sequence[Value]) -> Kernel:
@@ -148,4 +153,9 @@ def make_plan(
     given = ports(inputs, [param.ty for param in main.params], [trace.values[param] for param in main.params])
     results = ports(outputs, _tensor_types(main.body.body.ty), trace.outputs)
     extensions = tuple(sorted({name for launch, *_ in steps for name in launch.extensions}))
-    return Plan(family.name, extensions, tuple(placement.sizes), placement.constants, given, results, kernels)
+    checks = tuple(
+        Check(placement.view(values[-1]), f"the check of kernel {launch.name} failed", launch.faults)
+        for launch, *_, values in steps
+        if launch.faults is not None
+    )
+    return Plan(family.name, extensions, tuple(placement.sizes), placement.constants, given, results, kernels, checks)

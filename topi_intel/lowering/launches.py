@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +15,7 @@ from tvm import ir, sym, tirx
 
 from ..errors import Error
 from ..target import Family, tvm_config
+from .checks import add_checks
 from .lanes import is_call
 from .pipeline import finish_kernels, to_kernels
 from .prelude import EXTENSIONS
@@ -31,6 +34,8 @@ class Launch:
     extensions: tuple[str, ...]
     tir: tirx.PrimFunc
     """The kernel as the code generator got it."""
+    faults: tuple[str, ...] | None = None
+    """In checked mode, what the values from 1 mean in the int32 that the kernel takes after `args`."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,24 @@ class Program:
     launches: tuple[Launch, ...]
     workspaces: tuple[int, ...]
     """Sizes in bytes."""
+
+
+_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Launch]]:
+    """Collects the launches that are lowered meanwhile. A plan keeps no TIR, and `inspect` shows it."""
+    launches: list[Launch] = []
+    token = _recorded.set(launches)
+    try:
+        yield launches
+    finally:
+        _recorded.reset(token)
+
+
+def _size(buffer: tirx.Var) -> int:
+    return math.prod(map(int, buffer.shape)) * np.dtype(str(buffer.dtype)).itemsize
 
 
 def _statements(body: tirx.Stmt) -> list[tirx.Stmt]:
@@ -54,7 +77,9 @@ def _slot(data: ir.Expr, slots: dict[tirx.Var, int]) -> int:
     return slots[buffers[-1]]
 
 
-def _launch(kernel: tirx.PrimFunc, name: str, args: Sequence[int], extents: Sequence[ir.Expr]) -> Launch:
+def _launch(
+    kernel: tirx.PrimFunc, name: str, args: Sequence[int], extents: Sequence[ir.Expr], faults: tuple[str, ...] | None
+) -> Launch:
     module = finish_kernels()(tvm.IRModule({name: kernel.with_attr("global_symbol", name)}))
     kernel = module[name]
     source = tvm.get_global_func("target.build.opencl")(module, kernel.attrs["target"]).inspect_source()
@@ -64,11 +89,17 @@ def _launch(kernel: tirx.PrimFunc, name: str, args: Sequence[int], extents: Sequ
     total = [sizes.get(f"blockIdx.{axis}", 1) * size for axis, size in zip("xyz", local, strict=True)]
     rank = max((axis + 1 for axis, size in enumerate(total) if size > 1), default=1)
     extensions = tuple(map(str, kernel.attrs[EXTENSIONS]))
-    return Launch(name, source, tuple(args), tuple(total[:rank]), tuple(local[:rank]), extensions, kernel)
+    return Launch(name, source, tuple(args), tuple(total[:rank]), tuple(local[:rank]), extensions, kernel, faults)
 
 
 def lower(
-    func: tirx.PrimFunc, name: str, family: Family, *, stages: Sequence[str] = (), block_io: bool = True
+    func: tirx.PrimFunc,
+    name: str,
+    family: Family,
+    *,
+    stages: Sequence[str] = (),
+    block_io: bool = True,
+    check: bool = False,
 ) -> Program:
     """Lower a scheduled function of static shape. `stages` name its launches, where it has several."""
     target = tvm.target.Target(tvm_config(family), host="c")
@@ -82,9 +113,8 @@ def lower(
         if isinstance(statement, tirx.DeclBuffer):
             slots[statement.buffer] = _slot(statement.data, slots)
         elif isinstance(statement, tirx.AllocBuffer):
-            buffer = statement.buffer
-            slots[buffer] = len(func.params) + len(workspaces)
-            workspaces.append(math.prod(map(int, buffer.shape)) * np.dtype(str(buffer.dtype)).itemsize)
+            slots[statement.buffer] = len(func.params) + len(workspaces)
+            workspaces.append(_size(statement.buffer))
         elif isinstance(statement, tirx.Evaluate) and is_call(statement.value, "call_ffi_kernel"):
             calls.append(list(statement.value.args))
         elif not (isinstance(statement, tirx.Evaluate) and isinstance(statement.value, tirx.IntImm)):
@@ -95,5 +125,11 @@ def lower(
         kernel = module[symbol.value]
         count = len(kernel.params)
         title = name if len(calls) == 1 else f"{name}_{stages[index] if stages else index}"
-        launches.append(_launch(kernel, title, [_slot(data, slots) for data in rest[:count]], rest[count:]))
+        args, faults = [_slot(data, slots) for data in rest[:count]], None
+        if check:
+            sizes = [*map(_size, func.params), *workspaces]
+            kernel, faults = add_checks(kernel, [sizes[slot] for slot in args])
+        launches.append(_launch(kernel, title, args, rest[count:], faults))
+    if (recorded := _recorded.get()) is not None:
+        recorded += launches
     return Program(tuple(launches), tuple(workspaces))

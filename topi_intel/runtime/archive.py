@@ -154,6 +154,9 @@ def _decode(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Plan:
             local_size=tuple(entry["local_size"]),
         )
 
+    def check(entry: dict[str, Any]) -> Check:
+        return Check(View(**entry["view"]), entry["message"], tuple(entry.get("causes", ())))
+
     return Plan(
         target=manifest["target"],
         extensions=tuple(manifest["extensions"]),
@@ -162,7 +165,7 @@ def _decode(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Plan:
         inputs=tuple(map(port, manifest["inputs"])),
         outputs=tuple(map(port, manifest["outputs"])),
         kernels=tuple(map(kernel, manifest["kernels"])),
-        checks=tuple(Check(View(**entry["view"]), entry["message"]) for entry in manifest["checks"]),
+        checks=tuple(map(check, manifest["checks"])),
     )
 
 

@@ -71,7 +71,7 @@ class Executor:
             self._queue.finish()
         for check, flag in zip(plan.checks, flags, strict=True):
             if flag[0]:
-                raise Error(check.message)
+                raise Error(check.describe(int(flag[0])))
         return [array.astype(port.dtype, copy=False) for port, array in zip(plan.outputs, outputs, strict=True)]
 
     def times(self, repeats: int = 1) -> np.ndarray:

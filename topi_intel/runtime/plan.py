@@ -40,6 +40,12 @@ class Check:
 
     view: View
     message: str
+    causes: tuple[str, ...] = ()
+    """For a checked kernel, the fault that each value from 1 stands for."""
+
+    def describe(self, value: int) -> str:
+        """The error for the value that a run has left."""
+        return f"{self.message}: {self.causes[value - 1]}" if 0 < value <= len(self.causes) else self.message
 
 
 @dataclass(frozen=True)
