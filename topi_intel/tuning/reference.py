@@ -75,3 +75,19 @@ def reference(workload: Workload, inputs: Mapping[str, np.ndarray]) -> np.ndarra
         case Elementwise():
             return data
     raise TypeError(f"no reference for {type(workload).__name__}")
+
+
+def sample_inputs(workload: Workload, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """Random inputs of the workload's type. Weights are scaled so that results stay near 1, however long the sum."""
+    if np.dtype(workload.dtype).kind != "f":
+        high = 2 if workload.dtype == "bool" else 100
+        return {name: rng.integers(high, size=shape).astype(workload.dtype) for name, shape in workload.inputs.items()}
+    inputs = {name: rng.standard_normal(shape, np.float32) for name, shape in workload.inputs.items()}
+    if "weight" in inputs:
+        inputs["weight"] /= np.float32(np.sqrt(max(1, workload.flops / 2 / np.prod(workload.output))))
+    return {name: array.astype(workload.dtype) for name, array in inputs.items()}
+
+
+def tolerance(workload: Workload) -> float:
+    """The error that a right kernel stays within, as a share of the largest result."""
+    return {"float32": 1e-4, "float16": 1e-2}.get(workload.dtype, 0.0)
