@@ -8,11 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tvm_ffi
 from tvm import tirx
 
 from . import frontend, templates
 from .choices import Chooser, Tuned
 from .errors import Error
+from .graph.kernels import kernel_name
 from .graph.pipeline import Switches, to_functions
 from .graph.planning import make_plan
 from .graph.single import Epilogue, single_module
@@ -90,7 +92,7 @@ def workload_plan(
     """The plan of one operator on plain arrays. Given `weight`, weights that get packed are a constant."""
     module = single_module(workload, chooser, epilogue, weight)
     main = module["main"]
-    inputs = [(name, str(param.ty.dtype)) for name, param in zip(workload.inputs, main.params, strict=False)]
+    inputs = [(str(param.name), str(param.ty.dtype)) for param in main.params]
     return make_plan(module, chooser.family, inputs, [("output", str(main.ret_ty.dtype))], check=check)
 
 
@@ -167,7 +169,9 @@ def schedule(
     module = single_module(workload, _with_config(_chooser(family, device, None, False), workload, config), epilogue)
     choices = ((func, Choice.of(func)) for func in module.functions.values() if isinstance(func, tirx.PrimFunc))
     func, choice = next((func, choice) for func, choice in choices if choice is not None and not choice.copies)
-    return apply_schedule(func, choice, family).with_attr("global_symbol", "main")
+    func = apply_schedule(func, choice, family)
+    # A module holds each symbol once, and `main` is usually taken by the user's Relax function.
+    return func.with_attr("global_symbol", f"{kernel_name(choice)}_{tvm_ffi.structural_hash(func) % 16**6:06x}")
 
 
 def pack_weights(

@@ -26,6 +26,9 @@ else:
     Sizes = int | Sequence[int]
 
 FLOATS = ("float32", "float16")
+BYTES = ("int8", "uint8")
+"""Types of the data of a quantised `Conv2d` or `Dense`. Its weights are int8 and its result is int32."""
+_QUANTIZED_FIELDS = ("pad_value", "asymmetric")
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,15 @@ class Workload:
         """The operator's inputs by name, in order."""
         return {"data": self.data}
 
+    def input_dtype(self, name: str) -> str:
+        """The type of one of `inputs`."""
+        return "int8" if name != "data" and self.dtype in BYTES else self.dtype
+
+    @property
+    def output_dtype(self) -> str:
+        """The result's type, before any epilogue."""
+        return "int32" if "weight" in self.inputs and self.dtype in BYTES else self.dtype
+
     @property
     def output(self) -> Shape:
         """The result's shape."""
@@ -61,6 +73,7 @@ class Workload:
     def to_json(self) -> dict[str, Any]:
         """The form that tuning logs and saved models hold."""
         fields = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
+        fields = {name: value for name, value in fields.items() if value or name not in _QUANTIZED_FIELDS}
         return {"operator": self.operator, **fields}
 
     @staticmethod
@@ -101,6 +114,10 @@ class Workload:
         self._require(given in allowed, f"{field} must be one of {', '.join(map(str, allowed))}, not {given!r}")
         object.__setattr__(self, field, allowed[allowed.index(given)])
 
+    def _check_asymmetric(self, asymmetric: bool) -> None:
+        self._one_of("asymmetric", (False, True))
+        self._require(self.dtype in BYTES or not asymmetric, "only int8 weights can be asymmetric")
+
     def _window(self) -> None:
         self._numbers("data", 4)
         self._numbers("stride", 2, spread=True)
@@ -128,7 +145,7 @@ class _Convolution(Workload):
     def __post_init__(self) -> None:
         self._window()
         self._numbers("weight", 4)
-        self._one_of("dtype", FLOATS)
+        self._one_of("dtype", FLOATS + BYTES if isinstance(self, Conv2d) else FLOATS)
         whole = isinstance(self.groups, int | np.integer) and self.groups >= 1
         self._require(whole, f"groups must be a whole number of at least 1, not {self.groups!r}")
         object.__setattr__(self, "groups", int(self.groups))
@@ -162,6 +179,22 @@ class Conv2d(_Convolution):
     """A 2-D convolution. `weight` is (outputs, inputs of a group, height, width)."""
 
     operator = "conv2d"
+    pad_value: int = 0
+    """What the padding of int8 or uint8 data holds: its zero point."""
+    asymmetric: bool = False
+    """Whether int8 weights have a zero point for each output channel. Those are a third input."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_asymmetric(self.asymmetric)
+        values = {"int8": range(-128, 128), "uint8": range(256)}.get(self.dtype, range(1))
+        held = f"from {values[0]} to {values[-1]}" if self.dtype in BYTES else "0"
+        self._require(self.pad_value in values, f"pad_value must be {held} for {self.dtype}, not {self.pad_value!r}")
+        object.__setattr__(self, "pad_value", int(self.pad_value) if any(self.padding) else 0)
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return super().inputs | ({"weight_zero_point": self.weight[:1]} if self.asymmetric else {})
 
     @property
     def output(self) -> Shape:
@@ -222,11 +255,18 @@ class Dense(_Matrices):
     """`data @ weight.T`, for data (rows, inputs) and weight (outputs, inputs). The weights are packed."""
 
     operator = "dense"
+    asymmetric: bool = False
+    """Whether int8 weights have a zero point for each output. Those are a third input."""
+
+    @property
+    def inputs(self) -> dict[str, Shape]:
+        return super().inputs | ({"weight_zero_point": self.weight[:1]} if self.asymmetric else {})
 
     def __post_init__(self) -> None:
         self._numbers("data", 2)
         self._numbers("weight", 2)
-        self._one_of("dtype", FLOATS)
+        self._one_of("dtype", FLOATS + BYTES)
+        self._check_asymmetric(self.asymmetric)
         self._require(self.data[1] == self.weight[1], f"data {self.data} and weight {self.weight} differ in length")
 
     @property

@@ -10,15 +10,27 @@ from ..errors import Error
 from ..target import LANES
 from ..workloads import Conv2d
 from .layout import Finish, flat_output, packed_output
-from .operand import Expr, Operand, Weights, packed_shape
+from .operand import Expr, Operand, Weights, ceil_div, packed_shape
 from .product import Product, Span, Tile, block_depth, pack_weights
+from .words import Dot, as_words, per_word
+
+
+def _inputs(conv: Conv2d) -> int:
+    """Input channels of a group. Here and below, four channels of bytes count as one."""
+    return ceil_div(conv.group_inputs, per_word(conv.dtype))
+
+
+def pitch_of(conv: Conv2d) -> int:
+    """Input channels of a pixel that lie side by side in memory, and so in a line."""
+    return LANES // per_word(conv.dtype)
 
 
 def read_input(conv: Conv2d, data: Operand, image: Expr, group: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
     """A channel of a group, at coordinates that count from the padding's corner."""
-    own = [channel < conv.group_inputs] if conv.groups > 1 else []
+    own = [channel < _inputs(conv)] if conv.groups > 1 else []
     top, left, _, _ = conv.padding
-    return data.guarded(image, group * conv.group_inputs + channel, y - top, x - left, where=own)
+    data = as_words(data, conv.groups, getattr(conv, "pad_value", 0))
+    return data.guarded(image, group * _inputs(conv) + channel, y - top, x - left, where=own)
 
 
 def _line_pixels(conv: Conv2d, tile: Tile) -> int:
@@ -40,25 +52,29 @@ def _row_output(conv: Conv2d, tile: Tile, result: Expr, finish: Finish) -> te.Te
 
 def rows_product(conv: Conv2d, tile: Tile) -> Product:
     """A tile lies in one output row. A line is a stretch of one input row, which all kernel columns reuse."""
-    steps, depth = block_depth(conv.group_inputs)
-    line = (_line_pixels(conv, tile) - 1) * LANES + depth
-    return Product(tile, _row_places(conv, tile), conv.output[1], steps, *conv.kernel, depth, line, conv.groups)
+    steps, depth = block_depth(_inputs(conv), pitch_of(conv))
+    line = (_line_pixels(conv, tile) - 1) * pitch_of(conv) + depth
+    places, (rows, taps) = _row_places(conv, tile), conv.kernel
+    return Product(tile, places, conv.output[1], steps, rows, taps, depth, line, conv.groups, Dot.of(conv))
 
 
-def by_rows(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+def by_rows(
+    conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+) -> te.Tensor:
     """The convolution as `rows_product`."""
-    columns = Span(conv.output[3], tile.pixels)
+    columns, pitch = Span(conv.output[3], tile.pixels), pitch_of(conv)
 
     def line(place: Sequence[Expr], group: Expr, step: Expr, kernel_row: Expr, position: Expr) -> Expr:
         image, row, column_tile = place
         y = row * conv.stride[0] + kernel_row * conv.dilation[0]
-        x = columns.start(column_tile) * conv.stride[1] + position // LANES
-        return read_input(conv, data, image, group, step * LANES + position % LANES, y, x)
+        x = columns.start(column_tile) * conv.stride[1] + position // pitch
+        return read_input(conv, data, image, group, step * pitch + position % pitch, y, x)
 
     result = rows_product(conv, tile).define(
         line,
-        pick=lambda pixel, tap, k: (pixel * conv.stride[1] + tap * conv.dilation[1]) * LANES + k,
+        pick=lambda pixel, tap, k: (pixel * conv.stride[1] + tap * conv.dilation[1]) * pitch + k,
         weight=lambda _, *index: weight(*index),
+        zero_points=zero_points,
     )
     return _row_output(conv, tile, result, finish)
 
@@ -66,28 +82,31 @@ def by_rows(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: 
 def pixels_product(conv: Conv2d, tile: Tile) -> Product:
     """A tile is consecutive pixels, across rows. A line holds what each of them reads for one kernel position."""
     batch, channels, height, width = conv.output
-    steps, depth = block_depth(conv.group_inputs)
-    places = (batch, Span(height * width, tile.pixels).count)
-    line = (tile.pixels - 1) * LANES + depth
-    return Product(tile, places, channels, steps, conv.kernel[0] * conv.kernel[1], 1, depth, line, conv.groups)
+    steps, depth = block_depth(_inputs(conv), pitch_of(conv))
+    places, rows = (batch, Span(height * width, tile.pixels).count), conv.kernel[0] * conv.kernel[1]
+    line = (tile.pixels - 1) * pitch_of(conv) + depth
+    return Product(tile, places, channels, steps, rows, 1, depth, line, conv.groups, Dot.of(conv))
 
 
-def by_pixels(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+def by_pixels(
+    conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+) -> te.Tensor:
     """The convolution as `pixels_product`."""
     _, _, height, width = conv.output
-    pixels, taps = Span(height * width, tile.pixels), conv.kernel[1]
+    pixels, taps, pitch = Span(height * width, tile.pixels), conv.kernel[1], pitch_of(conv)
 
     def line(place: Sequence[Expr], group: Expr, step: Expr, tap: Expr, position: Expr) -> Expr:
         image, pixel_tile = place
-        pixel = pixels.start(pixel_tile) + position // LANES
+        pixel = pixels.start(pixel_tile) + position // pitch
         y = pixel // width * conv.stride[0] + tap // taps * conv.dilation[0]
         x = pixel % width * conv.stride[1] + tap % taps * conv.dilation[1]
-        return read_input(conv, data, image, group, step * LANES + position % LANES, y, x)
+        return read_input(conv, data, image, group, step * pitch + position % pitch, y, x)
 
     result = pixels_product(conv, tile).define(
         line,
-        pick=lambda pixel, _, k: pixel * LANES + k,
+        pick=lambda pixel, _, k: pixel * pitch + k,
         weight=lambda _, block_tile, step, tap, __, *rest: weight(block_tile, step, tap // taps, tap % taps, *rest),
+        zero_points=zero_points,
     )
 
     def value(image: Expr, block: Expr, pixel: Expr, lane: Expr) -> Expr:
@@ -100,7 +119,7 @@ def planes_product(conv: Conv2d, tile: Tile) -> Product:
     """For few input channels, in plain NCHW. A line is a stretch of one channel's row, a column to each lane."""
     height, width = conv.kernel
     places = _row_places(conv, tile)
-    return Product(tile, places, conv.output[1], conv.data[1], height, 1, width, _line_pixels(conv, tile))
+    return Product(tile, places, conv.output[1], _inputs(conv), height, 1, width, _line_pixels(conv, tile), 1, Dot.of(conv))
 
 
 def pack_plane_weights(weight: Weights, blocks: int) -> Weights:
@@ -110,7 +129,9 @@ def pack_plane_weights(weight: Weights, blocks: int) -> Weights:
     return packed.reshape((packed.shape[0], *taps, blocks, LANES))
 
 
-def by_planes(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+def by_planes(
+    conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+) -> te.Tensor:
     """The convolution as `planes_product`."""
     columns = Span(conv.output[3], tile.pixels)
 
@@ -123,6 +144,7 @@ def by_planes(conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish
         line,
         pick=lambda pixel, _, k: pixel * conv.stride[1] + k * conv.dilation[1],
         weight=lambda _, block_tile, channel, row, __, *rest: weight(block_tile, channel, row, *rest),
+        zero_points=zero_points,
     )
     return _row_output(conv, tile, result, finish)
 
@@ -131,6 +153,8 @@ def conv2d(conv: Conv2d, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
     """The bare formula, for schedules of your own: NCHW16c data, and weights from `pack_conv2d_weights`."""
     if conv.groups > 1:
         raise Error("compute.conv2d has no groups; topi_intel.schedule handles them")
+    if Dot.of(conv):
+        raise Error(f"compute.conv2d has no {conv.dtype}; topi_intel.schedule handles it")
     source = Operand.of(data, conv.data)
     steps, depth = block_depth(conv.group_inputs)
 

@@ -10,16 +10,17 @@ from tvm import te
 from ..target import LANES
 from ..workloads import Dense, Matmul
 from .layout import OUTPUT, Finish
-from .operand import Expr, Operand, unravel
+from .operand import Expr, Operand, ceil_div, unravel
 from .product import Product, Span, Tile, block_depth
+from .words import Dot, as_words, per_word
 
 
 def matrix_product(workload: Dense | Matmul, tile: Tile) -> Product:
     """A tile is consecutive rows of one matrix. A line holds 16 inputs of each."""
     *batch, rows, columns = workload.output
-    steps, depth = block_depth(workload.data[-1])
+    steps, depth = block_depth(ceil_div(workload.data[-1], per_word(workload.dtype)))
     places = (math.prod(batch), Span(rows, tile.pixels).count)
-    return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * LANES + depth)
+    return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * LANES + depth, dot=Dot.of(workload))
 
 
 def _matrix_of(operand: Operand, workload: Dense | Matmul, matrix: Expr) -> list[Expr]:
@@ -29,7 +30,12 @@ def _matrix_of(operand: Operand, workload: Dense | Matmul, matrix: Expr) -> list
 
 
 def _multiply(
-    workload: Dense | Matmul, tile: Tile, data: Operand, weight: Callable[..., Expr], finish: Finish
+    workload: Dense | Matmul,
+    tile: Tile,
+    data: Operand,
+    weight: Callable[..., Expr],
+    finish: Finish,
+    zero_points: Operand | None = None,
 ) -> te.Tensor:
     *batch, height, width = workload.output
     rows = Span(height, tile.pixels)
@@ -39,7 +45,7 @@ def _multiply(
         row = rows.start(row_tile) + position // LANES
         return data.guarded(*_matrix_of(data, workload, matrix), row, step * LANES + position % LANES)
 
-    result = matrix_product(workload, tile).define(line, lambda row, _, k: row * LANES + k, weight)
+    result = matrix_product(workload, tile).define(line, lambda row, _, k: row * LANES + k, weight, zero_points)
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
         value = rows.find(row, lambda index, offset: result((matrix, index), column // LANES, offset, column % LANES))
@@ -48,9 +54,11 @@ def _multiply(
     return te.compute((math.prod(batch), height, width), element, name=OUTPUT)
 
 
-def dense(workload: Dense, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+def dense(
+    workload: Dense, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+) -> te.Tensor:
     """`data @ weight.T`, with packed weights."""
-    return _multiply(workload, tile, data, lambda _, *index: weight(*index), finish)
+    return _multiply(workload, tile, as_words(data), lambda _, *index: weight(*index), finish, zero_points)
 
 
 def matmul(workload: Matmul, tile: Tile, data: Operand, weight: Operand, finish: Finish) -> te.Tensor:

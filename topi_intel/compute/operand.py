@@ -72,6 +72,8 @@ class Operand:
     read: Callable[..., Expr]
     limits: Shape
     """How far each coordinate may safely go. Between `shape` and here, memory holds zeros."""
+    fill: float = 0
+    """What a guarded read gives outside the tensor."""
 
     @staticmethod
     def of(tensor: te.Tensor, shape: Sequence[int] | None = None) -> Operand:
@@ -88,10 +90,11 @@ class Operand:
         pairs = zip(index, self.limits, strict=True)
         return self.read(*(tirx.max(tirx.min(at, limit - 1), 0) for at, limit in pairs))
 
-    def guarded(self, *index: Expr, fill: float = 0, where: Sequence[Expr] = ()) -> Expr:
+    def guarded(self, *index: Expr, fill: float | None = None, where: Sequence[Expr] = ()) -> Expr:
         """The element, or `fill` outside the tensor and where a further condition fails."""
         index = tuple(tirx.const(at, "int32") if isinstance(at, int) else at for at in index)
         inside = [test for at, limit in zip(index, self.limits, strict=True) for test in (at >= 0, at < limit)]
+        fill = self.fill if fill is None else fill
         return tirx.if_then_else(tirx.all(*where, *inside), self.read(*index), tirx.const(fill, self.dtype))
 
     def reshape(self, shape: Sequence[int]) -> Operand:

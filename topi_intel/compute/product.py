@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from ..target import LANES
-from .operand import Expr, Shape, Weights, ceil_div, round_up, zero_padded
+from .operand import Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
+from .words import Dot
 
 HALF_TERMS = 160
 """Most products that are added up in float16 before the sum moves to float32."""
@@ -76,6 +77,13 @@ class Product:
     line: int
     """Inputs that a tile needs for one step and row."""
     groups: int = 1
+    dot: Dot | None = None
+    """For bytes, whose inputs and weights come, and are counted, in words."""
+
+    @property
+    def blocks(self) -> int:
+        """Blocks of sums in a tile."""
+        return self.tile.blocks + bool(self.dot and self.dot.asymmetric)
 
     @property
     def block_tiles(self) -> int:
@@ -87,12 +95,16 @@ class Product:
         return self.steps * self.rows * self.taps * self.depth
 
     def define(
-        self, line: Callable[..., Expr], pick: Callable[..., Expr], weight: Callable[..., Expr]
+        self,
+        line: Callable[..., Expr],
+        pick: Callable[..., Expr],
+        weight: Callable[..., Expr],
+        zero_points: Operand | None = None,
     ) -> Callable[[Sequence[Expr], Expr, Expr, Expr], Expr]:
         """The stages, and a reader `(place, channel_block, pixel, lane)` of their result.
 
         Takes `line(place, group, step, row, position)`, `pick(pixel, tap, k)` and
-        `weight(place, block_tile, step, row, tap, k, block, lane)`.
+        `weight(place, block_tile, step, row, tap, k, block, lane)`; and asymmetric weights' zero points.
         """
         tile, rank = self.tile, len(self.places)
         lines = te.compute(
@@ -101,7 +113,7 @@ class Product:
             name="line",
         )
         weights = te.compute(
-            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.depth, tile.blocks, LANES),
+            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.depth, self.blocks, LANES),
             lambda *index: weight(index[:rank], *index[rank:]),
             name="weights",
         )
@@ -120,9 +132,10 @@ class Product:
             row = segment % (self.rows // rows) + row
             group = block_tile // (self.block_tiles // self.groups)
             shared = lines(*place, group, step, row, pick(pixel, tap, k))
-            return te.sum(shared * weights(*place, block_tile, step, row, tap, k, block, lane), axis=over)
+            own = weights(*place, block_tile, step, row, tap, k, block, lane)
+            return te.sum((self.dot or operator.mul)(shared, own), axis=over)
 
-        outer, inner = (*self.places, self.block_tiles, tile.split), (tile.pixels, tile.blocks, LANES)
+        outer, inner = (*self.places, self.block_tiles, tile.split), (tile.pixels, self.blocks, LANES)
         sums = te.compute((*outer, segments, *inner), add_up, name="sums")
 
         def total(*index: Expr) -> Expr:
@@ -137,21 +150,27 @@ class Product:
 
         def result(place: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
             block_tile, block = channel_block // tile.blocks, channel_block % tile.blocks
-            terms = (parts(*place, block_tile, part, pixel, block, lane) for part in range(tile.split))
-            return functools.reduce(operator.add, terms).astype(dtype)
+
+            def added(block: Expr) -> Expr:
+                terms = (parts(*place, block_tile, part, pixel, block, lane) for part in range(tile.split))
+                return functools.reduce(operator.add, terms).astype(dtype)
+
+            if zero_points is None:
+                return added(block)
+            return added(block) - added(tile.blocks) * zero_points.clamped(channel_block * LANES + lane).astype(dtype)
 
         return result
 
 
-def block_depth(channels: int) -> tuple[int, int]:
-    """Input channels as (steps, depth): blocks of 16, or one shorter block."""
-    return ceil_div(channels, LANES), min(channels, LANES)
+def block_depth(channels: int, pitch: int = LANES) -> tuple[int, int]:
+    """Input channels as (steps, depth): blocks of `pitch`, or one shorter block."""
+    return ceil_div(channels, pitch), min(channels, pitch)
 
 
-def pack_weights(weight: Weights, blocks: int) -> Weights:
+def pack_weights(weight: Weights, blocks: int, pitch: int = LANES) -> Weights:
     """OIHW as (block tile, step, row, tap, k, block, lane): the order in which a tile reads them."""
     outputs, inputs, height, width = weight.shape
-    steps, depth = block_depth(inputs)
+    steps, depth = block_depth(inputs, pitch)
     outputs = round_up(outputs, blocks * LANES)
     weight = zero_padded(weight, (outputs, steps * depth, height, width))
     weight = weight.reshape((outputs // (blocks * LANES), blocks, LANES, steps, depth, height, width))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from ..target import LANES
-from ..workloads import Conv2d, Conv2dTranspose, Pool2d
+from ..workloads import BYTES, Conv2d, Conv2dTranspose, Pool2d
 from .layout import Finish, packed_output
 from .operand import Expr, Operand, Shape, Weights, ceil_div, packed_shape, round_up, zero_padded
 from .product import Span
@@ -62,28 +62,36 @@ def pack_lane_weights(weight: Weights) -> Weights:
 
 
 def lanewise_conv(
-    conv: Conv2d | Conv2dTranspose, pixels: int, data: Operand, weight: te.Tensor, finish: Finish
+    conv: Conv2d | Conv2dTranspose,
+    pixels: int,
+    data: Operand,
+    weight: te.Tensor,
+    finish: Finish,
+    zero_points: Operand | None = None,
 ) -> te.Tensor:
     """A convolution whose groups do not fill channel blocks. A transposed one slides over zero-stuffed data."""
-    transposed = isinstance(conv, Conv2dTranspose)
+    transposed, fill = isinstance(conv, Conv2dTranspose), getattr(conv, "pad_value", 0)
     height, width = conv.kernel
     terms = conv.group_inputs * height * width
-    accumulator = conv.dtype if terms <= 32 else "float32"
+    accumulator = conv.output_dtype if terms <= 32 or conv.dtype in BYTES else "float32"
 
     def read(image: Expr, channel: Expr, step: Expr, y: Expr, x: Expr) -> Expr:
         source = channel // conv.group_outputs * conv.group_inputs + step
         if not transposed:
-            return data.guarded(image, source, y - conv.padding[0], x - conv.padding[1])
+            return data.guarded(image, source, y - conv.padding[0], x - conv.padding[1], fill=fill)
         y, x = (at + conv.padding[i] - (conv.kernel[i] - 1) * conv.dilation[i] for i, at in enumerate((y, x)))
         real = [y % conv.stride[0] == 0, x % conv.stride[1] == 0]
         return data.guarded(image, source, y // conv.stride[0], x // conv.stride[1], where=real)
 
     def fold(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
         row, tap = (height - 1 - row, width - 1 - tap) if transposed else (row, tap)
-        return te.sum(value.astype(accumulator) * weight(block, step, row, tap, lane).astype(accumulator), axis=over)
+        factor = weight(block, step, row, tap, lane).astype(accumulator)
+        if zero_points is not None:
+            factor -= zero_points.clamped(block * LANES + lane).astype(accumulator)
+        return te.sum(value.astype(accumulator) * factor, axis=over)
 
     result = _slide(conv, pixels, conv.group_inputs, read, fold)
-    return packed_output(conv.output, lambda *index: result(*index).astype(conv.dtype), finish)
+    return packed_output(conv.output, lambda *index: result(*index).astype(conv.output_dtype), finish)
 
 
 def _counted(pool: Pool2d, axis: int, position: Expr) -> Expr:

@@ -39,7 +39,10 @@ def single_module(
     template = template_of(choice.config)
     builder, arguments = relax.BlockBuilder(), Arguments()
     emitter = Emitter(builder, chooser)
-    params = {name: relax.Var(name, relax.TensorType(shape, workload.dtype)) for name, shape in workload.inputs.items()}
+    params = {
+        name: relax.Var(name, relax.TensorType(shape, workload.input_dtype(name)))
+        for name, shape in workload.inputs.items()
+    }
 
     data = emitter.packed(params["data"]) if template.reads_packed(workload) else params["data"]
     inputs = [arguments.operand(data, workload.data, "data")]
@@ -49,11 +52,12 @@ def single_module(
         inputs.append(arguments.operand(packed, name="weight"))
     elif "weight" in params:
         inputs.append(arguments.operand(params["weight"], name="weight"))
+    inputs += [arguments.operand(params[name], name=name) for name in list(workload.inputs)[2:]]
 
     def finish(value: Expr, _index: Sequence[Expr] = ()) -> Expr:
         return value if epilogue is None else let(value, lambda known: _applied(epilogue, known))
 
-    dtype = str(finish(tirx.Var("value", workload.dtype)).ty.dtype)
+    dtype = str(finish(tirx.Var("value", workload.output_dtype)).ty.dtype)
     result = relax.Var("output", relax.TensorType(workload.output, dtype))
     emitter.result(result, kernel_name(choice), choice, arguments, inputs, finish)
     emitter.plain(result)

@@ -12,6 +12,7 @@ from .block_io import LowerBlockIO
 from .indices import JoinIndices
 from .prelude import AttachPrelude
 from .sharing import LowerLaneSharing, NarrowBarriers
+from .words import LowerWords
 
 Pass = tvm.transform.Pass
 
@@ -26,6 +27,18 @@ def _LowerAllreduce() -> Pass:
         return lowered["main"].with_attr("target", target)
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.LowerAllreduce")
+
+
+def _for_device(step: Pass) -> Pass:
+    """A pass that skips the host's own functions, in which TVM's virtual machine works out symbolic shapes."""
+
+    def transform(module: tvm.IRModule, _context: object) -> tvm.IRModule:
+        on_device = tirx.transform.Filter(lambda func: func.attrs["target"].kind.name not in ("llvm", "c"))
+        result = module.clone()
+        result.update(step(on_device(module.clone())))
+        return result
+
+    return tvm.transform.module_pass(transform, opt_level=0, name=step.info.name)
 
 
 def to_kernels(block_io: bool = True) -> Pass:
@@ -53,21 +66,22 @@ def to_kernels(block_io: bool = True) -> Pass:
         flat.VectorizeLoop(),
         blocks.InjectVirtualThread(),
         blocks.InjectDoubleBuffer(),
-        LowerLaneSharing(),
+        _for_device(LowerLaneSharing()),
         flat.StorageRewrite(),
+        LowerWords(),
         blocks.HoistIfThenElse(),
         flat.VerifyMemory(),
         flat.AnnotateEntryFunc(),
         blocks.ThreadSync("shared"),
         _LowerAllreduce(),
-        NarrowBarriers(),
+        _for_device(NarrowBarriers()),
         # Unrolling comes late, so that the passes above see short functions.
         flat.UnrollLoop(),
         blocks.RenormalizeSplitPattern(),
         flat.StmtSimplify(),
         flat.RemoveNoOp(),
         blocks.RewriteUnsafeSelect(),
-        LowerBlockIO(block_io),
+        _for_device(LowerBlockIO(block_io)),
         flat.SplitHostDevice(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")

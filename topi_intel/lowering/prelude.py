@@ -10,10 +10,11 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import LANES, family_of
-from . import intrinsics
-from .addresses import WRAPPERS
+from . import addresses, intrinsics, words
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lane_of, threads_of
+
+WRAPPERS = addresses.WRAPPERS | words.WRAPPERS
 
 EXTENSIONS = "topi_intel.extensions"
 """Function attribute: the OpenCL extensions that a kernel needs."""
@@ -41,6 +42,8 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if access := BlockAccess.of(node):
             lines[access.wrapper()] = None
             extensions.add(ELEMENTS[access.dtype].extension)
+        elif blend := intrinsics.Blend.of(node):
+            lines[blend.wrapper()] = None
         elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
             lines[f"#define {intrinsics.SYNC}() sub_group_barrier(CLK_LOCAL_MEM_FENCE)"] = None
         elif (is_call(node, "call_extern") or is_call(node, "call_pure_extern")) and node.args[0].value in WRAPPERS:

@@ -11,6 +11,7 @@ from ..compute import convolution
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import Operand, Weights
 from ..compute.product import Product, pack_weights
+from ..compute.words import weight_words
 from ..target import LANES, Family
 from ..workloads import Conv2d, Conv2dTranspose
 from .tiled import Nest, T, TileConfig, Tiled
@@ -59,7 +60,7 @@ class _Direct(Tiled[Conv2d, T]):
         return any(workload.padding) or (workload.groups > 1 and workload.group_inputs % LANES != 0)
 
     def pack_weights(self, workload: Conv2d, config: T, weight: Weights) -> Weights:
-        return pack_weights(weight, config.blocks)
+        return pack_weights(*weight_words(workload, weight, config.blocks), convolution.pitch_of(workload))
 
     def schedule(self, sch: s_tir.Schedule, workload: Conv2d, config: T, family: Family) -> None:
         image, channel_block, *row, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
@@ -81,7 +82,7 @@ class Rows(_Direct[RowsConfig]):
         return convolution.rows_product(workload, config.tile)
 
     def define(self, workload: Conv2d, config: RowsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return convolution.by_rows(workload, config.tile, inputs[0], inputs[1].read, finish)
+        return convolution.by_rows(workload, config.tile, inputs[0], inputs[1].read, finish, *inputs[2:])
 
 
 class Pixels(_Direct[PixelsConfig]):
@@ -96,7 +97,7 @@ class Pixels(_Direct[PixelsConfig]):
         return convolution.pixels_product(workload, config.tile)
 
     def define(self, workload: Conv2d, config: PixelsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return convolution.by_pixels(workload, config.tile, inputs[0], inputs[1].read, finish)
+        return convolution.by_pixels(workload, config.tile, inputs[0], inputs[1].read, finish, *inputs[2:])
 
 
 class First(_Direct[FirstConfig]):
@@ -114,7 +115,7 @@ class First(_Direct[FirstConfig]):
         return convolution.planes_product(workload, config.tile)
 
     def pack_weights(self, workload: Conv2d, config: FirstConfig, weight: Weights) -> Weights:
-        return convolution.pack_plane_weights(weight, config.blocks)
+        return convolution.pack_plane_weights(*weight_words(workload, weight, config.blocks))
 
     def define(self, workload: Conv2d, config: FirstConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return convolution.by_planes(workload, config.tile, inputs[0], inputs[1].read, finish)
+        return convolution.by_planes(workload, config.tile, inputs[0], inputs[1].read, finish, *inputs[2:])

@@ -12,6 +12,7 @@ from ..compute import matrices
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import Operand, Weights
 from ..compute.product import Product, pack_weights
+from ..compute.words import per_word, weight_words
 from ..target import LANES, Family
 from ..workloads import Dense, Matmul
 from .tiled import Nest, T, TileConfig, Tiled
@@ -40,7 +41,8 @@ class _Matrices(Tiled[M, T]):
         return workload.output[-2]
 
     def guarded(self, workload: M) -> bool:
-        return workload.data[-1] > LANES and workload.data[-1] % LANES != 0
+        step = LANES * per_word(workload.dtype)
+        return workload.data[-1] > step and workload.data[-1] % step != 0
 
     def product(self, workload: M, config: T) -> Product:
         return matrices.matrix_product(workload, config.tile)
@@ -59,10 +61,10 @@ class DenseTemplate(_Matrices[Dense, DenseConfig]):
     operators = (Dense,)
 
     def pack_weights(self, workload: Dense, config: DenseConfig, weight: Weights) -> Weights:
-        return pack_weights(weight.reshape((*workload.weight, 1, 1)), config.blocks)
+        return pack_weights(*weight_words(workload, weight.reshape((*workload.weight, 1, 1)), config.blocks))
 
     def define(self, workload: Dense, config: DenseConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return matrices.dense(workload, config.tile, inputs[0], inputs[1].read, finish)
+        return matrices.dense(workload, config.tile, inputs[0], inputs[1].read, finish, *inputs[2:])
 
 
 class MatmulTemplate(_Matrices[Matmul, MatmulConfig]):

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-import numpy as np
 from tvm import s_tir
 
 from ..compute.operand import ceil_div, round_up
 from ..compute.product import Product, Tile, largest_divisor
+from ..compute.words import term_size
 from ..target import LANES, Family
 from .base import Config, Effort, Template, W
 from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
@@ -105,7 +105,7 @@ class Tiled(Template[W, T]):
         return dataclasses.replace(config, cache_kb=cache_kb)
 
     def misfit(self, workload: W, config: T, family: Family) -> str | None:
-        product, size = self.product(workload, config), np.dtype(workload.dtype).itemsize
+        product, size = self.product(workload, config), term_size(workload.dtype)
         if config.share == "direct" and self.guarded(workload):
             return "share=direct would test the padding at every product"
         if config.share == "patch" and product.groups > 1:
@@ -115,7 +115,7 @@ class Tiled(Template[W, T]):
         lines = product.steps * product.rows if config.share == "patch" else config.split
         in_memory = config.share in ("line", "patch") or (config.share == "shuffle" and not family.sub_groups)
         memory = in_memory * lines * round_up(product.line, LANES) * size
-        memory += (config.split > 1) * config.split * config.blocks * config.pixels * LANES * 4
+        memory += (config.split > 1) * config.split * product.blocks * config.pixels * LANES * 4
         if memory > family.local_memory:
             return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
         registers = self.effort(workload, config).registers + (GPU_SPARE if family.gpu else 0)
@@ -132,11 +132,11 @@ class Tiled(Template[W, T]):
         return enough and not needless
 
     def effort(self, workload: W, config: T) -> Effort:
-        product, size = self.product(workload, config), np.dtype(workload.dtype).itemsize
+        product, size = self.product(workload, config), term_size(workload.dtype)
         tiles = math.prod(product.places) * product.block_tiles
-        sums = config.blocks * config.pixels
+        sums = product.blocks * config.pixels
         line = ceil_div(product.line, LANES) if config.share == "shuffle" and product.line > LANES else 0.5
-        registers = (sums + config.blocks + line) * size / 4 + (sums if size < 4 else 0)
+        registers = (sums + product.blocks + line) * size / 4 + (sums if size < 4 else 0)
         weights = product.block_tiles * _weight_bytes(product, workload.dtype)
         threads = tiles * config.split // (_gang(product, config, workload.dtype) if config.in_turn else 1)
         return Effort(2 * tiles * sums * LANES * product.terms, threads, weights, registers)
@@ -169,7 +169,7 @@ class Tiled(Template[W, T]):
 
 def _weight_bytes(product: Product, dtype: str) -> int:
     """The weights of one block tile."""
-    return product.terms * product.tile.blocks * LANES * np.dtype(dtype).itemsize
+    return product.terms * product.blocks * LANES * term_size(dtype)
 
 
 def _gang(product: Product, config: TileConfig, dtype: str) -> int:

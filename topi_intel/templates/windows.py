@@ -111,7 +111,7 @@ class Lanewise(_Window[Conv2d | Conv2dTranspose, LanewiseConfig]):
     def define(
         self, workload: Conv2d | Conv2dTranspose, config: LanewiseConfig, inputs: Sequence[Operand], finish: Finish
     ) -> te.Tensor:
-        return windows.lanewise_conv(workload, config.pixels, inputs[0], inputs[1].read, finish)
+        return windows.lanewise_conv(workload, config.pixels, inputs[0], inputs[1].read, finish, *inputs[2:])
 
 
 class Pool(_Window[Pool2d, PoolConfig]):

@@ -23,7 +23,8 @@ def _taps(window: Conv2d | Pool2d, data: np.ndarray, fill: float) -> Iterator[tu
 def _conv2d(conv: Conv2d, data: np.ndarray, weight: np.ndarray) -> np.ndarray:
     weight = weight.reshape(conv.groups, conv.group_outputs, conv.group_inputs, *conv.kernel)
     grouped = (data.shape[0], conv.groups, conv.group_inputs, -1)
-    total = sum(np.ascontiguousarray(weight[..., y, x]) @ seen.reshape(grouped) for y, x, seen in _taps(conv, data, 0))
+    taps = _taps(conv, data, conv.pad_value)
+    total = sum(np.ascontiguousarray(weight[..., y, x]) @ seen.reshape(grouped) for y, x, seen in taps)
     return np.reshape(total, conv.output)
 
 
@@ -56,6 +57,8 @@ def _pool2d(pool: Pool2d, data: np.ndarray) -> np.ndarray:
 def reference(workload: Workload, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
     """The workload's result on plain arrays."""
     data, *weight = (np.asarray(inputs[name], np.float64) for name in workload.inputs)
+    if len(weight) > 1:
+        weight = [(weight[0].T - weight[1]).T]  # Less each output's zero point.
     match workload:
         case Conv2d():
             return _conv2d(workload, data, *weight)

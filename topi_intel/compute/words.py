@@ -1,0 +1,100 @@
+"""Bytes four to a word, as the GPUs' dot product takes them.
+
+An int8 product is the float one over words: four neighbouring input channels count as one, and the multiplication is
+their dot product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from ..lowering import words as intrinsics
+from ..lowering.words import WORD
+from ..target import LANES
+from ..workloads import BYTES, Conv2d, Dense, Workload
+from .operand import Expr, Operand, Weights, ceil_div, round_up, zero_padded
+
+
+def per_word(dtype: str) -> int:
+    """Inputs that a product takes as one."""
+    return WORD if dtype in BYTES else 1
+
+
+def term_size(dtype: str) -> int:
+    """Bytes of what a product takes as one input."""
+    return per_word(dtype) * np.dtype(dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Dot:
+    """How the words of a product multiply."""
+
+    dtype: str
+    """Of the data's bytes. The weights' are signed."""
+    asymmetric: bool
+    """Whether the weights have zero points. A tile then ends in a block of ones, which adds up the inputs for them."""
+
+    @staticmethod
+    def of(workload: Workload) -> Dot | None:
+        """None for floats."""
+        whole = isinstance(workload, Conv2d | Dense) and workload.dtype in BYTES
+        return Dot(workload.dtype, workload.asymmetric) if whole else None  # type: ignore[attr-defined]
+
+    def __call__(self, data: Expr, weight: Expr) -> Expr:
+        return intrinsics.dot(self.dtype, data, weight)
+
+
+def as_words(data: Operand, groups: int = 1, fill: int = 0) -> Operand:
+    """Axis 1 in words, each group starting a new one; floats stay as they are.
+
+    Where a group ends inside a word, the word's other bytes are any that are safe to read: their weights are zero.
+    """
+    if data.dtype not in BYTES:
+        return data
+    inputs, limit = data.shape[1] // groups, data.limits[1]
+    count = ceil_div(inputs, WORD)
+
+    def read(outer: Expr, word: Expr, *inner: Expr) -> Expr:
+        first = word * WORD if groups == 1 or inputs % WORD == 0 else word // count * inputs + word % count * WORD
+        channels = [first + byte for byte in range(WORD)]
+        if (groups - 1) * inputs + count * WORD > limit:
+            channels = [tirx.min(channel, limit - 1) for channel in channels]
+        return intrinsics.word([data.read(outer, channel, *inner) for channel in channels])
+
+    def resized(sizes: Sequence[int], words: int) -> tuple[int, ...]:
+        return (sizes[0], words, *sizes[2:])
+
+    # Reading on to the end of a block spares a test that would differ between lanes.
+    reach = max(count, limit // WORD) if groups == 1 else groups * count
+    filled = int(np.full(WORD, fill, data.dtype).view("<i4")[0])
+    return Operand(resized(data.shape, groups * count), "int32", read, resized(data.limits, reach), filled)
+
+
+def _with_ones(weight: Weights, rows: int) -> Weights:
+    """A block of ones after every `rows` outputs."""
+    tiles, rest = ceil_div(weight.shape[0], rows), weight.shape[1:]
+    tiled = zero_padded(weight, (tiles * rows, *rest)).reshape((tiles, rows, *rest))
+    shape = (tiles, rows + LANES, *rest)
+    if isinstance(tiled, Operand):
+        read: Callable[..., Expr] = tiled.guarded
+        tiled = Operand(shape, tiled.dtype, lambda *index: read(*index, fill=1), shape)
+    else:
+        tiled = np.concatenate([tiled, np.ones((tiles, LANES, *rest), tiled.dtype)], axis=1)
+    return tiled.reshape((tiles * (rows + LANES), *rest))
+
+
+def weight_words(workload: Workload, weight: Weights, blocks: int) -> tuple[Weights, int]:
+    """OIHW with its inputs in words, and the blocks that a tile then has; floats stay as they are."""
+    dot = Dot.of(workload)
+    if dot is None:
+        return weight, blocks
+    weight = _with_ones(weight, blocks * LANES) if dot.asymmetric else weight
+    outputs, inputs, *taps = weight.shape
+    weight = zero_padded(weight, (outputs, round_up(inputs, WORD), *taps))
+    if isinstance(weight, Operand):
+        return as_words(weight), blocks + dot.asymmetric
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(weight, 1, -1)).view("<i4"), -1, 1), blocks + dot.asymmetric

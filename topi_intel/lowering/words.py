@@ -1,0 +1,84 @@
+"""Words of four bytes, and their dot product."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, sym, tirx
+
+from .intrinsics import ELEMENTS, PREFIX
+from .lanes import is_call
+
+WORD = 4
+"""Bytes."""
+
+_JOIN = PREFIX + "word"
+_DOTS = {dtype: f"{PREFIX}dot_{dtype}" for dtype in ("int8", "uint8")}
+
+# Intel's GPU compiler turns exactly this into one dp4a, where the device has it. Written as a single expression, the
+# sum is reordered first, and each word is then taken apart and put together again.
+_DOT = """\
+static inline int {name}(int data, int weight, int sum) {{
+  {bytes}4 x = as_{bytes}4(data);
+  char4 w = as_char4(weight);
+  sum += x.s0 * w.s0;
+  sum += x.s1 * w.s1;
+  sum += x.s2 * w.s2;
+  sum += x.s3 * w.s3;
+  return sum;
+}}"""
+WRAPPERS = {
+    _JOIN: f"#define {_JOIN}(a, b, c, d) as_int((uchar4)((uchar)(a), (uchar)(b), (uchar)(c), (uchar)(d)))",
+    **{name: _DOT.format(name=name, bytes=ELEMENTS[dtype].name) for dtype, name in _DOTS.items()},
+}
+
+
+def word(values: Sequence[ir.Expr]) -> ir.Expr:
+    """Four bytes as an int32, the first lowest."""
+    return tirx.call_pure_extern("int32", _JOIN, *values)
+
+
+def dot(dtype: str, data: ir.Expr, weight: ir.Expr) -> ir.Expr:
+    """The dot product of a word of `dtype` and a word of int8."""
+    return tirx.call_pure_extern("int32", _DOTS[dtype], data, weight, 0)
+
+
+def _called(node: Any) -> str | None:
+    return str(node.args[0].value) if is_call(node, "call_pure_extern") else None
+
+
+def _lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    analyzer = sym.Analyzer()
+
+    def load_together(node: ir.Call) -> ir.Expr:
+        if _called(node) != _JOIN or not all(isinstance(byte, ir.TensorLoad) for byte in node.args[1:]):
+            return node
+        first = node.args[1]
+        for offset, byte in enumerate(node.args[1:]):
+            if not byte.source.same_as(first.source):
+                return node
+            if not analyzer.can_prove_equal(byte.indices[0], first.indices[0] + offset):
+                return node
+        together = tirx.BufferLoad(first.source, [tirx.Ramp(first.indices[0], 1, WORD)])
+        return tirx.call_pure_extern("int32", "as_int", together)
+
+    def accumulate(node: tirx.Add) -> ir.Expr:
+        for total, term in ((node.a, node.b), (node.b, node.a)):
+            if _called(term) in _DOTS.values() and isinstance(term.args[3], tirx.IntImm) and term.args[3].value == 0:
+                return tirx.call_pure_extern("int32", _called(term), term.args[1], term.args[2], total)
+        return node
+
+    def store(node: tirx.BufferStore) -> Any:
+        if str(node.buffer.dtype) != "int32":
+            return node
+        return tvm_ffi.structural_map(node, [(ir.Call, load_together), (tirx.Add, accumulate)])
+
+    return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store)]))
+
+
+def LowerWords() -> tvm.transform.Pass:
+    """Load a word at once where its bytes are provably neighbours, and add a dot product to its sum in one step."""
+    return tirx.transform.prim_func_pass(_lower, opt_level=0, name="topi_intel.LowerWords")
