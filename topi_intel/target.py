@@ -44,7 +44,7 @@ class Family:
 
 # 128 registers of 32 bytes (64 on Xe2) are 64 (128) floats a lane. Threads are execution units times the
 # threads of each, for a common part: UHD 630, Iris Xe, Arc A380 and Arc 140V.
-_CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=8, flops_per_byte=10, local_memory=128 * 1024, gpu=False)
+_CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=8, flops_per_byte=10, local_memory=256 * 1024, gpu=False)
 FAMILIES = {
     family.name: family
     for family in (

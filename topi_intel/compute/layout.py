@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from ..target import LANES
-from .operand import Expr, Operand, ceil_div, let, packed_shape
+from .operand import Expr, Operand, let, packed_shape
 
 OUTPUT = "output"
 """The name of the last stage."""
@@ -50,15 +50,16 @@ def flat_output(shape: Sequence[int], value: Callable[..., Expr], finish: Finish
     return te.compute((batch, blocks, height * width, LANES), element, name=OUTPUT)
 
 
-def phased_output(shape: Sequence[int], stride: int, value: Callable[..., Expr], finish: Finish) -> te.Tensor:
-    """NCHW16c with a column as (column // stride, phase), from `value(image, channel_block, row, those, lane)`."""
-    *outer, width, _ = packed_shape(shape)
+def tiled_output(
+    loops: Sequence[int], channels: int, place: Callable[..., Sequence[Expr]], value: Callable[..., Expr], finish: Finish
+) -> te.Tensor:
+    """NCHW16c in the order of its tiles: `value(*index)` belongs at the packed coordinates `place(*index)`."""
 
-    def element(image: Expr, channel_block: Expr, row: Expr, column: Expr, phase: Expr, lane: Expr) -> Expr:
-        index = (image, channel_block * LANES + lane, row, column * stride + phase)
-        return _masked(value(image, channel_block, row, column, phase, lane), index, shape[1], finish)
+    def element(*index: Expr) -> Expr:
+        image, channel_block, row, column, lane = place(*index)
+        return _masked(value(*index), (image, channel_block * LANES + lane, row, column), channels, finish)
 
-    return te.compute((*outer, ceil_div(width, stride), stride, LANES), element, name=OUTPUT)
+    return te.compute(tuple(loops), element, name=OUTPUT)
 
 
 def plain_output(data: Operand, finish: Finish) -> te.Tensor:

@@ -6,6 +6,7 @@ convolution with those taps alone, so no zero between the inputs is ever multipl
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -13,8 +14,8 @@ from tvm import te, tirx
 
 from ..target import LANES
 from ..workloads import Conv2dTranspose
-from .layout import Finish, phased_output
-from .operand import Expr, Operand, Weights, ceil_div, choose
+from .layout import Finish, tiled_output
+from .operand import Expr, Operand, Weights, ceil_div, choose, packed_shape
 from .product import Product, Tile, block_depth
 
 
@@ -46,6 +47,12 @@ def phases_product(conv: Conv2dTranspose, tile: Tile) -> Product:
     return Product(tile, places, channels, steps, taps, 1, depth, (tile.pixels - 1) * LANES + depth, conv.groups)
 
 
+def output_place(conv: Conv2dTranspose, *index: Expr) -> list[Expr]:
+    """Packed coordinates, from ones that have a column as its quotient and its phase."""
+    *outer, column, phase, lane = index
+    return [*outer, column * conv.stride[1] + phase, lane]
+
+
 def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
     """The transposed convolution as `phases_product`."""
     across, stride = ceil_div(conv.kernel[1], _spacing(conv, 1)), conv.stride[1]
@@ -73,4 +80,6 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
     def value(image: Expr, block: Expr, row: Expr, column: Expr, phase: Expr, lane: Expr) -> Expr:
         return result((image, row, column // tile.pixels, phase), block, column % tile.pixels, lane)
 
-    return phased_output(conv.output, stride, value, finish)
+    *outer, width, _ = packed_shape(conv.output)
+    loops = (*outer, ceil_div(width, stride), stride, LANES)
+    return tiled_output(loops, conv.output[1], functools.partial(output_place, conv), value, finish)

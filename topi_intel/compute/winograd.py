@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,8 +18,8 @@ from tvm import te, tirx
 from ..target import LANES
 from ..workloads import Conv2d
 from .convolution import read_input
-from .layout import Finish, packed_output
-from .operand import Expr, Operand, Weights, ceil_div, choose, ravel, round_up, unravel
+from .layout import Finish, tiled_output
+from .operand import Expr, Operand, Weights, ceil_div, choose, round_up, unravel
 from .product import Product, Tile, block_depth, pack_weights
 
 # Points whose magnitudes straddle 1 keep the transforms well scaled: these give F(4×4) a quarter of the rounding
@@ -137,9 +137,16 @@ def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -
     return te.compute((outer[0], span, span, *outer[1:], LANES), down, name="transformed")
 
 
-def winograd(conv: Conv2d, size: int, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
-    """A 3×3 convolution of stride 1, in three launches."""
-    span, grid, product = size + 2, patch_grid(conv, size), winograd_product(conv, size, tile)
+def output_place(conv: Conv2d, size: int, tile: Tile, *index: Expr) -> list[Expr]:
+    """Packed coordinates, from a patch's tile, channel block and number in the tile, and the place in the patch."""
+    patch_tile, block, pixel, y, x, lane = index
+    image, row, column = unravel(patch_tile * tile.pixels + pixel, patch_grid(conv, size))
+    return [image, block, row * size + y, column * size + x, lane]
+
+
+def winograd(conv: Conv2d, size: int, tile: Tile, data: Operand, weight: Callable[..., Expr], finish: Finish) -> te.Tensor:
+    """A 3×3 convolution of stride 1, with `weight(position, block_tile, step, k, block, lane)` already transformed."""
+    span, product = size + 2, winograd_product(conv, size, tile)
     transformed = _transform_input(conv, size, product, data)
 
     def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, at: Expr) -> Expr:
@@ -158,20 +165,21 @@ def winograd(conv: Conv2d, size: int, tile: Tile, data: Operand, weight: te.Tens
         name="products",
     )
 
-    def fetch(image: Expr, block: Expr, row: Expr, column: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
-        patch = ravel((image, row, column), grid)
-        return products(patch // tile.pixels, block, y * span + x, patch % tile.pixels, lane).astype("float32")
+    outer = (product.places[1], blocks, tile.pixels)
 
-    outer = (grid[0], ceil_div(conv.output[1], LANES), *grid[1:])
+    def fetch(patch_tile: Expr, block: Expr, pixel: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
+        return products(patch_tile, block, y * span + x, pixel, lane).astype("float32")
+
     fetched = te.compute((*outer, span, span, LANES), fetch, name="fetched")
     narrowed = te.compute(
         (*outer, span, size, LANES),
-        lambda *i: _backward(size, i[5], [fetched(*i[:5], x, i[6]) for x in range(span)]),
+        lambda *i: _backward(size, i[4], [fetched(*i[:4], x, i[5]) for x in range(span)]),
         name="narrowed",
     )
 
-    def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
-        values = [narrowed(image, block, row // size, column // size, y, column % size, lane) for y in range(span)]
-        return _backward(size, row % size, values).astype(data.dtype)
+    def value(*index: Expr) -> Expr:
+        *patch, y, x, lane = index
+        return _backward(size, y, [narrowed(*patch, row, x, lane) for row in range(span)]).astype(data.dtype)
 
-    return packed_output(conv.output, value, finish)
+    place = functools.partial(output_place, conv, size, tile)
+    return tiled_output((*outer, size, size, LANES), conv.output[1], place, value, finish)

@@ -50,7 +50,7 @@ def lower_function(
         stages = template_of(choice.config).stages
         name = f"k_{name}" if name.isalpha() else name
         program = lower(scheduled(func, family), name, family, stages=stages, block_io=block_io, check=check)
-        flops, main = 0 if choice.copies else choice.workload.flops, stages.index("product") if stages else 0
+        flops, main = 0 if choice.copies else choice.workload.flops, stages.index("product") if stages and len(program.launches) > 1 else 0
     return Lowered(program, choice, tuple(flops * (index == main) for index in range(len(program.launches))))
 
 

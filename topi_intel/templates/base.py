@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from tvm import s_tir, te
 
 from ..compute.layout import Finish
-from ..compute.operand import Operand, Weights
+from ..compute.operand import Expr, Operand, Weights
 from ..errors import Error
 from ..target import Family
 from ..workloads import Workload
@@ -116,8 +116,12 @@ class Template(Generic[W, C]):
         raise NotImplementedError
 
     def define(self, workload: W, config: C, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        """The TE definition. Its result may merge neighbouring axes of the output."""
+        """The TE definition. Its result may merge neighbouring axes of the output, or follow `stored_at`."""
         raise NotImplementedError
+
+    def stored_at(self, workload: W, config: C, index: Sequence[Expr]) -> Sequence[Expr] | None:
+        """Where an element goes, if the definition's result has axes of its own. One past the end is dropped."""
+        return None
 
     def schedule(self, sch: s_tir.Schedule, workload: W, config: C, family: Family) -> None:
         """Schedule the function made from `define`."""

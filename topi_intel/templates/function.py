@@ -12,7 +12,7 @@ import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
 from ..compute.layout import OUTPUT
-from ..compute.operand import Shape, packed_shape, ravel, unravel
+from ..compute.operand import Shape, packed_shape, unravel
 from ..target import Family
 from ..workloads import Workload
 from . import config_from_json, template_of
@@ -68,28 +68,30 @@ def _split_axes(index: Sequence[Any], merged: Shape, shape: Shape) -> list[Any]:
     return places
 
 
-def _stored_as(func: tirx.PrimFunc, shape: Shape) -> tirx.PrimFunc:
+def _stored_as(func: tirx.PrimFunc, choice: Choice, shape: Shape) -> tirx.PrimFunc:
     """The function with its result in the true shape, while its loops keep the shape that suits their tiles.
 
-    TVM infers wrong or wide regions through `//` and `%`, so a definition merges axes, or splits a packed tensor's
-    columns into a quotient and a remainder, and only the store is translated.
+    TVM infers wrong or wide regions through `//` and `%`, so a definition iterates as it will be tiled, and only its
+    store is translated.
     """
     old = func.params[-1]
     loops = tuple(map(int, old.shape))
     if loops == shape:
         return func
     new = tirx.decl_buffer(shape, old.dtype, old.name)
-    by_phase = len(loops) == 6
 
-    def place(index: Sequence[Any]) -> list[Any]:
-        return [*index[:3], ravel(index[3:5], loops[3:5]), index[5]] if by_phase else _split_axes(index, loops, shape)
+    def place(index: Sequence[Any]) -> Sequence[Any]:
+        own = template_of(choice.config).stored_at(choice.workload, choice.config, index)
+        return own or _split_axes(index, loops, shape)
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
         if not node.buffer.same_as(old):
             return node
         index = place(list(node.indices))
         stored = tirx.BufferStore(new, node.value, index)
-        return stored if math.prod(loops) == math.prod(shape) else tirx.IfThenElse(index[3] < shape[3], stored, None)
+        if math.prod(loops) == math.prod(shape):
+            return stored
+        return tirx.IfThenElse(tirx.all(*(at < extent for at, extent in zip(index, shape, strict=True))), stored, None)
 
     def region(node: ir.TensorRegion) -> ir.TensorRegion:
         if not node.source.same_as(old):
@@ -102,7 +104,7 @@ def _stored_as(func: tirx.PrimFunc, shape: Shape) -> tirx.PrimFunc:
 
 def make_function(choice: Choice, inputs: Sequence[te.Tensor], result: te.Tensor, shape: Shape) -> tirx.PrimFunc:
     """The unscheduled function of a template's definition. It carries its choice, and stores a result of `shape`."""
-    func = _stored_as(te.create_prim_func([*inputs, result]), shape)
+    func = _stored_as(te.create_prim_func([*inputs, result]), choice, shape)
     sch = s_tir.Schedule(func, enable_check=False)
     sch.annotate(sch.get_sblock(OUTPUT), ANNOTATION, choice.dumps())
     return sch.mod["main"].without_attr("global_symbol")

@@ -9,7 +9,7 @@ from tvm import s_tir, te
 
 from ..compute import transposed
 from ..compute.layout import OUTPUT, Finish
-from ..compute.operand import Operand, Weights, ceil_div
+from ..compute.operand import Expr, Operand, Weights, ceil_div
 from ..compute.product import Product, pack_weights
 from ..target import Family
 from ..workloads import Conv2dTranspose
@@ -47,6 +47,9 @@ class Phases(Tiled[Conv2dTranspose, PhasesConfig]):
         self, workload: Conv2dTranspose, config: PhasesConfig, inputs: Sequence[Operand], finish: Finish
     ) -> te.Tensor:
         return transposed.by_phases(workload, config.tile, inputs[0], inputs[1].read, finish)
+
+    def stored_at(self, workload: Conv2dTranspose, config: PhasesConfig, index: Sequence[Expr]) -> Sequence[Expr]:
+        return transposed.output_place(workload, *index)
 
     def schedule(self, sch: s_tir.Schedule, workload: Conv2dTranspose, config: PhasesConfig, family: Family) -> None:
         image, channel_block, row, column, phase, lane = sch.get_loops(sch.get_sblock(OUTPUT))

@@ -13,16 +13,24 @@ from tvm import s_tir, te
 
 from ..compute import winograd
 from ..compute.layout import OUTPUT, Finish
-from ..compute.operand import Operand, Weights, round_up
+from ..compute.operand import Expr, Operand, Weights, round_up
 from ..compute.product import Product
 from ..target import LANES, Family
 from ..workloads import Conv2d
 from .base import Effort
 from .steps import bind_lanes, launch, place, unroll
-from .tiled import Nest, TileConfig, Tiled
+from .tiled import Nest, TileConfig, Tiled, multiply
 
 LEAST_CHANNELS = 32
 """With fewer, the transforms cost more than the multiplications they save."""
+LARGEST_WORKSPACE = 2**30
+TRANSFORM_FLOPS = 16
+"""What transforming one value costs, counted in operations at the device's peak."""
+CACHE_SPEEDUP = 8
+"""How much less a byte costs from the last cache than from memory, when its wait overlaps with arithmetic."""
+
+_SWAPPED = (1, 0, 2, 3, 4, 5)
+"""One launch reads the weights block tile by block tile, three launches position by position."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class WinogradConfig(TileConfig):
     template = "conv2d_winograd"
     size: int = field(default=2, metadata={"choices": tuple(winograd.POINTS)})
     """Rows and columns of outputs from one patch."""
+    fused: bool = False
+    """Whether it is one launch, which keeps the transformed patches in local memory."""
 
 
 class Winograd(Tiled[Conv2d, WinogradConfig]):
@@ -50,7 +60,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         share = ("shuffle",) if family.gpu else ("direct",)
-        return {**super().knobs(family), "share": share, "size": tuple(winograd.POINTS)}
+        return {**super().knobs(family), "share": share, "size": tuple(winograd.POINTS), "fused": (False, not family.gpu)}
 
     def most_pixels(self, workload: Conv2d, config: WinogradConfig) -> int:
         return math.prod(winograd.patch_grid(workload, config.size))
@@ -58,38 +68,79 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
     def product(self, workload: Conv2d, config: WinogradConfig) -> Product:
         return winograd.winograd_product(workload, config.size, config.tile)
 
+    def fit(self, workload: Conv2d, config: WinogradConfig) -> WinogradConfig:
+        if config.fused:
+            config = dataclasses.replace(config, share="direct", split=1, cache_kb=0)
+        return super().fit(workload, config)
+
     def _workspace(self, workload: Conv2d, config: WinogradConfig) -> int:
-        """Elements of the transformed input and of the products."""
-        channels = sum(round_up(count, LANES * config.blocks) for count in workload.weight[:2])
-        return math.prod(self.product(workload, config).places) * config.pixels * channels
+        """Bytes of transformed inputs and of products: for all patches, or for one tile if fused."""
+        positions, patch_tiles = self.product(workload, config).places
+        inputs, outputs = round_up(workload.data[1], LANES), round_up(workload.output[1], LANES * config.blocks)
+        channels = inputs + LANES * config.blocks if config.fused else patch_tiles * (inputs + outputs)
+        return positions * config.pixels * channels * np.dtype(workload.dtype).itemsize
 
     def misfit(self, workload: Conv2d, config: WinogradConfig, family: Family) -> str | None:
-        if self._workspace(workload, config) >= 2**28:
-            return "its workspaces would pass 1 GiB"
+        workspace = self._workspace(workload, config)
+        if workspace > (family.local_memory if config.fused else LARGEST_WORKSPACE):
+            return f"its transformed patches would take {workspace} bytes of {'local ' * config.fused}memory"
         return super().misfit(workload, config, family)
 
     def effort(self, workload: Conv2d, config: WinogradConfig) -> Effort:
         effort = super().effort(workload, config)
-        workspace = self._workspace(workload, config) * np.dtype(workload.dtype).itemsize
-        return dataclasses.replace(effort, traffic=effort.traffic * (config.size + 2) ** 2 + 2 * workspace)
+        positions, patch_tiles = self.product(workload, config).places
+        channels = sum(round_up(count, LANES) for count in workload.weight[:2])
+        flops = effort.flops + TRANSFORM_FLOPS * positions * patch_tiles * config.pixels * channels
+        weights = effort.traffic * positions
+        if config.fused:
+            # Every tile goes through all the weights, which come from a cache at best.
+            return Effort(flops, patch_tiles, weights * (1 + patch_tiles / CACHE_SPEEDUP), effort.registers)
+        return dataclasses.replace(effort, flops=flops, traffic=weights + 2 * self._workspace(workload, config))
 
     def pack_weights(self, workload: Conv2d, config: WinogradConfig, weight: Weights) -> Weights:
-        return winograd.transform_weights(weight, config.size, config.blocks)
+        packed = winograd.transform_weights(weight, config.size, config.blocks)
+        return packed.transpose(_SWAPPED) if config.fused else packed
 
     def define(self, workload: Conv2d, config: WinogradConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return winograd.winograd(workload, config.size, config.tile, inputs[0], inputs[1].read, finish)
+        weight = inputs[1].transpose(_SWAPPED) if config.fused else inputs[1]
+        return winograd.winograd(workload, config.size, config.tile, inputs[0], weight.read, finish)
+
+    def stored_at(self, workload: Conv2d, config: WinogradConfig, index: Sequence[Expr]) -> Sequence[Expr]:
+        return winograd.output_place(workload, config.size, config.tile, *index)
 
     def schedule(self, sch: s_tir.Schedule, workload: Conv2d, config: WinogradConfig, family: Family) -> None:
-        image, channel_block, row, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
-        patch_row, y = sch.split(row, [None, config.size])
-        patch_column, x = sch.split(column, [None, config.size])
-        _transform(sch, [image, channel_block, patch_row, patch_column], lane, [y, x], "narrowed", "fetched")
+        if config.fused:
+            _in_one_launch(sch, config, family)
+            return
+        *patches, y, x, lane = sch.get_loops(sch.get_sblock(OUTPUT))
+        _transform(sch, patches, lane, [y, x], "narrowed", "fetched")
+        launch(sch, patches)
 
         patch_tile, channel_block, position, pixel, lane = sch.get_loops(sch.get_sblock("products"))
         self.schedule_tiles(sch, Nest([patch_tile], channel_block, pixel, lane, [position]), workload, config, family)
 
         patch_tile, y, x, step, pixel, lane = sch.get_loops(sch.get_sblock("transformed"))
         _transform(sch, [patch_tile, step, pixel], lane, [x, y], "across", "patch")
+        launch(sch, [patch_tile, step, pixel])
+
+
+def _in_one_launch(sch: s_tir.Schedule, config: WinogradConfig, family: Family) -> None:
+    """A sub-group transforms a tile of patches, then multiplies and transforms back for each block tile in turn."""
+    patch_tile, channel_block, pixel, y, x, lane = sch.get_loops(sch.get_sblock(OUTPUT))
+    block_tile, block = sch.split(channel_block, [None, config.blocks])
+    _transform(sch, [block, pixel], lane, [y, x], "narrowed", "fetched")
+
+    _, block, position, pixel, lane = place(sch, sch.get_sblock("products"), block_tile, "shared")
+    sch.reorder(position, lane, block, pixel)
+    reductions = multiply(sch, position, config, family)
+    unroll(sch, block, pixel)
+    bind_lanes(sch, lane)
+
+    _, y, x, step, pixel, lane = place(sch, sch.get_sblock("transformed"), patch_tile, "shared")
+    _transform(sch, [step, pixel], lane, [x, y], "across", "patch")
+    launch(sch, [patch_tile])
+    for reduction, loop in reductions:
+        sch.decompose_reduction(reduction, loop)
 
 
 def _transform(sch: s_tir.Schedule, patches: list[Any], lane: Any, inner: list[Any], rows: str, loads: str) -> None:
@@ -99,4 +150,3 @@ def _transform(sch: s_tir.Schedule, patches: list[Any], lane: Any, inner: list[A
     *_, loaded, _ = place(sch, sch.get_sblock(loads), y)
     unroll(sch, *inner, y, x, loaded)
     bind_lanes(sch, lane)
-    launch(sch, patches)
