@@ -69,6 +69,10 @@ class Executor:
             copies += [memory.read(p.view, array, wait=False) for p, array in zip(plan.outputs, outputs, strict=True)]
             copies += [memory.read(c.view, flag, wait=False) for c, flag in zip(plan.checks, flags, strict=True)]
             self._queue.finish()
+            # A command that the driver aborted, as after a GPU reset, shows in its event and not always in `finish`.
+            for copy in copies:
+                if copy is not None:
+                    copy.wait()
         for check, flag in zip(plan.checks, flags, strict=True):
             if flag[0]:
                 raise Error(check.describe(int(flag[0])))
