@@ -25,6 +25,8 @@ COMMANDS = (
     "run",
     "compile",
     "bench",
+    "tune",
+    "serve",
     "inspect",
 )
 

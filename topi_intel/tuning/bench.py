@@ -1,0 +1,186 @@
+"""Measuring on a device of this machine, through child processes."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import queue
+import shutil
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+
+from ..errors import Error
+from ..runtime import Plan
+from ..templates import Config
+from ..workloads import Workload
+from . import building, running
+from .process import Child, Failure
+from .running import Site
+
+A, B = TypeVar("A"), TypeVar("B")
+_MOST_BUILDERS = 8
+_BUILD_SECONDS = 60.0
+_SLOWEST_FLOPS = 1e8
+"""A trial's passes get this rate on top of the timeout, so that a large layer does not count as hung."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Candidates for one workload."""
+
+    workload: Workload
+    configs: tuple[Config, ...]
+    best: float | None = None
+    """The seconds to beat."""
+    evict: int = 0
+    """Bytes to read before each pass, to leave the weights as cold as they are in their network."""
+    timeout: float = 10.0
+
+    @property
+    def patience(self) -> float:
+        """Seconds after which a trial has hung."""
+        return self.timeout + self.workload.flops / _SLOWEST_FLOPS
+
+
+Trial = tuple[Workload, Config, float | Failure]
+
+
+class Bench(Protocol):
+    """Somewhere to measure."""
+
+    site: Site
+
+    def slots(self) -> int:
+        """How many batches it can measure at once."""
+
+    def measure(self, batches: Sequence[Batch]) -> Iterator[Trial]:
+        """Each candidate's seconds or failure, as soon as it is known."""
+
+    def contest(self, plans: Sequence[Plan], seconds: float, share: float) -> list[np.ndarray | Failure]:
+        """Time plans in turn for about `seconds`; see `running.race`.
+
+        Each must agree with the first within `share` of the largest output. If the first fails, that is an `Error`.
+        """
+
+    def close(self) -> None: ...
+
+
+def _fingerprint(workload: Workload, plan: Plan) -> bytes:
+    launches = [(kernel.source, kernel.args, kernel.global_size, kernel.local_size) for kernel in plan.kernels]
+    digest = hashlib.sha256(repr((workload, launches)).encode())
+    for array in plan.constants.values():
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
+
+
+class LocalBench:
+    """Builds on every core, then times one candidate at a time while nothing else runs."""
+
+    def __init__(self, device: int | str | None = None, target: str | None = None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        try:
+            self._scratch = tempfile.mkdtemp(prefix="topi-intel-")
+        except OSError as error:
+            raise Error(f"cannot make a temporary folder: {error}; make room, or set TMPDIR") from error
+        self._runner = Child(running.prepare, self._scratch)
+        self._builders = [Child(building.prepare, self._scratch) for _ in range(min(cores, _MOST_BUILDERS))]
+        self._threads = ThreadPoolExecutor(len(self._builders))
+        self._known: dict[tuple[bytes, int], float | Failure] = {}
+        self._built: set[str] = set()
+        try:
+            self.site = self._runner.call(_BUILD_SECONDS, running.describe, device, target)
+            list(self._threads.map(Child.start, self._builders))
+        except Failure as failure:
+            self.close()
+            raise Error(failure.detail) from None
+        except BaseException:
+            self.close()
+            raise
+
+    def slots(self) -> int:
+        return 1
+
+    def _on_builders(self, job: Callable[[Child, A], B], items: Iterable[A]) -> list[B | Failure]:
+        idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        for builder in self._builders:
+            idle.put(builder)
+
+        def run(item: A) -> B | Failure:
+            builder = idle.get()
+            try:
+                return job(builder, item)
+            except Failure as failure:
+                return failure
+            finally:
+                idle.put(builder)
+
+        return list(self._threads.map(run, items))
+
+    def lower(self, builder: Child, workload: Workload, config: Config) -> Plan:
+        """A candidate's plan."""
+        return builder.call(_BUILD_SECONDS, building.lower, workload, config, self.site.family)
+
+    def _candidates(self, batch: Batch) -> list[Plan | Failure]:
+        def make(builder: Child, config: Config) -> Plan:
+            plan = self.lower(builder, batch.workload, config)
+            kernels = [(kernel.name, kernel.source) for kernel in plan.kernels]
+            builder.call(_BUILD_SECONDS, building.build, self.site.index, kernels, self.site.family)
+            return plan
+
+        return self._on_builders(make, batch.configs)
+
+    def measure(self, batches: Sequence[Batch]) -> Iterator[Trial]:
+        for batch in batches:
+            best = batch.best
+            for config, plan in zip(batch.configs, self._candidates(batch), strict=True):
+                result = plan if isinstance(plan, Failure) else self._trial(batch, plan, best)
+                if not isinstance(result, Failure):
+                    best = min(result, best or result)
+                yield batch.workload, config, result
+
+    def _trial(self, batch: Batch, plan: Plan, best: float | None) -> float | Failure:
+        key = _fingerprint(batch.workload, plan), batch.evict
+        if key not in self._known:
+            arguments = self.site.index, batch.workload, plan, best, batch.evict
+            try:
+                self._known[key] = self._runner.call(batch.patience, running.trial, *arguments)
+            except Failure as failure:
+                self._runner.kill()  # A kernel that went wrong may have damaged the process that ran it.
+                self._known[key] = failure
+        return self._known[key]
+
+    def contest(self, plans: Sequence[Plan], seconds: float, share: float) -> list[np.ndarray | Failure]:
+        def build(builder: Child, kernel: tuple[str, str]) -> None:
+            builder.call(_BUILD_SECONDS, building.build, self.site.index, [kernel], None)
+
+        # This only fills the cache. A source that fails here fails again when its plan enters.
+        kernels = {kernel.source: kernel.name for plan in plans for kernel in plan.kernels}
+        self._on_builders(build, [(name, source) for source, name in kernels.items() if source not in self._built])
+        self._built.update(kernels)
+
+        results: dict[int, np.ndarray | Failure] = {}
+        while len(results) < len(plans):
+            entrants, lap = [number for number in range(len(plans)) if number not in results], 0.0
+            try:
+                for number in entrants:
+                    patience = _BUILD_SECONDS + sum(kernel.flops for kernel in plans[number].kernels) / _SLOWEST_FLOPS
+                    lap += self._runner.call(patience, running.enter, self.site.index, plans[number], not number, share)
+                tables = self._runner.call(_BUILD_SECONDS + seconds + 100 * lap, running.race, seconds)
+                results.update(zip(entrants, tables, strict=True))
+            except Failure as failure:
+                self._runner.kill()
+                if number == 0:
+                    raise Error(f"the untuned model does not run on {self.site.identity}: {failure.detail}") from None
+                results[number] = failure
+        return [results[number] for number in range(len(plans))]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for child in (self._runner, *self._builders):
+            child.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)

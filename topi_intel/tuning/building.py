@@ -1,0 +1,62 @@
+"""What a builder process does: from a config to a plan, and from sources to binaries in the cache."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+from .. import api
+from ..analysis import gpu_compiler
+from ..choices import Chooser
+from ..runtime import Device, Plan, find_device, opencl
+from ..runtime.programs import build_programs
+from ..target import Family
+from ..templates import Config
+from ..workloads import Workload
+from .process import Failure
+from .running import inputs_of
+
+_SPILL_SIZE = 0x4109
+
+
+def prepare() -> None:
+    """Having this to call makes a new process import TVM before its first job is on the clock."""
+
+
+def lower(workload: Workload, config: Config, family: Family) -> Plan:
+    """A candidate on plain arrays, with the weights of `inputs_of` packed as a constant."""
+    try:
+        chooser = Chooser(family, given={workload: config})
+        return api.workload_plan(workload, chooser, weight=inputs_of(workload).get("weight"))
+    except Exception as error:
+        raise Failure("build", f"{type(error).__name__}: {error}") from error
+
+
+def _driver_spills(function: cl.Kernel, device: Device) -> bool | None:
+    """What an Intel GPU's driver says of a kernel; None if it is no such driver or does not answer."""
+    if not (device.intel and device.kind == "gpu"):
+        return None
+    size, pointer = ctypes.c_uint64(), ctypes.c_void_p
+    handles = pointer(function.int_ptr), pointer(device.handle.int_ptr)
+    room = ctypes.c_size_t(ctypes.sizeof(size))
+    status = opencl.loader().clGetKernelWorkGroupInfo(*handles, _SPILL_SIZE, room, ctypes.byref(size), None)
+    return None if status else size.value > 0
+
+
+def build(index: int, kernels: Sequence[tuple[str, str]], family: Family | None) -> None:
+    """Leave the binaries of (name, source) pairs in the cache. Given a GPU family, refuse a kernel that spills."""
+    device = find_device(index)
+    try:
+        programs = build_programs([source for _, source in kernels], device)
+    except Exception as error:
+        raise Failure("build", str(error)) from error
+    if family is None or not family.gpu:
+        return
+    for name, source in kernels:
+        spills = _driver_spills(cl.Kernel(programs[source], name), device)
+        if spills is None or family.name != device.family.name:
+            spills = spills or gpu_compiler.spills(source, family)
+        if spills:
+            raise Failure("spill", f"{name} spills registers on {family.name}")

@@ -1,0 +1,185 @@
+"""One run of the tuner: profile the untuned plan, search, and hold the finals."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Iterable
+
+import numpy as np
+
+from .. import templates
+from ..choices import Tuned
+from ..choices.log import append
+from ..choices.records import WRONG, Record
+from ..choices.tuned import Log
+from ..files import PathLike
+from ..templates import Config
+from ..workloads import Workload
+from .bench import Batch, Bench
+from .budget import Clock, Task
+from .finals import Finals, finalists
+from .process import Failure
+from .report import Report, Result, title
+from .search import BATCH, Search
+from .subject import Subject
+
+_MOST_EVICTED = 96 << 20
+"""Bytes; past the last-level cache of any device that we target."""
+_NETWORK_HEATS, _OPERATOR_HEATS = 4, 6
+_PROFILE_SECONDS, _NETWORK_CONTEST_SECONDS, _OPERATOR_CONTEST_SECONDS = 0.3, 8.0, 1.0
+logger = logging.getLogger("topi_intel")
+
+
+class Session:
+    """The log's file is the only state: whatever a run knows, the next one reads from there."""
+
+    def __init__(self, subject: Subject, bench: Bench, path: PathLike, log: Log, deadline: float) -> None:
+        self._subject, self._bench, self._path, self._log = subject, bench, path, log
+        self._family = bench.site.family
+        self._place = bench.site.identity, self._family.name
+        self._new_trials = 0
+
+        start = time.monotonic()
+        self._baseline = subject.plan(self._family, {})
+        lowered = time.monotonic()
+        logger.info("Timing the untuned model on %s", bench.site.label)
+        (table,) = bench.contest([self._baseline], _PROFILE_SECONDS, 0)
+        assert not isinstance(table, Failure)
+        now = time.monotonic()
+        timing = _NETWORK_CONTEST_SECONDS if subject.is_network else _OPERATOR_CONTEST_SECONDS
+        self._clock = Clock(deadline, lowered - start, now - lowered, min(timing, max(deadline - now, 0) / 20))
+
+        shipped, self._tasks = Tuned(self._family, bench.site.identity).shipped, []
+        for workload, layer in subject.layers(self._baseline).items():
+            history = log.history(workload, self._place)
+            chosen = [*(record.config for record in history.decisions()[:1]), *shipped(workload)[:1]]
+            seeds = list(dict.fromkeys([*layer.configs, *self._usable(workload, chosen)]))
+            space = list(dict.fromkeys([*seeds, *templates.space(workload, self._family)]))
+            self._tasks.append(Task(workload, layer, float(np.median(layer.seconds(table))), history, seeds, space))
+        self._tasks.sort(key=lambda task: -task.seconds * task.layer.count)
+        generic = [kernel.workload is None for kernel in self._baseline.kernels]
+        self._other = float(np.median(table[:, generic].sum(axis=1)))
+        # An earlier winner takes one place in the finals, so a new one needs a second.
+        least = 2 if any(len(task.seeds) > len(task.layer.configs) for task in self._tasks) else 1
+        self._heats = self._clock.heats(least, _NETWORK_HEATS if subject.is_network else _OPERATOR_HEATS)
+
+    def _usable(self, workload: Workload, configs: Iterable[Config]) -> list[Config]:
+        legal = [config for config in configs if templates.illegal(workload, config, self._family) is None]
+        return [templates.template_of(config).fit(workload, config) for config in legal]
+
+    def _write(self, records: list[Record]) -> None:
+        append(self._path, records)
+        for record in records:
+            self._log.history(record.workload, self._place).records.append(record)
+
+    def _date(self, workload: Workload) -> float:
+        """Now, but after the workload's other records, whatever the clock of the machine that wrote them."""
+        records = self._log.history(workload, self._place).records
+        return round(max([time.time(), *(record.date + 0.002 for record in records)]), 3)
+
+    def _spare_seconds(self) -> float:
+        """What is left for trials, once the finals of all that has been tried, and of one more layer, are paid for."""
+        tried = 1 + sum(bool(task.done()) for task in self._tasks)
+        return self._clock.left() - self._clock.finals(self._heats, min(1, tried / len(self._tasks)))
+
+    def _informed_search(self, seed: int) -> Search:
+        search = Search(self._family, seed)
+        for workload, places in self._log.histories.items():
+            for config, record in places[self._place].trials().items() if self._place in places else ():
+                for usable in self._usable(workload, [config]):
+                    search.observe(workload, usable, record.seconds)
+        return search
+
+    def search(self, trials: int, seed: int, timeout: float) -> None:
+        """Try configs until each workload has had `trials`, or the time is up."""
+        search, tasks = self._informed_search(seed), {task.workload: task for task in self._tasks}
+        total = sum(task.left(trials) for task in self._tasks)
+        weights = sum(array.nbytes for array in self._baseline.constants.values())
+        evict = min(weights, _MOST_EVICTED) if self._subject.is_network else 0
+        pace = 1.0  # Seconds a trial, until one has been seen.
+        while any(task.left(trials) for task in self._tasks):
+            size = int(min(BATCH, self._spare_seconds() / pace))
+            if size < 1:
+                break
+            batches = []
+            for _ in range(self._bench.slots()):
+                if waiting := [task for task in self._tasks if task.left(trials)]:
+                    task = max(waiting, key=Task.urgency)
+                    configs = _next_configs(task, search, min(size, task.left(trials)))
+                    batches.append(Batch(task.workload, configs, task.best(), evict, timeout))
+            start = time.monotonic()
+            for workload, config, outcome in self._bench.measure(batches):
+                task, date = tasks[workload], self._date(workload)
+                if isinstance(outcome, Failure):
+                    record = Record(*self._place, workload, config, None, outcome.kind, outcome.detail, date)
+                else:
+                    record = Record(*self._place, workload, config, float(f"{outcome:.5g}"), date=date)
+                self._write([record])
+                task.pending.discard(config)
+                search.observe(workload, config, record.seconds)
+                self._new_trials += 1
+                _show(task, record, self._new_trials, total)
+            pace = (pace + (time.monotonic() - start) / max(len(batch.configs) for batch in batches)) / 2
+
+    def decide(self) -> None:
+        """Hold the finals for the workloads with new trials, and log the decisions."""
+        tasks = [task for task in self._tasks if task.undecided()]
+        standing, contenders = {}, {}
+        for task in tasks:
+            trials = task.history.trials()
+            failed = {config for config, record in trials.items() if record.failure}
+            ranked = self._usable(task.workload, finalists(task.history, task.seeds))
+            rivals = [config for config in dict.fromkeys(ranked) if config not in {*failed, *task.layer.configs}]
+            if any(trials[config].failure == WRONG for config in task.layer.configs if config in trials):
+                if not rivals:
+                    continue
+                standing[task.workload] = rivals.pop(0)
+            contenders[task.workload] = rivals[: self._heats]
+        if not contenders:
+            return
+        logger.info("Timing the finalists in turn with the hand-written configs")
+        baseline = self._subject.plan(self._family, standing) if standing else self._baseline
+        finals = Finals(self._subject, self._bench, baseline, standing, self._clock.timing)
+        present = self._subject.layers(baseline)
+        contenders = {workload: rivals for workload, rivals in contenders.items() if workload in present}
+        verdicts = finals.decide(contenders, lambda: self._clock.left() > self._clock.finals(1, share=0))
+        records = []
+        for task in tasks:
+            if verdict := verdicts.get(task.workload):
+                known = max([task.done(), *(record.trials for record in task.history.decisions())])
+                seconds, before = (float(f"{value:.5g}") for value in (verdict.seconds, verdict.baseline))
+                what, date = (task.workload, verdict.config, seconds), self._date(task.workload)
+                records.append(Record(*self._place, *what, date=date, final=True, baseline=before, trials=known))
+        self._write(records)
+
+    def report(self, trials: int, elapsed: float) -> Report:
+        results = []
+        for task in self._tasks:
+            config, before, after = task.layer.configs[0], task.seconds, task.seconds
+            for decision in task.history.decisions()[:1]:
+                if decision.seconds and self._usable(task.workload, [decision.config]):
+                    config, before, after = decision.config, decision.baseline or before, decision.seconds
+            tried = tuple(record.seconds for record in sorted(task.history.trials().values(), key=lambda r: r.date))
+            changed = config not in task.layer.configs
+            results.append(Result(task.workload, task.layer.count, tried, config, changed, before, after))
+        where = self._bench.site.label, self._family.name, os.fspath(self._path)
+        left = sum(task.left(trials) for task in self._tasks)
+        return Report(*where, tuple(results), self._other, self._new_trials, left, elapsed)
+
+
+def _next_configs(task: Task, search: Search, count: int) -> tuple[Config, ...]:
+    untried = task.untried()
+    configs = [config for config in task.seeds if config in untried][:count]
+    configs += search.propose(task.workload, [c for c in untried if c not in configs], count - len(configs))
+    task.pending.update(configs)
+    return tuple(configs)
+
+
+def _show(task: Task, record: Record, done: int, total: int) -> None:
+    name, best = title(task.workload), task.best()
+    if record.failure == WRONG:
+        logger.warning("%s is rejected for %s, as %s; please report this", record.config, name, record.detail)
+    text = f"best {best * 1e3:.3f} ms, {task.workload.flops / best / 1e9:.0f} GFLOP/s" if best else "all failed so far"
+    logger.info("%s: %s", name, text, extra={"progress": (done, total)})
