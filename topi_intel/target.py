@@ -35,11 +35,16 @@ class Family:
     work_group: int = 256
     sub_groups: bool = True
     gpu: bool = True
+    message: int = 128
+    """Most bytes that one block-read message brings."""
 
-    @property
-    def widest_block(self) -> int:
-        """Most values that a lane moves in one block read. The CPU runtime builds wide reads from permutes."""
-        return 8 if self.gpu else 1
+    def widest_block(self, size: int) -> int:
+        """Most values of `size` bytes that a lane moves in one block read.
+
+        A GPU's compiler cuts a longer read into messages, at a cost in instructions and in registers that must be
+        neighbours. The CPU runtime builds wide reads from permutes.
+        """
+        return max(1, min(8, self.message // (LANES * size))) if self.gpu else 1
 
 
 # 128 registers of 32 bytes (64 on Xe2) are 64 (128) floats a lane. Threads are execution units times the
@@ -51,8 +56,8 @@ FAMILIES = {
         Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30),
         Family("intel/gen9", "gen9", registers=64, threads=24 * 7, flops_per_byte=15),
         Family("intel/xe-lp", "xe-lp", registers=64, threads=96 * 7, flops_per_byte=30),
-        Family("intel/xe-hpg", "xe-hpg", registers=64, threads=128 * 8, flops_per_byte=25),
-        Family("intel/xe2", "xe2", registers=128, threads=64 * 8, flops_per_byte=30),
+        Family("intel/xe-hpg", "xe-hpg", registers=64, threads=128 * 8, flops_per_byte=25, message=256),
+        Family("intel/xe2", "xe2", registers=128, threads=64 * 8, flops_per_byte=30, message=256),
         _CPU,
         Family(
             "intel/portable",

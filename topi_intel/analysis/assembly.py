@@ -13,6 +13,8 @@ _BRANCHES = ("while", "goto", "jmpi")
 _FLOAT_RESULT = re.compile(r"\s*\(\d+\|M\d+\)\s+(?:\(\w+\)f\d\.\d\s+)?\S+:h?f\s")
 # iga64 describes each message in a comment. From Xe-HPG on, a block read is a transposed load, such as `d32x64t`.
 _BLOCK_READ = re.compile(r"(?<!scratch )block read|load\.ugm\.d\d+(?:x\d+)?t\b", re.IGNORECASE)
+# From Xe-HPG on, a kernel starts by reading its own arguments in the same way, from these two surfaces.
+_ARGUMENTS = re.compile(r"bti\[255\]|0x[0-9A-F]{6}FD\b")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ def count(assembly: str) -> Counts:
             opcode, operands = found[1].partition(".")[0], found[2]
             if opcode == "mad" and _FLOAT_RESULT.match(operands):
                 multiply_adds.append(position)
-            elif opcode.startswith("send") and _BLOCK_READ.search(operands):
+            elif opcode.startswith("send") and _BLOCK_READ.search(operands) and not _ARGUMENTS.search(operands):
                 block_reads += 1
             elif opcode in _BRANCHES:
                 # Only labels that came earlier are known yet, so these are the jumps back.

@@ -35,6 +35,7 @@ class Binary:
 
     simd: int
     spilled: bool
+    """Whether it warned of a spill or took scratch memory. Of a small spill, it often gives no warning."""
     scratch: int
     """Bytes of memory that a thread gets for what does not stay in registers: spills and indexed private arrays."""
     assembly: str
@@ -57,7 +58,7 @@ def _run(folder: str, *command: str) -> subprocess.CompletedProcess[str]:
 
 
 def _build(folder: str, source: str, chip: Chip) -> bool:
-    """Leave the binary in the folder as `kernel`, and say whether it spills."""
+    """Leave the binary in the folder as `kernel`, and say whether the compiler warns of a spill."""
     Path(folder, "kernel.cl").write_text(source, encoding="utf-8")
     naming = "-output", "kernel", "-output_no_suffix"
     result = _run(folder, "ocloc", "compile", "-file", "kernel.cl", "-device", chip.device, *naming)
@@ -73,25 +74,33 @@ def _field(tokens: str, token: int, index: int) -> int:
     return int.from_bytes(content[4 * index : 4 * index + 4], "little")
 
 
+def _scratch(tokens: str) -> int:
+    return sum(_field(tokens, *place) for place in _SCRATCH_BYTES)
+
+
+def _unpack(folder: str, chip: Chip) -> str:
+    """Leave the binary's parts in the folder. Returns its patch tokens, which a newer format lacks."""
+    _run(folder, "ocloc", "disasm", "-file", "kernel", "-device", chip.device, "-dump", "parts")
+    tokens = Path(folder, "parts", "PTM.txt")
+    return tokens.read_text(errors="replace") if tokens.exists() else ""
+
+
 @functools.lru_cache(maxsize=1024)
 def spilled(source: str, chip: Chip) -> bool:
-    """Whether the compiler reports a spill. This works with every binary format."""
+    """As `Binary.spilled`. With a newer binary format, only the compiler's warning is known."""
     with tempfile.TemporaryDirectory() as folder:
-        return _build(folder, source, chip)
+        return _build(folder, source, chip) or _scratch(_unpack(folder, chip)) > 0
 
 
 @functools.lru_cache(maxsize=256)
 def binary(source: str, chip: Chip) -> Binary:
     """Compile one kernel, with no build options, and disassemble it."""
     with tempfile.TemporaryDirectory() as folder:
-        spills = _build(folder, source, chip)
-        _run(folder, "ocloc", "disasm", "-file", "kernel", "-device", chip.device, "-dump", "parts")
-        tokens, heaps = Path(folder, "parts", "PTM.txt"), list(Path(folder, "parts").glob("*KernelHeap.dat"))
-        if len(heaps) != 1 or not tokens.exists():
+        warned, tokens = _build(folder, source, chip), _unpack(folder, chip)
+        heaps = list(Path(folder, "parts").glob("*KernelHeap.dat"))
+        if len(heaps) != 1 or not tokens:
             raise Error(f"this ocloc writes a binary format that inspect cannot read, as newer ones do; {_KNOWN}")
         result = _run(folder, "iga64", "-d", f"-p={chip.platform}", str(heaps[0]))
         if result.returncode or not result.stdout:
             raise Error(f"iga64 cannot read code for {chip.device}; {_KNOWN}. It said:\n{result.stderr[:2000]}")
-        text = tokens.read_text(errors="replace")
-    scratch = sum(_field(text, *place) for place in _SCRATCH_BYTES)
-    return Binary(_field(text, *_SIMD_WIDTH), spills, scratch, result.stdout)
+    return Binary(_field(tokens, *_SIMD_WIDTH), warned or _scratch(tokens) > 0, _scratch(tokens), result.stdout)

@@ -11,7 +11,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ..target import LANES, family_of
+from ..target import LANES, Family, family_of
 from .intrinsics import ELEMENTS, READ_ALIGNMENT, WRITE_ALIGNMENT, BlockAccess
 from .lanes import GENERIC, LaneRewriter, is_call, lane_of, map_kernels
 
@@ -93,12 +93,13 @@ def _merged(moves: Sequence[_Move]) -> Iterator[tirx.Stmt]:
             yield tirx.BufferStore(move.statement.buffer, tirx.Shuffle([vector], [index]), move.statement.indices)
 
 
-def _widen(kernel: tirx.Stmt, widest: int) -> tirx.Stmt:
+def _widen(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
     """Merge runs of moves of consecutive blocks into the 2, 4 and 8 wide forms."""
     analyzer = sym.Analyzer()
 
     def flush(run: list[_Move]) -> Iterator[tirx.Stmt]:
         while run:
+            widest = family.widest_block(ELEMENTS[run[0].access.dtype].size)
             width = min(widest, 1 << (len(run).bit_length() - 1))
             yield from _merged(run[:width])
             del run[:width]
@@ -139,7 +140,7 @@ def LowerBlockIO(enabled: bool = True) -> tvm.transform.Pass:
             if lane is None:
                 return kernel
             kernel = _Blocks(kernel, lane).run()
-            return _widen(kernel, family.widest_block) if family.widest_block > 1 else kernel
+            return _widen(kernel, family) if family.gpu else kernel
 
         return map_kernels(func, rewrite) if enabled and family.sub_groups and GENERIC not in func.attrs else func
 

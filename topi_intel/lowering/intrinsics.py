@@ -90,6 +90,37 @@ class BlockAccess:
         return f"#define {self.name}(p, i, {values}) {marker}{intrinsic}({pointer}, {vector})"
 
 
+@dataclass(frozen=True)
+class Blend:
+    """A value where an integer mask is all ones, and a constant where it is zero."""
+
+    dtype: str
+    width: int = 1
+
+    @staticmethod
+    def of(node: Any) -> Blend | None:
+        """The blend that a node calls, if it calls one."""
+        if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "blend_")):
+            return None
+        *_, dtype, width = node.args[0].value.split("_")
+        return Blend(dtype, int(width))
+
+    @property
+    def name(self) -> str:
+        return f"{PREFIX}blend_{self.dtype}_{self.width}"
+
+    def call(self, value: ir.Expr, fill: ir.Expr, mask: ir.Expr) -> ir.Expr:
+        return tirx.call_extern(str(value.ty.dtype), self.name, value, fill, mask)
+
+    def wrapper(self) -> str:
+        """The wrapper's OpenCL."""
+        element, count = ELEMENTS[self.dtype], str(self.width) if self.width > 1 else ""
+        vector, bits = element.name + count, element.carrier + count
+        mask = f"({element.carrier})(mask)"
+        kept = f"(as_{bits}(v) & {mask}) | ({element.carrier})(as_{element.carrier}(({element.name})(fill)) & ~{mask})"
+        return f"#define {self.name}(v, fill, mask) as_{vector}(({bits})({kept}))"
+
+
 def from_lane(value: ir.Expr, owner: ir.Expr, uniform: bool) -> ir.Expr:
     """The value that lane `owner` holds. Only a uniform owner may use the broadcast, which is free on a GPU."""
     dtype = str(value.ty.dtype)

@@ -10,7 +10,9 @@ from tvm import s_tir, tirx
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
 from .indices import JoinIndices
+from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
+from .scalars import DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
 from .words import LowerWords
 
@@ -73,8 +75,9 @@ def to_kernels(block_io: bool = True) -> Pass:
         flat.VerifyMemory(),
         flat.AnnotateEntryFunc(),
         blocks.ThreadSync("shared"),
-        _LowerAllreduce(),
+        _for_device(_LowerAllreduce()),
         _for_device(NarrowBarriers()),
+        InsertPrefetches(),
         # Unrolling comes late, so that the passes above see short functions.
         flat.UnrollLoop(),
         blocks.RenormalizeSplitPattern(),
@@ -82,6 +85,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         flat.RemoveNoOp(),
         blocks.RewriteUnsafeSelect(),
         _for_device(LowerBlockIO(block_io)),
+        _for_device(UnbranchReads()),
         flat.SplitHostDevice(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")
@@ -89,7 +93,7 @@ def to_kernels(block_io: bool = True) -> Pass:
 
 def finish_kernels() -> Pass:
     """From kernels to what TVM's OpenCL code generator prints."""
-    passes = [SplitAddresses(), tirx.transform.LowerIntrin(), ReadThreadsOnce(), AttachPrelude()]
+    passes = [SplitAddresses(), tirx.transform.LowerIntrin(), ReadThreadsOnce(), DescribeThreads(), AttachPrelude()]
     return tvm.transform.Sequential(passes, name="topi_intel.finish_kernels")
 
 

@@ -10,11 +10,11 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import LANES, family_of
-from . import addresses, intrinsics, words
+from . import addresses, intrinsics, prefetch, words
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lane_of, threads_of
 
-WRAPPERS = addresses.WRAPPERS | words.WRAPPERS
+WRAPPERS = addresses.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 
 EXTENSIONS = "topi_intel.extensions"
 """Function attribute: the OpenCL extensions that a kernel needs."""

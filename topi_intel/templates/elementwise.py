@@ -69,7 +69,7 @@ class ElementwiseTemplate(Template[Elementwise, ElementwiseConfig]):
             rows = []
             piece, turn, lane = sch.split(sch.fuse(*loops), [None, config.repeat, LANES])
         sch.reorder(lane, turn)
-        if config.repeat <= family.widest_block:
+        if config.repeat <= (8 if family.gpu else 1):
             unroll(sch, turn)
         bind_lanes(sch, lane)
         launch(sch, [*rows, piece])

@@ -13,6 +13,7 @@ from tvm import s_tir
 from ..compute.operand import ceil_div, round_up
 from ..compute.product import Product, Tile, largest_divisor
 from ..compute.words import term_size
+from ..lowering.prefetch import PREFETCH
 from ..target import LANES, Family
 from .base import Config, Effort, Template, W
 from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
@@ -20,6 +21,8 @@ from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, s
 SHARING = ("shuffle", "line", "patch", "direct")
 GPU_SPARE = 12
 """Registers of a GPU lane that go to the thread's payload, addresses and loop counters."""
+PREFETCH_PASSES = 16
+"""With more tiles of pixels than this, fetching the weights is a small part of the work."""
 
 
 @dataclass(frozen=True)
@@ -144,18 +147,16 @@ class Tiled(Template[W, T]):
     def schedule_tiles(self, sch: s_tir.Schedule, nest: Nest, workload: W, config: T, family: Family) -> None:
         """Tile, accumulate, share the inputs, load the weights, bind."""
         product = self.product(workload, config)
-        gangs, block_tile, block = sch.split(
-            nest.channel_block, [None, _gang(product, config, workload.dtype), config.blocks]
-        )
+        gang = _gang(product, config, workload.dtype)
+        gangs, block_tile, block = sch.split(nest.channel_block, [None, gang, config.blocks])
         outer = [*nest.leading, gangs, *nest.places]
         sch.reorder(*outer, block_tile, nest.lane, block, nest.pixel)
 
-        reductions, (step, row, tap, k, pixel, sum_block) = _accumulate(sch, block_tile)
-        _share_inputs(sch, config, outer[-1] if config.share == "patch" else row)
-        _load_weights(sch, config, family, k)
-        unroll(sch, pixel, sum_block)
-        if config.share == "shuffle":
-            unroll(sch, tap)
+        reductions = multiply(sch, block_tile, config, family, patch=outer[-1])
+        passes = math.prod(extent(sch, loop) for loop in nest.places)
+        if config.in_turn and not family.gpu and 1 < passes <= PREFETCH_PASSES:
+            ahead = gang * product.terms * config.blocks * LANES
+            sch.annotate(reductions[0][1], PREFETCH, [ahead, passes])
 
         bind_lanes(sch, nest.lane)
         store, part = sch.split(nest.pixel, [None, config.split])
@@ -165,6 +166,19 @@ class Tiled(Template[W, T]):
         launch(sch, outer if config.in_turn else [*outer, block_tile])
         for reduction, loop in reductions:
             sch.decompose_reduction(reduction, loop)
+
+
+def multiply(
+    sch: s_tir.Schedule, tile: Loop, config: TileConfig, family: Family, patch: Loop = None
+) -> list[tuple[Block, Loop]]:
+    """Compute one tile in each iteration of a loop. Returns the reductions, to be decomposed when all else is done."""
+    reductions, (_, row, tap, k, pixel, block) = _accumulate(sch, tile)
+    _share_inputs(sch, config, patch if config.share == "patch" else row)
+    _load_weights(sch, config, family, k)
+    unroll(sch, pixel, block)
+    if config.share == "shuffle":
+        unroll(sch, tap)
+    return reductions
 
 
 def _weight_bytes(product: Product, dtype: str) -> int:
@@ -218,7 +232,8 @@ def _share_inputs(sch: s_tir.Schedule, config: TileConfig, loop: Loop) -> None:
 
 def _load_weights(sch: s_tir.Schedule, config: TileConfig, family: Family, k: Loop) -> None:
     """Each lane loads its weights for as many input channels as one block read can bring."""
-    together = largest_divisor(config.unroll, family.widest_block // config.blocks)
+    size = sch.get(sch.get_sblock("weights")).writes[0].source.dtype.bits // 8
+    together = largest_divisor(config.unroll, family.widest_block(size) // config.blocks)
     _, read, inner = sch.split(k, [extent(sch, k) // config.unroll, config.unroll // together, together])
     *_, weight_k, weight_block, _ = place(sch, sch.get_sblock("weights"), read)
     unroll(sch, read, inner, weight_k, weight_block)

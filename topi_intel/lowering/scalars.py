@@ -1,0 +1,99 @@
+"""For GPUs: keep a kernel's bookkeeping in scalar instructions, and its main loop free of branches."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..target import LANES, family_of
+from . import intrinsics
+from .intrinsics import BlockAccess
+from .lanes import GENERIC, is_call, lane_of
+
+
+def _applies(func: tirx.PrimFunc) -> bool:
+    family = family_of(func.attrs["target"])
+    return family.gpu and family.sub_groups and GENERIC not in func.attrs
+
+
+def _is_arithmetic(expr: ir.Expr) -> bool:
+    """Whether an expression reads no memory and calls nothing, so that it is safe to evaluate anywhere."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(expr, [((ir.TensorLoad, ir.Call), found.append)])
+    return not found
+
+
+def _margin(condition: ir.Expr) -> ir.Expr:
+    """An int32 that is negative exactly where the condition fails. Indices are far too small to overflow here."""
+    if isinstance(condition, tirx.And):
+        return _margin(condition.a) | _margin(condition.b)
+    if isinstance(condition, tirx.LE | tirx.LT) and str(condition.a.ty.dtype) == "int32":
+        return condition.b - condition.a - int(isinstance(condition, tirx.LT))
+    return condition.astype("int32") - 1
+
+
+def _unbranch(node: ir.Call) -> ir.Expr:
+    if not is_call(node, "if_then_else"):
+        return node
+    inside, read, fill = node.args
+    fill = fill.value if isinstance(fill, tirx.Broadcast) else fill
+    if not isinstance(fill, tirx.IntImm | tirx.FloatImm) or str(fill.ty.dtype) not in intrinsics.ELEMENTS:
+        return node
+    if access := BlockAccess.of(read):
+        buffer, index, count = read.args[1].args[0], read.args[2], access.width * LANES
+    elif isinstance(read, ir.TensorLoad) and read.source.scope() == "global" and read.ty.dtype.lanes == 1:
+        buffer, index, count = read.source, read.indices[0], 1
+    else:
+        return node
+    large_enough = isinstance(buffer.shape[0], tirx.IntImm) and buffer.shape[0].value >= count
+    if not (large_enough and _is_arithmetic(inside) and _is_arithmetic(index) and str(index.ty.dtype) == "int32"):
+        return node
+    mask = tirx.Var("inside", "int32")
+    read = access.call(buffer.data, index & mask) if access else tirx.BufferLoad(buffer, [index & mask])
+    blend = intrinsics.Blend(str(fill.ty.dtype), read.ty.dtype.lanes)
+    return tirx.Let(mask, ~(_margin(inside) >> 31), blend.call(read, fill, mask))
+
+
+def UnbranchReads() -> tvm.transform.Pass:
+    """Make a guarded read always happen, at the buffer's start where the guard fails, and then mask its value.
+
+    The mask comes from arithmetic, because in a loop Xe-LP pays about four instructions for each use of a flag, and
+    twenty for a branch. And the compiler cannot start a read early across a branch.
+    """
+
+    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        return func.with_body(tvm_ffi.structural_map(func.body, [(ir.Call, _unbranch)])) if _applies(func) else func
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.UnbranchReads")
+
+
+def _describe(attr: tirx.AttrStmt) -> tirx.Stmt:
+    if attr.attr_key != "thread_extent" or attr.node.thread_tag == "threadIdx.x":
+        return attr
+    thread = attr.node
+    builtin = tirx.Var(thread.var.name, thread.var.ty)
+    value = builtin
+    if thread.thread_tag.startswith("threadIdx"):
+        value = intrinsics.from_lane(builtin, tirx.const(0, "int32"), uniform=True)
+    extent = attr.value.value if isinstance(attr.value, tirx.IntImm) else 2**31
+    known = tirx.Bind(thread.var, value & ((1 << (extent - 1).bit_length()) - 1))
+    renamed = tirx.IterVar(thread.dom, builtin, thread.iter_type, thread.thread_tag)
+    return tirx.AttrStmt(renamed, attr.attr_key, attr.value, tirx.SeqStmt([known, attr.body]))
+
+
+def DescribeThreads() -> tvm.transform.Pass:
+    """Tell the compiler what it cannot know of thread indices. It runs last, for it hides their ranges from TVM.
+
+    A mask shows that an index is small and not negative, which takes the branches out of a division by a constant.
+    A broadcast shows that a sub-group's row is the same in all lanes, so that addresses from it stay scalar.
+    """
+
+    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        if not _applies(func) or lane_of(func.body) is None:
+            return func
+        return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, _describe)]))
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.DescribeThreads")
