@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ class Family:
 
 # 128 registers of 32 bytes (64 on Xe2) are 64 (128) floats a lane. Threads are execution units times the
 # threads of each, for a common part: UHD 630, Iris Xe, Arc A380 and Arc 140V.
-_CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=8, flops_per_byte=10, local_memory=256 * 1024, gpu=False)
+_CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=2, flops_per_byte=7, local_memory=256 * 1024, gpu=False)
 FAMILIES = {
     family.name: family
     for family in (
@@ -73,12 +74,12 @@ FAMILIES = {
 }
 
 
-def cpu_family(vector_floats: int) -> Family:
+def cpu_family(vector_floats: int, cores: int = _CPU.threads) -> Family:
     """`intel/cpu` on a processor whose vector registers hold this many floats."""
     if vector_floats >= LANES:
-        return _CPU
+        return dataclasses.replace(_CPU, threads=cores)
     # AVX2 has 16 registers, and a sub-group's value takes two.
-    return dataclasses.replace(_CPU, table="cpu-avx2", registers=8, flops_per_byte=6)
+    return dataclasses.replace(_CPU, table="cpu-avx2", registers=8, threads=cores, flops_per_byte=4)
 
 
 @functools.cache
@@ -90,6 +91,10 @@ def _host_vector_floats() -> int:
     return LANES if __cpu_features__.get("AVX512F") else LANES // 2
 
 
+def _host_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def family_of(target: str | Family | Target) -> Family:
     """The family that a target names. `intel/cpu` describes this machine's processor."""
     if isinstance(target, Family):
@@ -99,7 +104,7 @@ def family_of(target: str | Family | Target) -> Family:
         name = str(target.attrs.get("model", KEY))
     if not isinstance(name, str) or name not in FAMILIES:
         raise Error(f"unknown target {str(target)!r}; choose one of {', '.join(FAMILIES)}")
-    return cpu_family(_host_vector_floats()) if name == _CPU.name else FAMILIES[name]
+    return cpu_family(_host_vector_floats(), _host_cores()) if name == _CPU.name else FAMILIES[name]
 
 
 def tvm_config(family: Family) -> dict[str, Any]:

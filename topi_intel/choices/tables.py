@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import tomllib
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -39,7 +40,10 @@ def _entries(table: str) -> dict[str, list[Entry]]:
 def estimate(workload: Workload, config: Config, rate: float, family: Family) -> float:
     """A config's time, counted in operations at the device's peak."""
     effort = templates.template_of(config).effort(workload, config)
-    filled = min(1, effort.threads / family.threads)
+    # A GPU's threads share its arithmetic, so only too few leave any idle. A CPU's cores take work-groups in turn,
+    # and the last round keeps all of them waiting.
+    rounds = effort.threads / family.threads
+    filled = min(1, rounds) if family.gpu else rounds / (math.ceil(rounds) + 0.25)
     return effort.flops / (rate * filled) + effort.traffic * family.flops_per_byte
 
 

@@ -19,7 +19,7 @@ CACHE_LINE = 64
 _NAME = PREFIX + "prefetch"
 # OpenCL's own `prefetch` is a slow call that does nothing on the CPU runtime, which alone has this extension.
 WRAPPERS = {
-    _NAME: f"""#ifdef cl_intel_exec_by_local_thread
+    _NAME: f"""#ifdef cl_intel_vec_len_hint
 #define {_NAME}(p, i) __builtin_prefetch((p) + (i), 0, 2)
 #else
 #define {_NAME}(p, i)

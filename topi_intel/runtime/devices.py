@@ -75,7 +75,7 @@ class Device:
         if not self.has_sub_groups:
             family = FAMILIES["intel/portable"]
         elif self.kind == "cpu":
-            family = cpu_family(self.vector_floats)
+            family = cpu_family(self.vector_floats, self.compute_units)
         else:
             family = FAMILIES[(self.intel and gpu_family_name(self.ip_version, self.device_id, self.name)) or KEY]
         return dataclasses.replace(

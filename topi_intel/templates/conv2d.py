@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tvm import s_tir, te
 
@@ -107,6 +108,9 @@ class First(_Direct[FirstConfig]):
 
     def declines(self, workload: Conv2d) -> str | None:
         return None if is_first_layer(workload) else f"it has groups, or more than {FEW_CHANNELS} input channels"
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return {**super().knobs(family), "unroll": (1, LANES)}
 
     def reads_packed(self, workload: Conv2d) -> bool:
         return False

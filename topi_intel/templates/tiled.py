@@ -21,6 +21,8 @@ from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, s
 SHARING = ("shuffle", "line", "patch", "direct")
 GPU_SPARE = 12
 """Registers of a GPU lane that go to the thread's payload, addresses and loop counters."""
+STAGING_FLOPS = 12
+"""What moving one input to local memory costs, counted in operations at the device's peak."""
 PREFETCH_PASSES = 16
 """With more tiles of pixels than this, fetching the weights is a small part of the work."""
 
@@ -88,7 +90,7 @@ class Tiled(Template[W, T]):
             pixels = (1, 2, 4, 6, 7, 8, 12, 14, 16)
             return dict(blocks=(1, 2, 3, 4), pixels=pixels, split=(1, 2, 4, 8), cache_kb=(0, 256))
         pixels = (1, 2, 3, 4, 5, 6) if family.registers < 16 else (1, 4, 5, 6, 7, 8, 9, 12, 14)
-        return dict(blocks=(1, 2, 3, 4), pixels=pixels, share=SHARING, unroll=(2, 16), cache_kb=(0, 64, 256))
+        return dict(blocks=(1, 2, 3, 4), pixels=pixels, share=SHARING, unroll=(4, 16), cache_kb=(0, 64, 320, 1280))
 
     def fit(self, workload: W, config: T) -> T:
         pixels = min(config.pixels, self.most_pixels(workload, config))
@@ -132,7 +134,9 @@ class Tiled(Template[W, T]):
         possible = min(self.most_pixels(workload, config), 16) * min(ceil_div(product.channels, LANES), 4)
         enough = config.blocks * config.pixels >= min(possible // 2, 8, family.registers // 2)
         needless = config.split > 1 and self.effort(workload, config).threads > 4 * family.threads
-        return enough and not needless
+        # A CPU gains from an order of tiles or a shorter loop only where one sub-group does the tiles in turn.
+        plain = config.cache_kb == 0 and config.unroll == product.depth
+        return enough and not needless and (family.gpu or config.in_turn or plain)
 
     def effort(self, workload: W, config: T) -> Effort:
         product, size = self.product(workload, config), term_size(workload.dtype)
@@ -142,7 +146,10 @@ class Tiled(Template[W, T]):
         registers = (sums + product.blocks + line) * size / 4 + (sums if size < 4 else 0)
         weights = product.block_tiles * _weight_bytes(product, workload.dtype)
         threads = tiles * config.split // (_gang(product, config, workload.dtype) if config.in_turn else 1)
-        return Effort(2 * tiles * sums * LANES * product.terms, threads, weights, registers)
+        flops = 2 * tiles * sums * LANES * product.terms
+        if config.share in ("line", "patch"):
+            flops += STAGING_FLOPS * threads * product.steps * product.rows * round_up(product.line, LANES)
+        return Effort(flops, threads, weights, registers)
 
     def schedule_tiles(self, sch: s_tir.Schedule, nest: Nest, workload: W, config: T, family: Family) -> None:
         """Tile, accumulate, share the inputs, load the weights, bind."""

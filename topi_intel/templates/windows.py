@@ -57,7 +57,7 @@ def _tiles(workload: windows.Windowed, pixels: int) -> int:
 
 class _Window(Template[V, K]):
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
-        return dict(pixels=(1, 2, 3, 4, 5, 6, 7, 8, 14), repeat=(1,) if family.gpu else (1, 8, 32))
+        return dict(pixels=(1, 2, 3, 4, 5, 6, 7, 8, 14), repeat=(1,) if family.gpu else (8, 32, 128))
 
     def fit(self, workload: V, config: K) -> K:
         pixels = min(config.pixels, workload.output[3])

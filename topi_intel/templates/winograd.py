@@ -95,7 +95,8 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         if config.fused:
             # Every tile goes through all the weights, which come from a cache at best.
             return Effort(flops, patch_tiles, weights * (1 + patch_tiles / CACHE_SPEEDUP), effort.registers)
-        return dataclasses.replace(effort, flops=flops, traffic=weights + 2 * self._workspace(workload, config))
+        # A workspace is fetched before it is written, written, and read.
+        return dataclasses.replace(effort, flops=flops, traffic=weights + 3 * self._workspace(workload, config))
 
     def pack_weights(self, workload: Conv2d, config: WinogradConfig, weight: Weights) -> Weights:
         packed = winograd.transform_weights(weight, config.size, config.blocks)
