@@ -18,6 +18,8 @@ WRAPPERS = addresses.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 
 EXTENSIONS = "topi_intel.extensions"
 """Function attribute: the OpenCL extensions that a kernel needs."""
+# TVM has no OpenCL rule for these, and prints the names that they have in C.
+_C_NAMES = {f"{name}f" for name in "acos acosh asin asinh atan atan2 atanh copysign hypot log1p nextafter tan".split()}
 
 
 def _exact(constant: tirx.FloatImm) -> ir.Expr:
@@ -46,6 +48,8 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
             lines[blend.wrapper()] = None
         elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
             lines[f"#define {intrinsics.SYNC}() sub_group_barrier(CLK_LOCAL_MEM_FENCE)"] = None
+        elif is_call(node, "call_pure_extern") and node.args[0].value in _C_NAMES:
+            lines[f"#define {node.args[0].value} {node.args[0].value[:-1]}"] = None
         elif (is_call(node, "call_extern") or is_call(node, "call_pure_extern")) and node.args[0].value in WRAPPERS:
             lines[WRAPPERS[node.args[0].value]] = None
         return node
