@@ -182,8 +182,6 @@ def test_opset_from_the_future():
 
 
 def test_attribute_that_a_borrowed_converter_would_ignore():
-    if "epsilon" not in onnx.defs.get_schema("MeanVarianceNormalization").attributes:
-        pytest.skip("needs opset 29")
-    nodes = [node("MeanVarianceNormalization", ["x"], ["y"], epsilon=0.5)]
-    with pytest.raises(Error, match="epsilon=0.5 is not supported"):
-        load(make_model(nodes, {"x": [1, 2, 3, 3]}, opset=29))
+    nodes = [node("FastGelu", ["x"], ["y"], domain="com.microsoft", scale=0.5)]
+    with pytest.raises(Error, match="scale=0.5 is not supported"):
+        load(make_model(nodes, {"x": [3]}))

@@ -18,6 +18,7 @@ OPERATORS = """
     Swish Tanh Transpose Unsqueeze
 
     ArgMax Celu DepthToSpace Expand Gather GatherElements GatherND LpNormalization LpPool Max Mean OneHot
+    GroupNormalization InstanceNormalization MeanVarianceNormalization Mod
     ReduceL2 Resize ScatterElements ScatterND Softsign SpaceToDepth Tile TopK Where
 """.split()
 

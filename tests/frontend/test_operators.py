@@ -95,13 +95,34 @@ def test_slices_gathers_and_scatters():
     )
 
 
+def test_normalisations_of_data_far_from_zero():
+    check(
+        {"x": normal(2, 4, 3, 2) + 30},
+        ("LayerNormalization", ["x", normal(2, 4, 3, 2)], {"axis": 0}, 3),
+        ("InstanceNormalization", ["x", normal(4), normal(4, seed=1)], {}),
+    )
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 2e-3)])
+def test_functions_that_tvm_names_as_in_c(dtype, tolerance):
+    names = ["Acos", "Asin", "Asinh", "Atan", "Atanh", "Tan"]
+    x = np.linspace(-0.9, 0.9, 7, dtype=dtype)
+    nodes = [*(node(name, ["x"], [name]) for name in names), node("Concat", names, ["y"], axis=0)]
+    assert_matches(make_model(nodes, {"x": x}), {"x": x}, tolerance)
+
+
 def test_integer_arithmetic_is_exact():
     check(
-        {"a": ints(-7, 7, 3, -1, 2**24 + 1), "b": ints(2, -2, 5, 3, 1), "e": ints(3, 0, 30, 65, 2)},
+        {
+            "a": ints(-7, 7, 3, -1, 2**24 + 1),
+            "b": ints(2, -2, 5, 3, 1),
+            "small": np.int8([-128, -4, 5]),
+            "e": ints(3, 0, 30, 65, 2),
+        },
         ("Div", ["a", "b"], {}),
         ("Pow", ["a", "e"], {}),
         ("Clip", ["a", np.int64(-2), np.int64(2**24 + 1)], {}),
-        ("Max", ["a", "b"], {}),
+        ("Mod", ["small", np.int8(-3)], {}),
     )
 
 

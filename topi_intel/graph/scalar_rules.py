@@ -29,6 +29,16 @@ def _unary(formula: Callable[..., tirx.Expr], *attributes: str) -> Rule:
     return rule
 
 
+def _widened(name: str) -> Rule:
+    """TVM can print these functions for float32 only."""
+
+    def formula(x: tirx.Expr) -> tirx.Expr:
+        return getattr(tirx, name)(x.astype("float32")).astype(str(tirx.convert(x).ty.dtype))
+
+    formula.__name__ = name
+    return _unary(formula)
+
+
 def _prelu(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     def prelu(x: te.Tensor, slope: te.Tensor) -> te.Tensor:
         shared = _number(slope.shape[0]) == 1
@@ -73,4 +83,5 @@ RULES: dict[str, Rule] = {
     "relax.nn.softplus": _unary(activations.softplus, "beta", "threshold"),
     "relax.sigmoid": _unary(activations.sigmoid),
     "relax.tanh": _unary(activations.tanh),
+    **{f"relax.{name}": _widened(name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "tan")},
 }

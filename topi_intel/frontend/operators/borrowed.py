@@ -12,13 +12,12 @@ from ..table import CONVERTERS, Converter, Node
 
 _FOLDED = """
     Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Compress Cos Cosh
-    Einsum Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Mod Neg NonZero Not Or Reciprocal Round
+    Einsum Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Neg NonZero Not Or Reciprocal Round
     Sign Sin Sinh Sqrt Tan Unique Xor
 """
 _UNFOLDED = """
-    AffineGrid DequantizeLinear DynamicQuantizeLinear GlobalLpPool GridSample GroupNormalization Hardmax
-    InstanceNormalization LayerNormalization MatMulInteger MaxRoiPool MeanVarianceNormalization
-    QuantizeLinear RMSNormalization RoiAlign Shrink ThresholdedRelu
+    AffineGrid DequantizeLinear DynamicQuantizeLinear GlobalLpPool GridSample Hardmax
+    MatMulInteger MaxRoiPool QuantizeLinear RoiAlign Shrink ThresholdedRelu
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
     SequenceErase SequenceInsert SequenceLength SplitToSequence
 """
@@ -67,6 +66,8 @@ def _refuse_ignored(node: Node, attributes: _Attributes) -> None:
 
 def convert_with_tvm(node: Node) -> list[Any]:
     frontend, op_type = _frontend(), node.proto.op_type
+    if op_type == "RoiAlign" and node.get("mode") == "max":  # TVM interpolates first, and ONNX takes the maximum first.
+        raise Error("mode='max' is not supported")
     if op_type in _STATIC and node.has(_STATIC[op_type]):
         node.constant(_STATIC[op_type])
     inputs = frontend.onnx_input(node.tensor(index) if node.has(index) else None for index in range(len(node.inputs)))

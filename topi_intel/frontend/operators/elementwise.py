@@ -92,6 +92,23 @@ def _integer_power(base: Any, exponent: Any) -> tirx.Expr:
     return result
 
 
+@converter("Mod", fold=True)
+def _remainder(node: Node) -> relax.Expr:
+    dtype = node.dtype()
+    # OpenCL widens narrower types in the middle of an expression, which its `select` then rejects.
+    wide = "float32" if "float" in dtype else "int32" if np.dtype(dtype).itemsize < 4 else dtype
+
+    def formula(x: Any, y: Any) -> tirx.Expr:
+        x, y, zero = x.astype(wide), y.astype(wide), tirx.const(0, wide)
+        if wide != "float32":
+            return (tirx.truncmod if node.get("fmod") else tirx.floormod)(x, y).astype(dtype)
+        rest = tirx.fmod(x, y)
+        opposite = tirx.any(tirx.all(rest < zero, zero < y), tirx.all(zero < rest, y < zero))
+        return (rest if node.get("fmod") else tirx.Select(opposite, rest + y, rest)).astype(dtype)
+
+    return _pointwise(node, formula, 0, 1)
+
+
 @converter("IsInf", fold=True)
 def _is_infinite(node: Node) -> relax.Expr:
     x, largest = node.tensor(0), node.scalar(math.inf)

@@ -9,7 +9,6 @@ from tvm import relax, te, tirx
 from ...errors import Error
 from ..network import constant
 from ..table import Node, converter, shape_of
-from .borrowed import convert_with_tvm
 from .window import Window, read_window, sizes_attribute, split_padding
 
 
@@ -106,20 +105,27 @@ def _gemm(node: Node) -> relax.Expr:
 
 
 @converter("BatchNormalization")
-def _batch_norm(node: Node) -> Any:
+def _batch_norm(node: Node) -> relax.Expr:
     if node.get("training_mode"):
-        return convert_with_tvm(node)
+        raise Error("it is in training mode; export the model for inference")
     if not node.get("spatial", 1):
         raise Error("statistics for each position (spatial=0) are not supported; export with opset 9 or later")
+    shape, dtype, epsilon = node.shape(), node.dtype(), node.get("epsilon", 1e-5)
+    channels = shape[1] if len(shape) > 1 else 1
+    if any(node.shape(index) != (channels,) for index in range(1, 5)):
+        raise Error(f"its statistics do not all have the shape ({channels},) of its input's channels")
+    target = (1, channels, *[1] * len(shape))[: len(shape)]
     # The statistics may be wider than the data, and a variance can be past float16's range.
-    shape = node.shape() if len(node.shape()) > 1 else (*node.shape(), 1)
-    epsilon, dtype = node.get("epsilon", 1e-5), node.dtype()
-    gamma, beta, mean, variance = (relax.op.astype(_per_channel(node, i, shape), "float32") for i in range(1, 5))
-    scale = node.emit(relax.op.divide(gamma, relax.op.sqrt(relax.op.add(variance, node.scalar(epsilon, "float32")))))
-    shift = relax.op.subtract(beta, relax.op.multiply(mean, scale))
-    if len(node.shape()) == 1:
-        scale, shift = relax.op.reshape(scale, ()), relax.op.reshape(shift, ())
-    return relax.op.add(relax.op.multiply(node.tensor(0), relax.op.astype(scale, dtype)), relax.op.astype(shift, dtype))
+    if all(node.known(index) is not None for index in range(1, 5)):
+        gamma, beta, mean, variance = (node.constant(index).astype(np.float64) for index in range(1, 5))
+        with np.errstate(all="ignore"):
+            scale = gamma / np.sqrt(variance + epsilon)
+            factors = [constant(each.reshape(target).astype(dtype)) for each in (scale, beta - mean * scale)]
+    else:
+        gamma, beta, mean, variance = (relax.op.astype(node.tensor(index), "float32") for index in range(1, 5))
+        scale = node.emit(gamma / relax.op.sqrt(variance + node.scalar(epsilon, "float32")))
+        factors = [relax.op.reshape(relax.op.astype(each, dtype), target) for each in (scale, beta - mean * scale)]
+    return relax.op.add(relax.op.multiply(node.tensor(0), factors[0]), factors[1])
 
 
 @converter("LRN")
@@ -140,16 +146,6 @@ def _local_response_norm(node: Node) -> relax.Expr:
         return (x(*at).astype("float32") * tirx.pow(base, -node.get("beta", 0.75))).astype(node.dtype())
 
     return node.compute(node.shape(), element, node.tensor(0))
-
-
-@converter("LpNormalization")
-def _lp_norm(node: Node) -> relax.Expr:
-    x, axis = node.tensor(0), node.axis(node.get("axis", -1))
-    if node.get("p", 2) == 1:
-        norm = node.emit(relax.op.sum(relax.op.abs(x), [axis], keepdims=True))
-    else:
-        norm = node.emit(relax.op.sqrt(relax.op.sum(relax.op.multiply(x, x), [axis], keepdims=True)))
-    return relax.op.where(relax.op.equal(norm, node.scalar(0)), node.scalar(0), relax.op.divide(x, norm))
 
 
 @converter("Softmax", "LogSoftmax")

@@ -112,7 +112,8 @@ def _places(node: Node, axis: _Axis) -> np.ndarray:
     if mode in ("half_pixel", "pytorch_half_pixel"):
         return (at + 0.5) / scale - 0.5
     if mode == "half_pixel_symmetric":
-        return axis.size / 2 * (1 - axis.resized / (scale * axis.size)) + (at + 0.5) / scale - 0.5
+        offset = axis.size / 2 * (1 - axis.resized / (scale * axis.size))
+        return (offset + (at.astype(np.float64) + 0.5) / scale - 0.5).astype(np.float32)
     if mode == "tf_crop_and_resize":
         start, end = map(np.float32, axis.region)
         if axis.resized == 1:
