@@ -165,6 +165,8 @@ def schedule(
 ) -> tirx.PrimFunc:
     """The workload as a scheduled function of its data, its weights and its result, each in its template's layout."""
     _check_workload(workload)
+    if 0 in (*workload.data, *workload.output):
+        raise Error(f"{workload} has no data to move, so there is nothing to schedule; topi_intel.compile runs it")
     family, device = _library_family(target)
     module = single_module(workload, _with_config(_chooser(family, device, None, False), workload, config), epilogue)
     choices = ((func, Choice.of(func)) for func in module.functions.values() if isinstance(func, tirx.PrimFunc))

@@ -16,6 +16,7 @@ from tvm import ir, s_tir, sym, tirx
 
 from ..compute.operand import Expr, Operand
 from ..lowering.lanes import is_call
+from .scheduling import binds_threads
 
 
 def _collect(root: Any, kind: Any) -> list[Any]:
@@ -115,7 +116,7 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
     """The formula of an unscheduled function of static shape, with its one output last; None if it has none."""
     buffers = [*func.params, *(b for block in _collect(func.body, s_tir.SBlock) for b in block.alloc_buffers)]
     static = all(hasattr(b.ty, "shape") and all(isinstance(n, tirx.IntImm) for n in b.shape) for b in buffers)
-    if not static or func.attrs.get("tirx.is_scheduled"):
+    if not static or func.attrs.get("tirx.is_scheduled") or binds_threads(func):
         return None
     if not any(str(buffer.dtype).endswith("int64") for buffer in buffers):
         func = tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule({"main": func}))["main"]

@@ -14,10 +14,13 @@ from dataclasses import dataclass, field
 import tvm
 from tvm import ir, relax
 
-from ..workloads import Conv2d, Conv2dTranspose, GlobalPool, Matmul, Pool2d, Workload
+from ..workloads import BYTES, Conv2d, Conv2dTranspose, GlobalPool, Matmul, Pool2d, Softmax, Workload
 from .formula import Formula, formula_of
 from .legalize import JOINS_CHANNELS
-from .operators import is_reshape, operator_of, shape_of, workload_of
+from .operators import dtype_of, is_reshape, operator_of, shape_of, workload_of
+from .quantized_products import product_workload
+from .quantized_rules import DEQUANTIZES
+from .ragged import marked_workload
 
 MOST_FUSED = 48
 MOST_OPERANDS = 24
@@ -34,6 +37,7 @@ class Node:
     formula: Formula | None = None
     reshapes: bool = False
     joins_channels: bool = False
+    dequantizes: bool = False
 
     @property
     def var(self) -> relax.Var:
@@ -54,6 +58,7 @@ class Group:
 def read_nodes(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> list[Node]:
     """The bindings of a legalised function, classified."""
     formulas: dict[ir.GlobalVar, Formula | None] = {}
+    marked: dict[ir.GlobalVar, Workload | None] = {}
 
     def classify(binding: relax.Binding) -> Node:
         value = binding.value
@@ -65,9 +70,14 @@ def read_nodes(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> list[
             if operator_of(value) == "relax.call_tir" and len(value.args) == 2 and hasattr(value.args[1], "fields"):
                 name, inputs = value.args[0], tuple(value.args[1].fields)
                 if name not in formulas:
-                    formulas[name] = formula_of(module[name])
+                    formulas[name], marked[name] = formula_of(module[name]), marked_workload(module[name])
+                    marked[name] = marked[name] or product_workload(module[name])
+                if marked[name] is not None:
+                    return Node(binding, inputs, workload=marked[name])
                 if formulas[name] is not None and all(shape_of(arg) is not None for arg in inputs):
-                    return Node(binding, inputs, formula=formulas[name], joins_channels=JOINS_CHANNELS in module[name].attrs)
+                    attrs = module[name].attrs
+                    marks = dict(joins_channels=JOINS_CHANNELS in attrs, dequantizes=DEQUANTIZES in attrs)
+                    return Node(binding, inputs, formula=formulas[name], **marks)
         return Node(binding, tuple(relax.analysis.free_vars(value)))
 
     return [classify(binding) for binding in bindings]
@@ -91,6 +101,27 @@ def _reads_pointwise(consumer: Node, var: relax.Var) -> bool:
     return formula is not None and all(formula.pointwise[i] for i, arg in enumerate(consumer.inputs) if arg.same_as(var))
 
 
+def _dequantizes_in_place(node: Node, reader: Node) -> bool:
+    """Whether a pool, or a formula that the node cannot join, reads the bytes themselves."""
+    if not node.dequantizes or not all(isinstance(arg, ir.Constant) and not arg.value.shape for arg in node.inputs[1:]):
+        return False
+    scattered = reader.formula is not None and not _reads_pointwise(reader, node.var)
+    return scattered or isinstance(reader.workload, Pool2d | GlobalPool | Softmax)
+
+
+def _starts_second_branch(node: Node, group: Group) -> bool:
+    """Where two quantised layers meet, one joins the kernel. The other stores its bytes, rather than its int32 sums."""
+    if dtype_of(node.var) not in BYTES:
+        return False
+    after = {node.var}
+    for member in group.nodes:
+        if after.intersection(member.inputs):
+            after.add(member.var)
+        elif member is group.anchor or dtype_of(member.var) in BYTES:
+            return True
+    return False
+
+
 def group_nodes(nodes: Sequence[Node], outputs: Iterable[relax.Var], fuse: bool = True) -> list[Group]:
     """The groups in an order in which they can run. Going backwards, a node joins its consumers if all are together."""
     consumers: dict[relax.Var, list[Node]] = collections.defaultdict(list)
@@ -107,6 +138,7 @@ def group_nodes(nodes: Sequence[Node], outputs: Iterable[relax.Var], fuse: bool 
         fusable = node.formula is not None or (node.workload is not None and group.anchor is None)
         operands = sum(len(member.inputs) - 1 for member in (*group.nodes, node))
         room = len(group.nodes) < MOST_FUSED and operands < MOST_OPERANDS
+        fusable = fusable and not _starts_second_branch(node, group)
         return fusable and room and all(r not in slot and _reads_pointwise(r, node.var) for r in readers)
 
     for node in reversed(nodes):
@@ -120,6 +152,9 @@ def group_nodes(nodes: Sequence[Node], outputs: Iterable[relax.Var], fuse: bool 
             if (reader is group.anchor or reader in slot) and _is_view(node, group.anchor, slot.get(reader, position)):
                 group.views[node.var], home[node], slot[node] = node, group, slot.get(reader, position)
                 continue
+        if group is not None and len(readers) == 1 and _dequantizes_in_place(node, readers[0]):
+            group.views[node.var], home[node], slot[node] = node, group, slot.get(readers[0], 0)
+            continue
         if group is not None and joins(node, group, readers):
             group.nodes.insert(0, node)
         else:

@@ -14,12 +14,13 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from ..workloads import FLOATS
+from ..workloads import FLOATS, Ragged
 from .emitter import array_of, constant_of, static_shape
 from .fusion import Group, Node, group_nodes, read_nodes
 from .half_range import narrowed_weight, with_result_type
 from .legalize import JOINS_CHANNELS
 from .operators import dtype_of, shape_of
+from .ragged import call_again
 
 WIDE, HALF = FLOATS
 
@@ -132,8 +133,12 @@ class _Narrower:
     def _anchor(self, node: Node) -> None:
         call, args = node.binding.value, [self.value(arg) for arg in node.inputs]
         # Only products gain from converting what is still float32.
-        if not _is(node.var, WIDE) or (len(args) == 1 and _is(args[0], WIDE)):
+        product = len(args) > 1 and not isinstance(node.workload, Ragged)
+        if not _is(node.var, WIDE) or (not product and _is(args[0], WIDE)):
             self.bindings.append(node.binding)
+            return
+        if isinstance(node.workload, Ragged):
+            self._replace(node, call_again(self.builder, node.workload, *args))
             return
         assert node.workload is not None
         for index, arg in enumerate(args):

@@ -22,7 +22,7 @@ from ..workloads import Dense, Elementwise, Matmul, Softmax, Workload
 from .emitter import Arguments, Emitter, array_of, constant_of, static_shape
 from .fusion import Group, Node, group_nodes, read_nodes
 from .legalize import JOINS_CHANNELS
-from .operators import dtype_of
+from .operators import dtype_of, operator_of
 
 
 def kernel_name(choice: Choice) -> str:
@@ -46,7 +46,7 @@ class _Kernel:
         """A group without an anchor stays packed if it reads packed data channel by channel."""
         formulas = [(node, node.formula) for node in self.group.nodes if node.formula is not None]
         packed = any(
-            keeps and self.emitter.is_packed(arg)
+            keeps and self._reads_packed(arg)
             for node, formula in formulas
             for arg, keeps in zip(node.inputs, formula.keeps_channels, strict=True)
         )
@@ -57,6 +57,10 @@ class _Kernel:
         data = Operand(self.shape, dtype_of(self.var), lambda *index: self._evaluate(operands, None, index), limits)
         attrs = {JOINS_CHANNELS: True} if packed and self._lies_end_to_end() else {}
         self.emitter.result(self.var, kernel_name(choice), choice, self.arguments, [data], unchanged, attrs)
+
+    def _reads_packed(self, value: relax.Expr) -> bool:
+        view = self.group.views.get(value)
+        return self.emitter.is_packed(value) if view is None else self._reads_packed(view.inputs[0])
 
     def _lies_end_to_end(self) -> bool:
         """Whether the result's memory is just that of the inputs, one after another."""
@@ -75,7 +79,8 @@ class _Kernel:
         template = template_of(choice.config)
 
         inputs = [self._input(self.arguments, data, "data", template.reads_packed(workload)).reshape(workload.data)]
-        inputs += [self._weights(choice, weight) for weight in weights]
+        inputs += [self._weights(choice, weight) for weight in weights[:1]]
+        inputs += [self._input(self.arguments, zero_points, "zero_points") for zero_points in weights[1:]]
         operands = self._operands(template.writes_packed(workload))
         coordinates = Operand(self.shape, "int32", lambda *index: index, self.shape).reshape(workload.output)
 
@@ -88,7 +93,7 @@ class _Kernel:
         workload = anchor.workload
         assert workload is not None
         if isinstance(workload, Softmax):
-            return dataclasses.replace(workload, packed=self.emitter.is_packed(anchor.inputs[0]))
+            return dataclasses.replace(workload, packed=self._reads_packed(anchor.inputs[0]))
         if isinstance(workload, Matmul) and len(workload.weight) == 2:
             weight = anchor.inputs[1]
             if isinstance(weight, ir.Constant) or weight in self.group.views:
@@ -109,9 +114,9 @@ class _Kernel:
 
     def _weights(self, choice: Choice, value: relax.Expr) -> Operand:
         workload = choice.workload
-        shape = workload.inputs["weight"]
+        _, (name, shape), *_ = workload.inputs.items()
         if not template_of(choice.config).packs_weights(workload):
-            return self._input(self.arguments, value, "weight").reshape(shape)
+            return self._input(self.arguments, value, name).reshape(shape)
 
         def arranged(weight: Any) -> Any:
             return weight.reshape(shape[::-1]).transpose((1, 0)) if isinstance(workload, Dense) else weight
@@ -134,7 +139,7 @@ class _Kernel:
                 array = np.zeros(shape, dtype_of(value)) if 0 in shape else array_of(value)
                 operands[value] = self.arguments.constant(array, self.shape[1] if packed else None)
             else:
-                operands[value] = self.arguments.operand(self.emitter.stored(value), shape)
+                operands[value] = self._input(self.arguments, value, "operand")
         return operands
 
     def _evaluate(self, outside: dict[relax.Expr, Operand], anchored: Expr, index: Sequence[Expr]) -> Expr:
@@ -156,28 +161,67 @@ class _Kernel:
         return onward(0)
 
 
-def _define(builder: relax.BlockBuilder, module: tvm.IRModule, func: relax.Function, chooser: Chooser, fuse: bool) -> Any:
-    emitter = Emitter(builder, chooser)
-    nodes = read_nodes(module, (binding for block in func.body.blocks for binding in block.bindings))
-    outputs = relax.analysis.free_vars(func.body.body)
-    for group in group_nodes(nodes, outputs, fuse):
-        last = group.nodes[-1]
-        if (group.anchor or last.formula) and 0 in static_shape(last.var):
-            emitter.bind(constant_of(np.zeros(static_shape(last.var), dtype_of(last.var))), last.var)
-        elif group.anchor is not None:
-            _Kernel(emitter, group).emit_anchored(group.anchor)
-        elif last.formula is not None:
-            _Kernel(emitter, group).emit_formulas()
-        elif last.reshapes:
-            emitter.reshape(last.inputs[0], last.var)
+def _may_write(binding: relax.Binding) -> bool:
+    """Whether a binding may change a tensor that exists already."""
+    return "inplace" in (operator_of(binding.value) or "") or relax.analysis.contains_impure_call(binding.value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Definer:
+    """Rewrites the bodies of one module's functions."""
+
+    builder: relax.BlockBuilder
+    module: tvm.IRModule
+    chooser: Chooser
+    fuse: bool
+
+    def function(self, func: relax.Function) -> relax.Function:
+        return relax.Function(func.params, self._body(func.body), func.ret_ty, func.is_pure, func.attrs)
+
+    def _body(self, body: relax.SeqExpr) -> relax.SeqExpr:
+        """No fused read and no packed copy reaches across a binding that may write."""
+        runs: list[list[Node]] = [[]]
+        for node in read_nodes(self.module, (binding for block in body.blocks for binding in block.bindings)):
+            runs[-1].append(node)
+            if node.workload is None and node.formula is None and _may_write(node.binding):
+                runs.append([])
+        wanted, needs = list(relax.analysis.free_vars(body.body)), []
+        for run in reversed(runs):
+            needs.append(wanted)
+            wanted = list(dict.fromkeys([*wanted, *(value for node in run for value in node.inputs)]))
+        bindings = [binding for run, kept in zip(runs, needs[::-1], strict=True) for binding in self._run(run, kept)]
+        return relax.SeqExpr([relax.BindingBlock(bindings)], body.body)
+
+    def _run(self, nodes: Sequence[Node], outputs: Sequence[relax.Var]) -> list[relax.Binding]:
+        emitter = Emitter(self.builder, self.chooser)
+        for group in group_nodes(nodes, outputs, self.fuse):
+            last = group.nodes[-1]
+            if (group.anchor or last.formula) and 0 in static_shape(last.var):
+                emitter.bind(constant_of(np.zeros(static_shape(last.var), dtype_of(last.var))), last.var)
+            elif group.anchor is not None:
+                _Kernel(emitter, group).emit_anchored(group.anchor)
+            elif last.formula is not None:
+                _Kernel(emitter, group).emit_formulas()
+            elif last.reshapes:
+                emitter.reshape(last.inputs[0], last.var)
+            else:
+                for value in last.inputs:
+                    emitter.plain(value)
+                emitter.bindings.append(self._nested(last.binding))
+        for value in outputs:
+            emitter.plain(value)
+        return emitter.bindings
+
+    def _nested(self, binding: relax.Binding) -> relax.Binding:
+        """A binding whose branches or local function have their kernels too."""
+        value = binding.value
+        if isinstance(value, relax.If):
+            value = relax.If(value.cond, self._body(value.true_branch), self._body(value.false_branch))
+        elif isinstance(value, relax.Function):
+            value = self.function(value)
         else:
-            for value in last.inputs:
-                emitter.plain(value)
-            emitter.bindings.append(last.binding)
-    for value in outputs:
-        emitter.plain(value)
-    body = relax.SeqExpr([relax.BindingBlock(emitter.bindings)], func.body.body)
-    return builder.normalize(relax.Function(func.params, body, func.ret_ty, func.is_pure, func.attrs))
+            return binding
+        return relax.VarBinding(binding.var, value)
 
 
 def DefineKernels(chooser: Chooser, fuse: bool = True) -> tvm.transform.Pass:
@@ -188,7 +232,7 @@ def DefineKernels(chooser: Chooser, fuse: bool = True) -> tvm.transform.Pass:
         builder = relax.BlockBuilder(module)
         for symbol, func in module.functions_items():
             if isinstance(func, relax.Function):
-                builder.update_func(symbol, _define(builder, module, func, chooser, fuse))
+                builder.update_func(symbol, builder.normalize(_Definer(builder, module, chooser, fuse).function(func)))
         return relax.transform.DeadCodeElimination()(builder.get())
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.DefineKernels")

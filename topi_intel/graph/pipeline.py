@@ -12,6 +12,7 @@ from ..choices import Chooser, Tuned
 from ..errors import Error
 from ..target import family_of, tvm_config
 from ..templates.function import Choice
+from .dispatch import DispatchLibrary
 from .half import ToHalf
 from .half_range import CheckConstants
 from .kernels import DefineKernels
@@ -39,7 +40,7 @@ def to_functions(chooser: Chooser, switches: Switches, precision: str = "float32
     else:
         steps = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
     sequence = tvm.transform.Sequential(
-        [Simplify(), relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(), *steps]
+        [Simplify(), DispatchLibrary(), *steps]
     )
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
@@ -47,6 +48,12 @@ def to_functions(chooser: Chooser, switches: Switches, precision: str = "float32
             return sequence(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.to_functions")
+
+
+def report_choices(module: tvm.IRModule, chooser: Chooser) -> None:
+    """Tell the user how many of a module's kernels the tuning log covered."""
+    choices = [Choice.of(func) for func in module.functions.values() if isinstance(func, tirx.PrimFunc)]
+    chooser.report((choice.workload, choice.origin) for choice in choices if choice)
 
 
 def executable_pipeline() -> tvm.transform.Pass:
@@ -61,8 +68,7 @@ def executable_pipeline() -> tvm.transform.Pass:
         ending = [*generic.dataflow_lower_passes(target), *generic.finalize_passes(target)]
         chooser = Chooser(family, Tuned(family))
         module = to_functions(chooser, Switches())(module)
-        choices = [Choice.of(func) for func in module.functions.values() if isinstance(func, tirx.PrimFunc)]
-        chooser.report((choice.workload, choice.origin) for choice in choices if choice)
+        report_choices(module, chooser)
         return tvm.transform.Sequential([ApplySchedules(family), *ending])(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.executable_pipeline")

@@ -19,10 +19,12 @@ from ..runtime.plan import Check, Kernel, Plan, Port
 from ..target import Family
 from ..templates import template_of
 from ..templates.function import Choice
+from ..workloads import Ragged
 from .emitter import array_of, check_size, static_shape
 from .legalize import JOINS_CHANNELS
 from .memory import Placement, Value, join_in_place
 from .operators import dtype_of, is_reshape, operator_of, shape_of
+from .ragged import index_error, index_test
 from .scheduling import scheduled
 
 logger = logging.getLogger("topi_intel")
@@ -50,7 +52,7 @@ def lower_function(
         stages = template_of(choice.config).stages
         name = f"k_{name}" if name.isalpha() else name
         program = lower(scheduled(func, family), name, family, stages=stages, block_io=block_io, check=check)
-        flops, main = 0 if choice.copies else choice.workload.flops, stages.index("product") if stages and len(program.launches) > 1 else 0
+        flops, main = 0 if choice.copies else choice.workload.flops, stages.index("product") if "product" in stages and len(program.launches) > 1 else 0
     return Lowered(program, choice, tuple(flops * (index == main) for index in range(len(program.launches))))
 
 
@@ -68,6 +70,11 @@ def _new_value(ty: Any, pinned: bool = False) -> Value:
         raise Error(f"a value of type {ty} has a size that is known only at run time; give input_shapes, or use tvm.compile")
     check_size(shape, "a tensor")
     return Value(math.prod(shape) * np.dtype(str(ty.dtype)).itemsize, pinned=pinned)
+
+
+def _within(indices: Value, move: Ragged) -> bool:
+    """Whether indices are known to be in range, so that no kernel need test them."""
+    return indices.content is not None and bool(np.all((indices.content >= 0) & (indices.content < move.rows)))
 
 
 class _Trace:
@@ -127,8 +134,17 @@ def make_plan(
         lowered[symbol] = lower_function(symbol.name_hint, module[symbol], family, block_io, check)
 
     steps: list[tuple[Launch, int, Choice | None, list[Value]]] = []
+    tested: dict[tuple[Value, int], tuple[Value, str]] = {}
     for symbol, values in calls:
         function = lowered[symbol]
+        if function.choice is not None and isinstance(move := function.choice.workload, Ragged):
+            # Indices that are also the data are passed once.
+            indices = values[[param.name for param in module[symbol].params[:2]].count("indices")]
+            if (indices, move.rows) not in tested and not _within(indices, move):
+                failed = Value(np.dtype(np.int32).itemsize, pinned=True)
+                tested[indices, move.rows] = failed, index_error(move)
+                (test,) = lower(index_test(move), f"test_{move.index_dtype}x{move.count}_below_{move.rows}", family).launches
+                steps.append((test, 0, function.choice, [(indices, failed)[slot] for slot in test.args]))
         values = [*values, *map(Value, function.program.workspaces)]
         for launch, flops in zip(function.program.launches, function.flops, strict=True):
             flag = [] if launch.faults is None else [Value(np.dtype(np.int32).itemsize, pinned=True)]
@@ -158,4 +174,5 @@ def make_plan(
         for launch, *_, values in steps
         if launch.faults is not None
     )
+    checks += tuple(Check(placement.view(failed), message) for failed, message in tested.values())
     return Plan(family.name, extensions, tuple(placement.sizes), placement.constants, given, results, kernels, checks)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.s_tir import dlight
 
@@ -26,11 +27,21 @@ def _generic(func: tirx.PrimFunc, family: Family) -> tirx.PrimFunc:
     return module["main"].with_attr(GENERIC, True)
 
 
+def binds_threads(func: tirx.PrimFunc) -> bool:
+    """Whether a user has scheduled a function, which `Schedule` does not record."""
+    loops: list[tirx.For] = []
+    skip = tirx.BufferStore, lambda _: tvm_ffi.WalkResult.SKIP
+    tvm_ffi.structural_walk(func.body, [(tirx.For, loops.append), skip], order="pre")
+    return any(loop.thread_binding is not None for loop in loops)
+
+
 def scheduled(func: tirx.PrimFunc, family: Family) -> tirx.PrimFunc:
     """A function with its schedule. One that has a schedule already keeps it."""
     if func.attrs.get("tirx.is_scheduled") or func.attrs.get("tirx.is_host_func"):
         return func
     choice = Choice.of(func)
+    if choice is None and binds_threads(func):
+        return func.with_attr("tirx.is_scheduled", True)
     return _generic(func, family) if choice is None else apply_schedule(func, choice, family)
 
 

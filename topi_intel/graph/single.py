@@ -9,11 +9,11 @@ import tvm
 from tvm import ir, relax, tirx
 
 from ..choices import Chooser
-from ..compute.operand import Expr, let
+from ..compute.operand import Expr, Operand, let
 from ..errors import Error
 from ..templates import template_of
 from ..workloads import Workload
-from .emitter import Arguments, Emitter
+from .emitter import Arguments, Emitter, constant_of
 from .kernels import kernel_name
 
 Epilogue = Callable[[Expr], Expr]
@@ -50,16 +50,20 @@ def single_module(
         given = params["weight"] if weight is None else params.pop("weight")
         packed = emitter.weights(choice, (lambda own: own.operand(given, name="weight")) if weight is None else weight)
         inputs.append(arguments.operand(packed, name="weight"))
-    elif "weight" in params:
-        inputs.append(arguments.operand(params["weight"], name="weight"))
-    inputs += [arguments.operand(params[name], name=name) for name in list(workload.inputs)[2:]]
+    inputs += [arguments.operand(params[name], name=name) for name in list(workload.inputs)[len(inputs) :]]
 
     def finish(value: Expr, _index: Sequence[Expr] = ()) -> Expr:
         return value if epilogue is None else let(value, lambda known: _applied(epilogue, known))
 
     dtype = str(finish(tirx.Var("value", workload.output_dtype)).ty.dtype)
     result = relax.Var("output", relax.TensorType(workload.output, dtype))
-    emitter.result(result, kernel_name(choice), choice, arguments, inputs, finish)
+    if 0 in workload.output:
+        emitter.bind(constant_of(np.zeros(workload.output, dtype)), result)
+    elif 0 in workload.data:  # Only padding is left.
+        zeros = Operand(workload.output, dtype, lambda *_: finish(tirx.const(0, workload.dtype)), workload.output)
+        emitter.copy("padding", Arguments(), zeros, packed=False, var=result)
+    else:
+        emitter.result(result, kernel_name(choice), choice, arguments, inputs, finish)
     emitter.plain(result)
     body = relax.SeqExpr([relax.BindingBlock(emitter.bindings)], result)
     main = relax.Function(list(params.values()), body, result.ty).with_attr("global_symbol", "main")

@@ -14,6 +14,9 @@ from ..target import LANES
 GENERIC = "topi_intel.generic"
 """Function attribute: scheduled by TVM's generic rules, so its threads are not lanes."""
 
+_OPEN = 2**31 - 1
+"""The bound on an extent that is known only at run time, as under `tvm.compile` with symbolic shapes."""
+
 
 def threads_of(kernel: tirx.Stmt) -> dict[str, tuple[tirx.Var, int]]:
     """A kernel's thread variables and their extents, by tag."""
@@ -21,7 +24,8 @@ def threads_of(kernel: tirx.Stmt) -> dict[str, tuple[tirx.Var, int]]:
 
     def note(attr: tirx.AttrStmt) -> None:
         if attr.attr_key == "thread_extent":
-            threads[attr.node.thread_tag] = (attr.node.var, int(attr.value))
+            static = isinstance(attr.value, tirx.IntImm)
+            threads[attr.node.thread_tag] = (attr.node.var, int(attr.value) if static else _OPEN)
 
     skip = (tirx.BufferStore, tirx.Evaluate), lambda _: tvm_ffi.WalkResult.SKIP
     tvm_ffi.structural_walk(kernel, [(tirx.AttrStmt, note), skip], order="pre")
@@ -30,8 +34,10 @@ def threads_of(kernel: tirx.Stmt) -> dict[str, tuple[tirx.Var, int]]:
 
 def lane_of(kernel: tirx.Stmt) -> tirx.Var | None:
     """The lane variable, if each row of the kernel's work-group is one full sub-group."""
-    var, extent = threads_of(kernel).get("threadIdx.x", (None, 0))
-    return var if extent == LANES else None
+    threads = threads_of(kernel)
+    var, extent = threads.get("threadIdx.x", (None, 0))
+    static = all(size != _OPEN for tag, (_, size) in threads.items() if tag.startswith("threadIdx"))
+    return var if extent == LANES and static else None
 
 
 def map_kernels(func: tirx.PrimFunc, rewrite: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.PrimFunc:

@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
+from .halves import FuseHalfSums
 from .indices import JoinIndices
 from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
@@ -70,7 +71,8 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.InjectDoubleBuffer(),
         _for_device(LowerLaneSharing()),
         flat.StorageRewrite(),
-        LowerWords(),
+        _for_device(LowerWords()),
+        _for_device(FuseHalfSums()),
         blocks.HoistIfThenElse(),
         flat.VerifyMemory(),
         flat.AnnotateEntryFunc(),

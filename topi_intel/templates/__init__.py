@@ -12,6 +12,7 @@ from .base import Config, Template
 from .conv2d import First, Pixels, Rows
 from .elementwise import ElementwiseTemplate
 from .matrices import DenseTemplate, MatmulTemplate
+from .ragged import Pad, Unpad
 from .reductions import GlobalPoolTemplate, SoftmaxTemplate
 from .transposed import Phases
 from .windows import Lanewise, Pool
@@ -32,6 +33,8 @@ _ALL: tuple[Template[Any, Any], ...] = (
     GlobalPoolTemplate(),
     SoftmaxTemplate(),
     ElementwiseTemplate(),
+    Unpad(),
+    Pad(),
 )
 TEMPLATES = {template.name: template for template in _ALL}
 

@@ -7,7 +7,19 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ..workloads import Conv2d, Conv2dTranspose, Dense, Elementwise, GlobalPool, Matmul, Pool2d, Softmax, Workload
+from ..workloads import (
+    Conv2d,
+    Conv2dTranspose,
+    Dense,
+    Elementwise,
+    FlattenAndUnpad,
+    GlobalPool,
+    Matmul,
+    Pool2d,
+    Ragged,
+    Softmax,
+    Workload,
+)
 
 
 def _taps(window: Conv2d | Pool2d, data: np.ndarray, fill: float) -> Iterator[tuple[int, int, np.ndarray]]:
@@ -54,8 +66,20 @@ def _pool2d(pool: Pool2d, data: np.ndarray) -> np.ndarray:
     return np.asarray(sum(seen for *_, seen in _taps(pool, data, 0)) / np.maximum(counts, 1))
 
 
+def _ragged(move: Ragged, data: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    """Integers keep their type, as float64 cannot hold every int64."""
+    data = data.astype(np.float64) if data.dtype.kind == "f" else data
+    if isinstance(move, FlattenAndUnpad):
+        return data.reshape(move.rows, move.width)[indices].reshape(move.output)
+    padded = np.zeros((move.rows, move.width), data.dtype)
+    np.add.at(padded, indices, data.reshape(move.count, move.width))
+    return padded.reshape(move.output)
+
+
 def reference(workload: Workload, inputs: Mapping[str, np.ndarray]) -> np.ndarray:
     """The workload's result on plain arrays."""
+    if isinstance(workload, Ragged):
+        return _ragged(workload, np.asarray(inputs["data"]), np.asarray(inputs["indices"]))
     data, *weight = (np.asarray(inputs[name], np.float64) for name in workload.inputs)
     if len(weight) > 1:
         weight = [(weight[0].T - weight[1]).T]  # Less each output's zero point.
@@ -82,6 +106,9 @@ def reference(workload: Workload, inputs: Mapping[str, np.ndarray]) -> np.ndarra
 
 def sample_inputs(workload: Workload, rng: np.random.Generator) -> dict[str, np.ndarray]:
     """Random inputs of the workload's type. Weights are scaled so that results stay near 1, however long the sum."""
+    if isinstance(workload, Ragged):
+        indices = rng.integers(max(workload.rows, 1), size=workload.count).astype(workload.index_dtype)
+        return {"data": rng.uniform(0, 100, workload.data).astype(workload.dtype), "indices": indices}
     if np.dtype(workload.dtype).kind != "f":
         high = 2 if workload.dtype == "bool" else 100
         return {name: rng.integers(high, size=shape).astype(workload.dtype) for name, shape in workload.inputs.items()}

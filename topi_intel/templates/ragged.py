@@ -1,0 +1,128 @@
+"""FlattenAndUnpad and PadAndUnflatten: a sub-group moves a stretch of one row, in blocks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from tvm import s_tir, te
+
+from ..compute import ragged
+from ..compute.layout import OUTPUT, Finish
+from ..compute.operand import Operand, ceil_div
+from ..compute.product import largest_divisor
+from ..target import LANES, Family
+from ..workloads import FlattenAndUnpad, PadAndUnflatten, Ragged
+from .base import Config, Effort, Template
+from .steps import Loop, bind_lanes, launch, place, unroll
+
+
+@dataclass(frozen=True)
+class RaggedConfig(Config):
+    """Knobs of a move of rows."""
+
+    blocks: int = 1
+    """Blocks of 16 elements in a stretch."""
+    repeat: int = 1
+    """Stretches that a sub-group does in turn."""
+
+
+@dataclass(frozen=True)
+class UnpadConfig(RaggedConfig):
+    template = "flatten_and_unpad"
+
+
+@dataclass(frozen=True)
+class PadConfig(RaggedConfig):
+    template = "pad_and_unflatten"
+    owners: int = 1
+    """Work-items that sort the indices, each for its own range of rows."""
+
+
+R = TypeVar("R", bound=Ragged)
+K = TypeVar("K", bound=RaggedConfig)
+
+
+def _stretches(workload: Ragged, blocks: int) -> int:
+    """Rows shorter than a block lie end to end, so that no lane is idle."""
+    rows = workload.count if isinstance(workload, FlattenAndUnpad) else workload.rows
+    if workload.width < LANES:
+        return max(1, ceil_div(rows * workload.width, LANES))
+    return max(1, rows * ceil_div(workload.width, blocks * LANES))
+
+
+class _Ragged(Template[R, K]):
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return dict(blocks=(1, 2, 4, 8), repeat=(1, 4)) if family.gpu else dict(blocks=(4, 64), repeat=(1, 8, 64))
+
+    def fit(self, workload: R, config: K) -> K:
+        blocks = largest_divisor(max(1, ceil_div(workload.width, LANES)), config.blocks)
+        return dataclasses.replace(config, blocks=blocks, repeat=min(config.repeat, _stretches(workload, blocks)))
+
+    def reads_packed(self, workload: R) -> bool:
+        return False
+
+    def writes_packed(self, workload: R) -> bool:
+        return False
+
+    def effort(self, workload: R, config: K) -> Effort:
+        stretches = _stretches(workload, config.blocks)
+        return Effort(stretches * config.blocks * LANES, ceil_div(stretches, config.repeat))
+
+    def spread(self, sch: s_tir.Schedule, workload: R, config: K, family: Family) -> Loop:
+        """Give each lane its elements of the result. Returns the innermost loop."""
+        row, column = sch.get_loops(sch.get_sblock(OUTPUT))
+        if workload.width < LANES:
+            stretch, block, lane = sch.split(sch.fuse(row, column), [None, 1, LANES])
+        else:
+            piece, block, lane = sch.split(column, [None, config.blocks, LANES])
+            stretch = sch.fuse(row, piece)
+        work_group, turn = sch.split(stretch, [None, config.repeat])
+        sch.reorder(lane, turn, block)
+        if config.blocks <= family.widest_block(np.dtype(workload.dtype).itemsize):
+            unroll(sch, block)
+        bind_lanes(sch, lane)
+        launch(sch, [work_group])
+        return block
+
+
+class Unpad(_Ragged[FlattenAndUnpad, UnpadConfig]):
+    """All lanes read the same index, so a row comes in by block reads."""
+
+    config = UnpadConfig
+    operators = (FlattenAndUnpad,)
+
+    def define(
+        self, workload: FlattenAndUnpad, config: UnpadConfig, inputs: Sequence[Operand], finish: Finish
+    ) -> te.Tensor:
+        return ragged.gather_rows(workload, inputs[0], inputs[1], finish)
+
+    def schedule(self, sch: s_tir.Schedule, workload: FlattenAndUnpad, config: UnpadConfig, family: Family) -> None:
+        self.spread(sch, workload, config, family)
+
+
+class Pad(_Ragged[PadAndUnflatten, PadConfig]):
+    """Sorts the indices, then writes each row of the result once, so that the epilogue sees the zeros too."""
+
+    config = PadConfig
+    operators = (PadAndUnflatten,)
+    stages = ("sort", "rows")
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return {**super().knobs(family), "owners": (16, 64, 256) if family.gpu else (1, 4)}
+
+    def fit(self, workload: PadAndUnflatten, config: PadConfig) -> PadConfig:
+        return dataclasses.replace(super().fit(workload, config), owners=max(1, min(config.owners, workload.rows // 2)))
+
+    def define(
+        self, workload: PadAndUnflatten, config: PadConfig, inputs: Sequence[Operand], finish: Finish
+    ) -> te.Tensor:
+        return ragged.scatter_rows(workload, config.owners, inputs[0], inputs[1], finish)
+
+    def schedule(self, sch: s_tir.Schedule, workload: PadAndUnflatten, config: PadConfig, family: Family) -> None:
+        element = self.spread(sch, workload, config, family)
+        # TE nests a sum whose length varies in a block of its own, and names the outer one so.
+        place(sch, sch.get_sblock("sums_l1"), element)
