@@ -20,7 +20,7 @@ _WAY_OUT = 'use precision "float32", or rescale that layer'
 # Their constants are only compared with, in float32, and exporters write "no bound" as the largest float.
 _BOUNDS = frozenset("maximum minimum equal not_equal less less_equal greater greater_equal".split())
 _PRODUCTS = frozenset({"matmul", "nn.conv2d", "nn.conv2d_transpose"})
-_SUMS = _PRODUCTS | frozenset(
+SUMS = _PRODUCTS | frozenset(
     """
     collapse_sum_like collapse_sum_to cumprod cumsum einsum mean prod std sum variance nn.adaptive_avg_pool1d
     nn.adaptive_avg_pool2d nn.adaptive_avg_pool3d nn.attention nn.attention_bias nn.avg_pool1d nn.avg_pool2d
@@ -82,7 +82,7 @@ def with_result_type(call: relax.Call, args: list[relax.Expr], dtype: str) -> re
 
 def widen_sums(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
     """A rule of `Simplify`: a float16 sum that no template takes runs in float32, as the templates' own do."""
-    if op_name(call) not in _SUMS or str(getattr(call.ty, "dtype", "")) != "float16" or workload_of(call) is not None:
+    if op_name(call) not in SUMS or str(getattr(call.ty, "dtype", "")) != "float16" or workload_of(call) is not None:
         return None
 
     def widened(arg: relax.Expr) -> relax.Expr:

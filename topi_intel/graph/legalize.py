@@ -8,6 +8,8 @@ import tvm
 from tvm import ir, relax
 
 from .operators import RESHAPES, WORKLOADS, is_reshape, shape_of, workload_of
+from .quantized import Quantized
+from .quantized_rules import LEGALIZERS
 from .scalar_rules import RULES
 
 JOINS_CHANNELS = "topi_intel.joins_channels"
@@ -23,10 +25,13 @@ def _unless_taken(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
 
 
 def Legalize() -> tvm.transform.Pass:
-    """`LegalizeOps`, except for reshapes and the operators that have a template, and with NaN-safe activations."""
+    """`LegalizeOps`, except for reshapes and the operators that have a template, and with NaN-safe activations.
+
+    Quantised products become integer ones first.
+    """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        joins = []
+        module, joins = Quantized()(module), []
 
         def concat(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
             legal = _default(builder, call)
@@ -34,7 +39,7 @@ def Legalize() -> tvm.transform.Pass:
                 joins.append(legal.args[0].name_hint)
             return legal
 
-        rules = {**RULES, **dict.fromkeys([*WORKLOADS, *RESHAPES], _unless_taken), "relax.concat": concat}
+        rules = {**RULES, **LEGALIZERS, **dict.fromkeys([*WORKLOADS, *RESHAPES], _unless_taken), "relax.concat": concat}
         module = relax.transform.LegalizeOps(rules)(module)
         for name in joins:
             module[name] = module[name].with_attr(JOINS_CHANNELS, True)

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from .intrinsics import ELEMENTS, PREFIX
-from .lanes import is_call
+from .lanes import is_call, map_kernels
 
 WORD = 4
 """Bytes."""
@@ -52,6 +52,7 @@ def _called(node: Any) -> str | None:
 
 def _lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     analyzer = sym.Analyzer()
+    aliases: dict[tirx.Var, tirx.Var] = {}
 
     def load_together(node: ir.Call) -> ir.Expr:
         if _called(node) != _JOIN or not all(isinstance(byte, ir.TensorLoad) for byte in node.args[1:]):
@@ -62,6 +63,13 @@ def _lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
                 return node
             if not analyzer.can_prove_equal(byte.indices[0], first.indices[0] + offset):
                 return node
+        residues = analyzer.modular_set(first.indices[0])
+        if first.source.scope() == "global" and residues.coeff % WORD == 0 and residues.base % WORD == 0:
+            source = first.source
+            if source not in aliases:
+                size = int(source.shape[0]) // WORD
+                aliases[source] = tirx.decl_buffer((size,), "int32", f"{source.name}_words")
+            return tirx.BufferLoad(aliases[source], [analyzer.simplify(first.indices[0] // WORD)])
         together = tirx.BufferLoad(first.source, [tirx.Ramp(first.indices[0], 1, WORD)])
         return tirx.call_pure_extern("int32", "as_int", together)
 
@@ -76,7 +84,13 @@ def _lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
             return node
         return tvm_ffi.structural_map(node, [(ir.Call, load_together), (tirx.Add, accumulate)])
 
-    return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store)]))
+    def kernel(body: tirx.Stmt) -> tirx.Stmt:
+        aliases.clear()
+        body = tvm_ffi.structural_map(body, [(tirx.BufferStore, store)])
+        declared = [tirx.DeclBuffer(words, data=source.data) for source, words in aliases.items()]
+        return tirx.SeqStmt([*declared, body]) if aliases else body
+
+    return map_kernels(func, kernel)
 
 
 def LowerWords() -> tvm.transform.Pass:

@@ -16,8 +16,8 @@ _FOLDED = """
     Sign Sin Sinh Sqrt Tan Unique Xor
 """
 _UNFOLDED = """
-    AffineGrid DequantizeLinear DynamicQuantizeLinear GlobalLpPool GridSample Hardmax
-    MatMulInteger MaxRoiPool QuantizeLinear RoiAlign Shrink ThresholdedRelu
+    AffineGrid GlobalLpPool GridSample Hardmax
+    MaxRoiPool RoiAlign Shrink ThresholdedRelu
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
     SequenceErase SequenceInsert SequenceLength SplitToSequence
 """

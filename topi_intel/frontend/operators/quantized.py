@@ -48,7 +48,7 @@ def _linear(
         shown = " and ".join(map(str, sorted(shapes)))
         raise Error(f"a scale or zero point of shape {shown} does not fit the axis {axis} of {shape}")
     spread = [
-        relax.op.take(each, constant(np.arange(shape[axis]) // block), axis) if shape_of(each) else each
+        relax.op.take(each, constant(np.arange(shape[axis]) // block), axis, "clip") if shape_of(each) else each
         for each in parameters
     ]
     return _broadcast(node, name, x, list(map(node.emit, spread)), dtype)
@@ -109,8 +109,7 @@ def _dequantize_linear(node: Node) -> relax.Expr:
 def _dynamic_quantize(node: Node) -> list[relax.Expr]:
     op, x, zero = relax.op, node.tensor(0), node.scalar(0)
     low, high = node.emit(op.minimum(op.min(x), zero)), node.emit(op.maximum(op.max(x), zero))
-    spread = node.emit(op.where(op.equal(low, high), node.scalar(1), op.subtract(high, low)))
-    scale = node.emit(op.divide(spread, node.scalar(255)))
+    scale = node.emit(op.where(op.equal(low, high), node.scalar(1), op.divide(op.subtract(high, low), node.scalar(255))))
     zero_point = node.emit(op.quantize(op.negative(low), scale, node.scalar(0, "uint8"), 0, "uint8"))
     return [op.quantize(x, scale, zero_point, 0, "uint8"), scale, zero_point]
 
