@@ -79,7 +79,7 @@ def cpu_family(vector_floats: int, cores: int = _CPU.threads) -> Family:
     if vector_floats >= LANES:
         return dataclasses.replace(_CPU, threads=cores)
     # AVX2 has 16 registers, and a sub-group's value takes two.
-    return dataclasses.replace(_CPU, table="cpu-avx2", registers=8, threads=cores, flops_per_byte=4)
+    return dataclasses.replace(_CPU, table="cpu-avx2", registers=8, threads=cores, flops_per_byte=5)
 
 
 @functools.cache

@@ -46,6 +46,24 @@ def _moves(value: Expr) -> bool:
     return isinstance(value, ir.TensorLoad | tirx.IntImm | tirx.FloatImm)
 
 
+def _loads_first(body: Expr, axes: Sequence[tirx.Var]) -> Expr:
+    """Each load once and ahead of all branches, where lanes could part ways. Being clamped, it is safe there."""
+    loads: list[tuple[ir.TensorLoad, tirx.Var]] = []
+
+    def name(load: ir.TensorLoad) -> Expr:
+        if not set(_collect(list(load.indices), tirx.Var)) <= set(axes):
+            return load
+        known = next((var for other, var in loads if tvm_ffi.structural_equal(other, load)), None)
+        if known is None:
+            loads.append((load, known := tirx.Var("loaded", load.ty)))
+        return known
+
+    body = tvm_ffi.structural_map(body, [(ir.TensorLoad, name)])
+    for load, var in reversed(loads):
+        body = tirx.Let(var, load, body)
+    return body
+
+
 @dataclass(frozen=True)
 class Formula:
     """`output[axes] = body`, where the body reads `params`."""
@@ -150,4 +168,6 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
         pointwise.append(rank >= 0 and all(own(param, load, axis) for load in reads for axis in range(rank)) and bool(reads))
         keeps.append(rank == 4 and all(map(by_channel, reads)))
         same.append(keeps[-1] and all(own(param, load, 1) for load in reads))
-    return Formula(tuple(params), axes, body, tuple(pointwise), tuple(keeps), tuple(same), _moves(body))
+    moves = _moves(body)
+    body = body if moves else _loads_first(body, axes)
+    return Formula(tuple(params), axes, body, tuple(pointwise), tuple(keeps), tuple(same), moves)

@@ -11,9 +11,11 @@ from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
 from .halves import FuseHalfSums
 from .indices import JoinIndices
+from .lets import SealLets
 from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
-from .scalars import DescribeThreads, UnbranchReads
+from .private import ShrinkPrivateArrays
+from .scalars import DescribeThreads, FuseHalfProducts, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
 from .words import LowerWords
 
@@ -49,6 +51,7 @@ def to_kernels(block_io: bool = True) -> Pass:
     blocks, flat = s_tir.transform, tirx.transform
     passes = [
         JoinIndices(),
+        _for_device(SealLets()),
         blocks.CanonicalizeLoop(),
         blocks.LowerCrossThreadReduction(),
         blocks.LowerInitBlock(),
@@ -70,6 +73,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.InjectVirtualThread(),
         blocks.InjectDoubleBuffer(),
         _for_device(LowerLaneSharing()),
+        _for_device(ShrinkPrivateArrays()),
         flat.StorageRewrite(),
         _for_device(LowerWords()),
         _for_device(FuseHalfSums()),
@@ -88,6 +92,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.RewriteUnsafeSelect(),
         _for_device(LowerBlockIO(block_io)),
         _for_device(UnbranchReads()),
+        _for_device(FuseHalfProducts()),
         flat.SplitHostDevice(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")

@@ -15,6 +15,7 @@ from ..compute import winograd
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import Expr, Operand, Weights, round_up
 from ..compute.product import Product
+from ..lowering.prefetch import PREFETCH
 from ..target import LANES, Family
 from ..workloads import Conv2d
 from .base import Effort
@@ -28,6 +29,10 @@ TRANSFORM_FLOPS = 16
 """What transforming one value costs, counted in operations at the device's peak."""
 CACHE_SPEEDUP = 8
 """How much less a byte costs from the last cache than from memory, when its wait overlaps with arithmetic."""
+STREAMED_PAIRS = 96 * 96
+"""Pairs of channels from which on the transformed weights outgrow a core's own cache."""
+PREFETCH_AHEAD = 4096
+"""Weights: a few microseconds of arithmetic, which covers the wait for memory."""
 
 _SWAPPED = (1, 0, 2, 3, 4, 5)
 """One launch reads the weights block tile by block tile, three launches position by position."""
@@ -111,7 +116,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
 
     def schedule(self, sch: s_tir.Schedule, workload: Conv2d, config: WinogradConfig, family: Family) -> None:
         if config.fused:
-            _in_one_launch(sch, config, family)
+            _in_one_launch(sch, config, family, streams=math.prod(workload.weight[:2]) >= STREAMED_PAIRS)
             return
         *patches, y, x, lane = sch.get_loops(sch.get_sblock(OUTPUT))
         _transform(sch, patches, lane, [y, x], "narrowed", "fetched")
@@ -125,7 +130,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         launch(sch, [patch_tile, step, pixel])
 
 
-def _in_one_launch(sch: s_tir.Schedule, config: WinogradConfig, family: Family) -> None:
+def _in_one_launch(sch: s_tir.Schedule, config: WinogradConfig, family: Family, streams: bool) -> None:
     """A sub-group transforms a tile of patches, then multiplies and transforms back for each block tile in turn."""
     patch_tile, channel_block, pixel, y, x, lane = sch.get_loops(sch.get_sblock(OUTPUT))
     block_tile, block = sch.split(channel_block, [None, config.blocks])
@@ -134,6 +139,8 @@ def _in_one_launch(sch: s_tir.Schedule, config: WinogradConfig, family: Family) 
     _, block, position, pixel, lane = place(sch, sch.get_sblock("products"), block_tile, "shared")
     sch.reorder(position, lane, block, pixel)
     reductions = multiply(sch, position, config, family)
+    if streams and not family.gpu:
+        sch.annotate(reductions[0][1], PREFETCH, [PREFETCH_AHEAD, 1])
     unroll(sch, block, pixel)
     bind_lanes(sch, lane)
 
