@@ -38,10 +38,18 @@ def residual_network():
 def test_a_network_keeps_its_fusions_and_its_types(tmp_path):
     model, feeds = residual_network()
     compiled = run_half(model, feeds)
-    assert [k.workload["operator"] for k in compiled.kernels] == ["conv2d", "conv2d", "global_pool", "elementwise", "dense"]
+    assert [k.workload["operator"] for k in compiled.kernels] == [
+        "conv2d",
+        "conv2d",
+        "global_pool",
+        "elementwise",
+        "dense",
+    ]
     assert {kernel.workload["dtype"] for kernel in compiled.kernels} == {"float16"}
     compiled.save(tmp_path / "half.tpi")
-    np.testing.assert_array_equal(topi_intel.load(tmp_path / "half.tpi").run(feeds)[0], compiled.run(feeds)[0], strict=True)
+    np.testing.assert_array_equal(
+        topi_intel.load(tmp_path / "half.tpi").run(feeds)[0], compiled.run(feeds)[0], strict=True
+    )
 
 
 def test_a_variance_past_the_range_of_float16():

@@ -50,11 +50,20 @@ def test_template_for_other_targets(name, target, intel_device):
 
 
 @pytest.mark.parametrize(
-    "workload", [Dense((1, 8192), (16, 8192)), GlobalPool((1, 16, 96, 96)), Pool2d((1, 16, 64, 64), 64, "avg")], ids=str
+    "workload",
+    [
+        Dense((1, 8192), (16, 8192)),
+        Conv2d((1, 16, 1, 200), (16, 16, 1, 200)),
+        GlobalPool((1, 16, 96, 96)),
+        Pool2d((1, 16, 64, 64), 64, "avg"),
+    ],
+    ids=str,
 )
 def test_a_long_sum_does_not_stall(workload, intel_device):
     """In float16, 2048 + 1 is 2048."""
-    check(workload, {name: np.ones(shape, np.float32) for name, shape in workload.inputs.items()}, 0, device=intel_device)
+    check(
+        workload, {name: np.ones(shape, np.float32) for name, shape in workload.inputs.items()}, 0, device=intel_device
+    )
 
 
 def test_short_block_moves_are_aligned():

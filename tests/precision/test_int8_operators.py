@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx.backend.test.loader import load_model_tests
+from tvm import relax
 
 import topi_intel
 from tests.frontend.models import make_model, node, normal
@@ -120,7 +121,9 @@ def test_what_has_no_template_runs_in_float_and_is_reported_once(caplog):
 
 @slow
 def test_a_sum_that_would_overflow_runs_in_float(caplog):
-    weights = {"w": np.full((70000, 1), 127, np.int8)} | parameters("x", 1, np.uint8(0)) | parameters("w", 1, np.int8(0))
+    weights = (
+        {"w": np.full((70000, 1), 127, np.int8)} | parameters("x", 1, np.uint8(0)) | parameters("w", 1, np.int8(0))
+    )
     nodes = [dequantize("x"), dequantize("w"), node("MatMul", ["x_real", "w_real"], ["y"])]
     x = np.full((1, 70000), 255, np.uint8)
     (result,) = topi_intel.compile(make_model(nodes, {"x": x}, weights)).run([x])
@@ -149,3 +152,16 @@ def test_onnx_own_cases():
                 np.testing.assert_allclose(result, expected, case.rtol, case.atol, err_msg=case.name, strict=True)
             seen.add(operator)
     assert seen == set(names.split())
+
+
+@pytest.mark.parametrize("result_dtype", ["int32", "int8"])
+def test_a_relax_convolution_of_bytes(result_dtype):
+    """Only an int32 result is the template's; an int8 one wraps around."""
+    x, w = integers("int8", 1, 4, 3, 3), integers("int8", 5, 4, 1, 1)
+    builder, data = relax.BlockBuilder(), relax.Var("x", relax.TensorType(x.shape, "int8"))
+    with builder.function("main", [data]):
+        builder.emit_func_output(builder.emit(relax.op.nn.conv2d(data, relax.const(w), out_dtype=result_dtype)))
+    compiled = topi_intel.compile(builder.get())
+    expected = np.einsum("nchw,oc->nohw", x.astype(np.int32), w[:, :, 0, 0]).astype(result_dtype)
+    np.testing.assert_array_equal(compiled.run([x])[0], expected, strict=True)
+    assert (("conv2d", "int8") in operators(compiled)) == (result_dtype == "int32")

@@ -22,7 +22,7 @@ CASES = {
         None,
     ),
     "depthwise": (Conv2d((1, 20, 6, 6), (20, 1, 3, 3), padding=1, groups=20, **U8), None),
-    "narrow groups": (Conv2d((1, 6, 5, 5), (9, 2, 3, 3), padding=1, groups=3, asymmetric=True, **S8), None),
+    "narrow groups": (Conv2d((1, 6, 5, 5), (9, 2, 5, 2), padding=3, dilation=2, groups=3, asymmetric=True, **S8), None),
     "dense": (Dense((3, 201), (35, 201), "int8"), None),
     "dense, asymmetric": (Dense((5, 7), (18, 7), "uint8", asymmetric=True), None),
 }

@@ -30,7 +30,7 @@ class Counts:
 
     @property
     def multiply_add_share(self) -> float:
-        """Float multiply-adds' share of the main loop's instructions."""
+        """Float multiply-adds' and int8 dot products' share of the main loop's instructions."""
         return self.loop_multiply_adds / max(self.loop_instructions, 1)
 
 
@@ -45,7 +45,7 @@ def count(assembly: str) -> Counts:
             labels[label[1]] = position
         elif (found := _INSTRUCTION.match(line)) and found[1] != "illegal":
             opcode, operands = found[1].partition(".")[0], found[2]
-            if opcode == "mad" and _FLOAT_RESULT.match(operands):
+            if opcode == "dp4a" or (opcode == "mad" and _FLOAT_RESULT.match(operands)):
                 multiply_adds.append(position)
             elif opcode.startswith("send") and _BLOCK_READ.search(operands) and not _ARGUMENTS.search(operands):
                 block_reads += 1

@@ -119,9 +119,11 @@ class Product:
         )
         dtype = str(lines.dtype)
         steps = self.steps // tile.split
-        run = largest_divisor(steps, HALF_TERMS // (self.terms // self.steps)) if dtype == "float16" else steps
+        # A kernel row is never cut, so a very long one adds up in float32 from the start.
+        adds = "float32" if dtype == "float16" and self.taps * self.depth > 2 * HALF_TERMS else dtype
+        run = largest_divisor(steps, HALF_TERMS // (self.terms // self.steps)) if adds == "float16" else steps
         # Where one step is already too long for float16, every kernel row starts a new sum.
-        rows = 1 if dtype == "float16" and self.terms // self.steps > HALF_TERMS else self.rows
+        rows = 1 if adds == "float16" and self.terms // self.steps > HALF_TERMS else self.rows
         segments = (steps // run) * (self.rows // rows)
 
         def add_up(*index: Expr) -> Expr:
@@ -133,7 +135,7 @@ class Product:
             group = block_tile // (self.block_tiles // self.groups)
             shared = lines(*place, group, step, row, pick(pixel, tap, k))
             own = weights(*place, block_tile, step, row, tap, k, block, lane)
-            return te.sum((self.dot or operator.mul)(shared, own), axis=over)
+            return te.sum((self.dot or operator.mul)(shared.astype(adds), own.astype(adds)), axis=over)
 
         outer, inner = (*self.places, self.block_tiles, tile.split), (tile.pixels, self.blocks, LANES)
         sums = te.compute((*outer, segments, *inner), add_up, name="sums")

@@ -8,10 +8,11 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from ..target import LANES
-from ..workloads import BYTES, Conv2d, Conv2dTranspose, Pool2d
+from ..workloads import Conv2d, Conv2dTranspose, Pool2d
 from .layout import Finish, packed_output
 from .operand import Expr, Operand, Shape, Weights, ceil_div, packed_shape, round_up, zero_padded
-from .product import Span
+from .product import HALF_TERMS, Span
+from .words import WORD, Dot, in_words, per_word, word
 
 Windowed = Conv2d | Conv2dTranspose | Pool2d
 
@@ -35,17 +36,17 @@ def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr],
     """A reader of `fold(input, channel_block, step, kernel_row, tap, lane, axes)`, from `read(n, c, step, y, x)`."""
     batch, blocks, height, width, _ = packed_shape(window.output)
     columns, stride = Span(width, pixels), _stride(window)
-    places = (batch, blocks, height, columns.count)
+    places, rows = (batch, blocks, height, columns.count), ceil_div(window.kernel[0], per_word(window.dtype))
 
     def line(*index: Expr) -> Expr:
         image, block, row, column_tile, step, kernel_row, position, lane = index
-        y = row * stride[0] + kernel_row * window.dilation[0]
+        y = row * stride[0] + kernel_row * (per_word(window.dtype) * window.dilation[0])
         return read(image, block * LANES + lane, step, y, columns.start(column_tile) * stride[1] + position)
 
-    lines = te.compute((*places, depth, window.kernel[0], line_length(window, pixels), LANES), line, name="line")
+    lines = te.compute((*places, depth, rows, line_length(window, pixels), LANES), line, name="line")
 
     def add_up(image: Expr, block: Expr, row: Expr, column_tile: Expr, pixel: Expr, lane: Expr) -> Expr:
-        axes = dict(step=depth, kernel_row=window.kernel[0], tap=window.kernel[1])
+        axes = dict(step=depth, kernel_row=rows, tap=window.kernel[1])
         step, kernel_row, tap = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
         value = lines(image, block, row, column_tile, step, kernel_row, pixel * stride[1] + tap * window.dilation[1], lane)
         return fold(value, block, step, kernel_row, tap, lane, over)
@@ -55,7 +56,9 @@ def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr],
 
 
 def pack_lane_weights(weight: Weights) -> Weights:
-    """OIHW as (channel block, input of the group, row, column, lane)."""
+    """OIHW as (channel block, input of the group, row, column, lane). Four rows of bytes count as one."""
+    if str(weight.dtype) == "int8":
+        weight = in_words(weight.transpose((0, 2, 1, 3))).transpose((0, 2, 1, 3))
     outputs, *rest = weight.shape
     padded = zero_padded(weight, (round_up(outputs, LANES), *rest))
     return padded.reshape((ceil_div(outputs, LANES), LANES, *rest)).transpose((0, 2, 3, 4, 1))
@@ -70,28 +73,49 @@ def lanewise_conv(
     zero_points: Operand | None = None,
 ) -> te.Tensor:
     """A convolution whose groups do not fill channel blocks. A transposed one slides over zero-stuffed data."""
-    transposed, fill = isinstance(conv, Conv2dTranspose), getattr(conv, "pad_value", 0)
+    if isinstance(conv, Conv2d) and (dot := Dot.of(conv)):
+        return _lanewise_bytes(conv, dot, pixels, data, weight, finish, zero_points)
+    transposed = isinstance(conv, Conv2dTranspose)
     height, width = conv.kernel
     terms = conv.group_inputs * height * width
-    accumulator = conv.output_dtype if terms <= 32 or conv.dtype in BYTES else "float32"
+    accumulator = conv.dtype if terms <= HALF_TERMS else "float32"
 
     def read(image: Expr, channel: Expr, step: Expr, y: Expr, x: Expr) -> Expr:
         source = channel // conv.group_outputs * conv.group_inputs + step
         if not transposed:
-            return data.guarded(image, source, y - conv.padding[0], x - conv.padding[1], fill=fill)
+            return data.guarded(image, source, y - conv.padding[0], x - conv.padding[1])
         y, x = (at + conv.padding[i] - (conv.kernel[i] - 1) * conv.dilation[i] for i, at in enumerate((y, x)))
         real = [y % conv.stride[0] == 0, x % conv.stride[1] == 0]
         return data.guarded(image, source, y // conv.stride[0], x // conv.stride[1], where=real)
 
     def fold(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
         row, tap = (height - 1 - row, width - 1 - tap) if transposed else (row, tap)
-        factor = weight(block, step, row, tap, lane).astype(accumulator)
-        if zero_points is not None:
-            factor -= zero_points.clamped(block * LANES + lane).astype(accumulator)
-        return te.sum(value.astype(accumulator) * factor, axis=over)
+        return te.sum(value.astype(accumulator) * weight(block, step, row, tap, lane).astype(accumulator), axis=over)
 
     result = _slide(conv, pixels, conv.group_inputs, read, fold)
-    return packed_output(conv.output, lambda *index: result(*index).astype(conv.output_dtype), finish)
+    return packed_output(conv.output, lambda *index: result(*index).astype(conv.dtype), finish)
+
+
+def _lanewise_bytes(
+    conv: Conv2d, dot: Dot, pixels: int, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None
+) -> te.Tensor:
+    """A word is four kernel rows of one column, so that it is put together once for all the taps that read it."""
+    height = conv.kernel[0]
+
+    def read(image: Expr, channel: Expr, step: Expr, y: Expr, x: Expr) -> Expr:
+        source = channel // conv.group_outputs * conv.group_inputs + step
+        rows = (y + row * conv.dilation[0] - conv.padding[0] for row in range(min(height, WORD)))
+        column = [data.guarded(image, source, row, x - conv.padding[1], fill=conv.pad_value) for row in rows]
+        return word([*column, *[0] * (WORD - len(column))])
+
+    def fold(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
+        term = dot(value, weight(block, step, row, tap, lane))
+        if zero_points is not None:
+            ones = word([(row * WORD + byte < height).astype("int8") for byte in range(WORD)])
+            term -= dot(value, ones) * zero_points.clamped(block * LANES + lane).astype("int32")
+        return te.sum(term, axis=over)
+
+    return packed_output(conv.output, _slide(conv, pixels, conv.group_inputs, read, fold), finish)
 
 
 def _counted(pool: Pool2d, axis: int, position: Expr) -> Expr:

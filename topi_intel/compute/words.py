@@ -6,14 +6,13 @@ their dot product.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from tvm import tirx
 
-from ..lowering import words as intrinsics
-from ..lowering.words import WORD
+from ..lowering.words import WORD, dot, word
 from ..target import LANES
 from ..workloads import BYTES, Conv2d, Dense, Workload
 from .operand import Expr, Operand, Weights, ceil_div, round_up, zero_padded
@@ -45,7 +44,7 @@ class Dot:
         return Dot(workload.dtype, workload.asymmetric) if whole else None  # type: ignore[attr-defined]
 
     def __call__(self, data: Expr, weight: Expr) -> Expr:
-        return intrinsics.dot(self.dtype, data, weight)
+        return dot(self.dtype, data, weight)
 
 
 def as_words(data: Operand, groups: int = 1, fill: int = 0) -> Operand:
@@ -58,12 +57,12 @@ def as_words(data: Operand, groups: int = 1, fill: int = 0) -> Operand:
     inputs, limit = data.shape[1] // groups, data.limits[1]
     count = ceil_div(inputs, WORD)
 
-    def read(outer: Expr, word: Expr, *inner: Expr) -> Expr:
-        first = word * WORD if groups == 1 or inputs % WORD == 0 else word // count * inputs + word % count * WORD
+    def read(outer: Expr, index: Expr, *inner: Expr) -> Expr:
+        first = index * WORD if groups == 1 or inputs % WORD == 0 else index // count * inputs + index % count * WORD
         channels = [first + byte for byte in range(WORD)]
         if (groups - 1) * inputs + count * WORD > limit:
             channels = [tirx.min(channel, limit - 1) for channel in channels]
-        return intrinsics.word([data.read(outer, channel, *inner) for channel in channels])
+        return word([data.read(outer, channel, *inner) for channel in channels])
 
     def resized(sizes: Sequence[int], words: int) -> tuple[int, ...]:
         return (sizes[0], words, *sizes[2:])
@@ -80,7 +79,7 @@ def _with_ones(weight: Weights, rows: int) -> Weights:
     tiled = zero_padded(weight, (tiles * rows, *rest)).reshape((tiles, rows, *rest))
     shape = (tiles, rows + LANES, *rest)
     if isinstance(tiled, Operand):
-        read: Callable[..., Expr] = tiled.guarded
+        read = tiled.guarded
         tiled = Operand(shape, tiled.dtype, lambda *index: read(*index, fill=1), shape)
     else:
         tiled = np.concatenate([tiled, np.ones((tiles, LANES, *rest), tiled.dtype)], axis=1)
@@ -89,12 +88,16 @@ def _with_ones(weight: Weights, rows: int) -> Weights:
 
 def weight_words(workload: Workload, weight: Weights, blocks: int) -> tuple[Weights, int]:
     """OIHW with its inputs in words, and the blocks that a tile then has; floats stay as they are."""
-    dot = Dot.of(workload)
-    if dot is None:
+    kind = Dot.of(workload)
+    if kind is None:
         return weight, blocks
-    weight = _with_ones(weight, blocks * LANES) if dot.asymmetric else weight
+    return in_words(_with_ones(weight, blocks * LANES) if kind.asymmetric else weight), blocks + kind.asymmetric
+
+
+def in_words(weight: Weights) -> Weights:
+    """Axis 1 of int8 weights in words, the last one filled with zeros."""
     outputs, inputs, *taps = weight.shape
     weight = zero_padded(weight, (outputs, round_up(inputs, WORD), *taps))
     if isinstance(weight, Operand):
-        return as_words(weight), blocks + dot.asymmetric
-    return np.moveaxis(np.ascontiguousarray(np.moveaxis(weight, 1, -1)).view("<i4"), -1, 1), blocks + dot.asymmetric
+        return as_words(weight)
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(weight, 1, -1)).view("<i4"), -1, 1)

@@ -101,6 +101,8 @@ def workload_of(call: relax.Expr) -> Workload | None:
         workload = describe(call.attrs, dtype_of(call), *shapes)
     except Error:
         return None  # Another type, or an empty tensor: TVM's own definition takes those.
+    if workload is not None and workload.output_dtype != dtype_of(call):
+        return None  # A product of bytes that wraps around to bytes.
     return workload if workload is not None and math.prod(workload.output) == math.prod(output) else None
 
 

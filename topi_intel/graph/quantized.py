@@ -38,7 +38,8 @@ def _holds_integers(module: tvm.IRModule) -> bool:
     functions = (func for func in module.functions.values() if isinstance(func, relax.Function))
     calls = (binding.value for func in functions for block in func.body.blocks for binding in block.bindings)
     return any(
-        op_name(call) == "dequantize" or any(str(getattr(each.ty, "dtype", "")) in _INTEGERS for each in (call, *call.args))
+        op_name(call) == "dequantize"
+        or any(str(getattr(each.ty, "dtype", "")) in _INTEGERS for each in (call, *call.args))
         for call in calls
         if op_name(call)
     )

@@ -201,5 +201,7 @@ def integer_product(rewriter: Rewriter, functions: relax.BlockBuilder, call: rel
         result = emit(op.subtract(result, emit(op.multiply(data.zero_point, by_output(weights.sums)))))
     if data.scale is None or weight.scale is None:
         return result
-    result = emit(op.multiply(emit(op.astype(result, "float32")), emit(op.multiply(data.scale, by_output(weight.scale)))))
+    result = emit(
+        op.multiply(emit(op.astype(result, "float32")), emit(op.multiply(data.scale, by_output(weight.scale))))
+    )
     return emit(op.astype(result, dtype_of(call)))

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ..workloads import (
+    BYTES,
     Conv2d,
     Conv2dTranspose,
     Dense,
@@ -109,6 +110,9 @@ def sample_inputs(workload: Workload, rng: np.random.Generator) -> dict[str, np.
     if isinstance(workload, Ragged):
         indices = rng.integers(max(workload.rows, 1), size=workload.count).astype(workload.index_dtype)
         return {"data": rng.uniform(0, 100, workload.data).astype(workload.dtype), "indices": indices}
+    if workload.dtype in BYTES:
+        every_byte = {name: rng.integers(256, size=shape, dtype=np.uint8) for name, shape in workload.inputs.items()}
+        return {name: array.view(workload.input_dtype(name)) for name, array in every_byte.items()}
     if np.dtype(workload.dtype).kind != "f":
         high = 2 if workload.dtype == "bool" else 100
         return {name: rng.integers(high, size=shape).astype(workload.dtype) for name, shape in workload.inputs.items()}

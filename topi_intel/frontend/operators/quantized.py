@@ -109,7 +109,9 @@ def _dequantize_linear(node: Node) -> relax.Expr:
 def _dynamic_quantize(node: Node) -> list[relax.Expr]:
     op, x, zero = relax.op, node.tensor(0), node.scalar(0)
     low, high = node.emit(op.minimum(op.min(x), zero)), node.emit(op.maximum(op.max(x), zero))
-    scale = node.emit(op.where(op.equal(low, high), node.scalar(1), op.divide(op.subtract(high, low), node.scalar(255))))
+    scale = node.emit(
+        op.where(op.equal(low, high), node.scalar(1), op.divide(op.subtract(high, low), node.scalar(255)))
+    )
     zero_point = node.emit(op.quantize(op.negative(low), scale, node.scalar(0, "uint8"), 0, "uint8"))
     return [op.quantize(x, scale, zero_point, 0, "uint8"), scale, zero_point]
 

@@ -1,0 +1,36 @@
+"""What Intel's GPU compiler makes of float16 and int8 kernels."""
+
+import re
+import shutil
+
+import pytest
+
+from topi_intel.analysis import gpu_compiler
+from topi_intel.workloads import Conv2d, Dense
+
+pytestmark = pytest.mark.skipif(not shutil.which("ocloc"), reason="needs intel-opencl-icd and libigc-tools")
+
+LAYERS = {
+    "3x3": lambda **fields: Conv2d((1, 128, 28, 28), (128, 128, 3, 3), padding=1, **fields),
+    "1x1": lambda **fields: Conv2d((1, 1024, 14, 14), (256, 1024, 1, 1), **fields),
+    "first": lambda **fields: Conv2d((1, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3, **fields),
+    "depthwise": lambda **fields: Conv2d((1, 96, 28, 28), (96, 1, 3, 3), padding=1, groups=96, **fields),
+    "dense": lambda **fields: Dense((64, 512), (1000, 512), **fields),
+}
+TYPES = {"float16": dict(dtype="float16"), "int8": dict(dtype="int8"), "uint8": dict(dtype="uint8", asymmetric=True)}
+CASES = [
+    pytest.param(layer, dtype, target, marks=[pytest.mark.slow] * ((layer, target) != ("1x1", "intel/xe-lp")))
+    for layer in LAYERS
+    for dtype in TYPES
+    for target in ("intel/xe-lp", "intel/xe-hpg")
+]
+
+
+@pytest.mark.parametrize(("layer", "dtype", "target"), CASES)
+def test_the_main_loop_multiplies_in_the_narrow_type(layer, dtype, target):
+    (kernel,) = (k for k in gpu_compiler.report(LAYERS[layer](**TYPES[dtype]), target=target).kernels if k.flops)
+    assert not kernel.spills and not kernel.scratch
+    narrow = re.findall(r"\bmad \(\S+ +\S+:hf" if dtype == "float16" else r"\bdp4a\b", kernel.assembly)
+    written = kernel.source.count("fma(" if dtype == "float16" else f"ti_dot_{dtype}(") - (dtype != "float16")
+    assert len(narrow) >= 0.75 * written > 0
+    assert kernel.multiply_add_share > (0.05 if layer == "depthwise" else 0.3)

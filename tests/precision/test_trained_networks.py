@@ -1,0 +1,54 @@
+"""Trained networks on scikit-image's photographs. With `-s`, prints the figures of docs/precision.md."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import skimage.data
+from onnxruntime.quantization import quant_pre_process
+
+import topi_intel
+from tests.frontend.models import reference
+from tests.precision.models import operators, quantized_by_onnx_runtime
+from topi_intel.frontend import networks
+from topi_intel.frontend.images import read_image
+
+pytestmark = pytest.mark.slow
+
+PHOTOGRAPHS = "astronaut.png camera.png chelsea.png coffee.png motorcycle_left.png rocket.jpg".split()
+
+
+@pytest.fixture(scope="module")
+def photographs():
+    folder = Path(skimage.data.data_dir)
+    return {name: {"input": read_image(folder / name, networks.DEFAULT_SHAPE)} for name in PHOTOGRAPHS}
+
+
+def worst_error(compiled, model, photographs):
+    """The largest difference from ONNX Runtime, as a share of its largest score. The top classes must agree."""
+    errors = []
+    for name, feeds in photographs.items():
+        (result,), (expected,) = compiled.run(feeds), reference(model, feeds)
+        errors.append(np.abs(result - expected).max() / np.abs(expected).max())
+        print(f"{name}: class {result.argmax()} against {expected.argmax()}, error {errors[-1]:.2e}")
+        assert result.argmax() == expected.argmax()
+    return max(errors)
+
+
+def test_resnet50_in_float16(photographs):
+    model = networks.build("resnet50", pretrained=True)
+    compiled = topi_intel.compile(model, precision="float16")
+    assert {dtype for _, dtype in operators(compiled)} == {"float16"}
+    assert worst_error(compiled, model, photographs) < 2e-2
+
+
+def test_resnet18_quantised_by_onnx_runtime(photographs, tmp_path):
+    quant_pre_process(networks.build("resnet18", pretrained=True), tmp_path / "folded.onnx", skip_symbolic_shape=True)
+    path = quantized_by_onnx_runtime(
+        onnx.load(tmp_path / "folded.onnx"), photographs.values(), tmp_path, per_channel=True
+    )
+    compiled = topi_intel.compile(path, input_shapes={"input": networks.DEFAULT_SHAPE})
+    worst_error(compiled, path, photographs)
+    assert operators(compiled).count(("conv2d", "int8")) == 20 and operators(compiled)[-1] == ("dense", "int8")
+    assert len(compiled.kernels) == 24  # Those, the two pools, and the quantising of the picture.
