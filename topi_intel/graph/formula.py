@@ -46,19 +46,20 @@ def _moves(value: Expr) -> bool:
     return isinstance(value, ir.TensorLoad | tirx.IntImm | tirx.FloatImm)
 
 
-def _loads_first(body: Expr, axes: Sequence[tirx.Var]) -> Expr:
+def _loads_first(body: Expr) -> Expr:
     """Each load once and ahead of all branches, where lanes could part ways. Being clamped, it is safe there."""
     loads: list[tuple[ir.TensorLoad, tirx.Var]] = []
+    bound = {node.var for node in _collect(body, tirx.Let)}
 
-    def name(load: ir.TensorLoad) -> Expr:
-        if not set(_collect(list(load.indices), tirx.Var)) <= set(axes):
+    def name(load: ir.TensorLoad, _mutator: Any) -> Expr:
+        if not bound.isdisjoint(_collect(load, tirx.Var)):
             return load
         known = next((var for other, var in loads if tvm_ffi.structural_equal(other, load)), None)
         if known is None:
             loads.append((load, known := tirx.Var("loaded", load.ty)))
         return known
 
-    body = tvm_ffi.structural_map(body, [(ir.TensorLoad, name)])
+    body = tvm_ffi.structural_mutate(body, [(ir.TensorLoad, name)])
     for load, var in reversed(loads):
         body = tirx.Let(var, load, body)
     return body
@@ -161,13 +162,16 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
         used = [set(_collect(index, tirx.Var)) for index in load.indices]
         return used[1] <= {axes[1]} and not any(axes[1] in others for others in (used[0], *used[2:]))
 
+    # A block's read regions cannot name a bound value, so what goes into an index is never fused in.
+    indexing = {inner.source for load in loads for inner in _collect(list(load.indices), ir.TensorLoad)}
     pointwise, keeps, same = [], [], []
     for param in params:
         reads = [load for load in loads if load.source.same_as(param)]
         rank = len(param.shape) if len(param.shape) == len(shape) else -1
-        pointwise.append(rank >= 0 and all(own(param, load, axis) for load in reads for axis in range(rank)) and bool(reads))
+        in_place = all(own(param, load, axis) for load in reads for axis in range(rank))
+        pointwise.append(rank >= 0 and in_place and bool(reads) and param not in indexing)
         keeps.append(rank == 4 and all(map(by_channel, reads)))
         same.append(keeps[-1] and all(own(param, load, 1) for load in reads))
     moves = _moves(body)
-    body = body if moves else _loads_first(body, axes)
+    body = body if moves else _loads_first(body)
     return Formula(tuple(params), axes, body, tuple(pointwise), tuple(keeps), tuple(same), moves)

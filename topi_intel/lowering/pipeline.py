@@ -10,6 +10,7 @@ from tvm import s_tir, tirx
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
 from .halves import FuseHalfSums
+from .extremes import StartAtInfinity
 from .indices import JoinIndices
 from .lets import SealLets
 from .prefetch import InsertPrefetches
@@ -82,6 +83,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         flat.AnnotateEntryFunc(),
         blocks.ThreadSync("shared"),
         _for_device(_LowerAllreduce()),
+        StartAtInfinity(),
         _for_device(NarrowBarriers()),
         InsertPrefetches(),
         # Unrolling comes late, so that the passes above see short functions.

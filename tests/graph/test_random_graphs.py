@@ -1,0 +1,127 @@
+"""Small seeded graphs of the operators that have templates, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import topi_intel
+from tests.frontend.models import ints, make_model, node, reference
+from tests.templates.draws import Draw
+from topi_intel.runtime import Executor
+
+TARGETS = ("intel/cpu", "intel_graphics", "intel/cpu", "intel/portable")
+
+
+class Graph:
+    """Grows by nodes that each read earlier 4-D values."""
+
+    def __init__(self, seed):
+        self.draw = draw = Draw(seed)
+        shape = (draw.one(1, 1, 2), draw.one(3, 16, 20), draw.between(4, 9), draw.between(4, 9))
+        self.feeds = {"x": draw.rng.standard_normal(shape, np.float32)}
+        self.nodes, self.weights, self.shapes = [], {}, {"x": shape}
+
+    def constant(self, array):
+        self.weights[name := f"c{len(self.weights)}"] = array
+        return name
+
+    def random(self, *shape, scale=1.0):
+        array = self.draw.rng.standard_normal(shape, np.float32) * np.float32(scale)
+        if self.draw.between(0, 5):
+            return self.constant(array)
+        self.feeds[name := f"i{len(self.feeds)}"] = array
+        return name
+
+    def add(self, operator, inputs, **attributes):
+        self.nodes.append(node(operator, inputs, [name := f"v{len(self.nodes)}"], **attributes))
+        self.shapes[name] = reference(self.model([name]), self.feeds)[0].shape
+        return name
+
+    def model(self, outputs):
+        return make_model(self.nodes, self.feeds, self.weights, outputs)
+
+    def conv(self, x, shape):
+        draw, channels = self.draw, shape[1]
+        groups, size = draw.one(1, 1, channels), draw.one(1, 3)
+        outputs = channels if groups > 1 else draw.one(channels, 7, 16, 32)
+        weight = self.random(outputs, channels // groups, size, size, scale=(channels // groups * size**2) ** -0.5)
+        self.add("Conv", [x, weight, self.random(outputs)], group=groups, pads=[size // 2] * 4, strides=[draw.one(1, 1, 2), 1])
+
+    def transposed(self, x, shape):
+        self.add("ConvTranspose", [x, self.random(shape[1], 9, 2, 2, scale=shape[1] ** -0.5)], strides=[1, 2])
+
+    def pool(self, x, shape):
+        kind = self.draw.one("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")
+        self.add(kind, [x], **({} if "Global" in kind else dict(kernel_shape=[2, 3], pads=[1, 1, 0, 1])))
+
+    def unary(self, x, shape):
+        self.add(self.draw.one("Relu", "Sigmoid", "Tanh", "HardSwish", "Softplus", "Neg"), [x])
+
+    def binary(self, x, shape):
+        fitting = [name for name, other in self.shapes.items() if all(a == b or 1 in (a, b) for a, b in zip(shape, other, strict=True))]
+        broadcast = self.draw.one((shape[1], 1, 1), shape[3:], shape, (), (shape[2], 1))
+        other = self.draw.one(*fitting) if self.draw.between(0, 1) else self.random(*broadcast)
+        self.add(self.draw.one("Add", "Sub", "Mul"), self.draw.one([x, other], [other, x]))
+
+    def concat(self, x, shape):
+        fitting = [name for name, other in self.shapes.items() if (other[0], other[2:]) == (shape[0], shape[2:])]
+        self.add("Concat", [self.draw.one(*fitting), x], axis=1)
+
+    def slice(self, x, shape):
+        axis = self.draw.one(1, 1, 2, 3)
+        start = self.draw.one(0, min(16, shape[axis] - 1), shape[axis] // 2)
+        self.add("Slice", [x, *(self.constant(ints(n)) for n in (start, 999, axis, self.draw.one(1, 1, 2)))])
+
+    def pad(self, x, shape):
+        channels = self.draw.one(0, 0, 3)
+        pads = self.constant(ints(0, channels, *self.draw.between(0, 2, 2), 0, 0, *self.draw.between(0, 2, 2)))
+        self.add("Pad", [x, pads, self.constant(np.float32(self.draw.one(0, 0.5)))], mode=self.draw.one("constant", "edge"))
+
+    def resize(self, x, shape):
+        self.add("Resize", [x, "", self.constant(np.float32([1, 1, 2, 1]))], mode=self.draw.one("nearest", "linear"))
+
+    def softmax(self, x, shape):
+        self.add("Softmax", [x], axis=self.draw.between(1, 3))
+
+    def transpose(self, x, shape):
+        self.add("Transpose", [x], perm=self.draw.one([0, 2, 3, 1], [0, 1, 3, 2]))
+
+    def matmul(self, x, shape):
+        self.add("MatMul", [x, self.random(shape[3], 5, scale=shape[3] ** -0.5)])
+
+    def reshape(self, x, shape):
+        self.add("Reshape", [x, self.constant(ints(shape[0], shape[1], 1, -1))])
+
+    def reduce(self, x, shape):
+        self.add(self.draw.one("ReduceMean", "ReduceMax"), [x, self.constant(ints(self.draw.one(1, 2)))])
+
+    def grow(self):
+        common = [self.conv, self.conv, self.unary, self.binary, self.binary, self.pool, self.concat, self.pad]
+        rare = [self.transposed, self.slice, self.resize, self.softmax, self.transpose, self.matmul, self.reshape, self.reduce]
+        names = list(self.shapes)
+        x = self.draw.one(names[-1], names[-1], self.draw.one(*names))
+        self.draw.one(*common, *common, *rare)(x, self.shapes[x])
+
+
+def check(seed, device):
+    graph = Graph(seed)
+    for _ in range(9):
+        graph.grow()
+    read = {name for each in graph.nodes for name in each.input}
+    values = [each.output[0] for each in graph.nodes]
+    model = graph.model([name for name in values if name not in read or not graph.draw.between(0, 7)])
+    plan = topi_intel.compile(model, target=TARGETS[seed % len(TARGETS)]).plan
+    executor = Executor(plan, device, poison=True, guard=True, cache=False)
+    for result, expected in zip(executor.run(graph.feeds), reference(model, graph.feeds), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
+    assert executor.damaged_buffers() == []
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_graphs(seed, intel_device):
+    check(seed, intel_device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(4, 60))
+def test_many_graphs(seed, intel_device):
+    check(seed, intel_device)

@@ -1,0 +1,78 @@
+"""Drawn shapes, attributes and configs for every template, against numpy."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import topi_intel
+from tests.templates.draws import DRAWS, Draw, draw_workload
+from topi_intel import templates
+from topi_intel.choices.tables import hand_written
+from topi_intel.runtime import Executor
+from topi_intel.target import FAMILIES, cpu_family
+from topi_intel.templates.tiled import SHARING, TileConfig
+from topi_intel.tuning.reference import reference, sample_inputs
+
+KINDS = [cpu_family(8), FAMILIES["intel/xe-lp"], cpu_family(16), FAMILIES["intel/portable"], FAMILIES["intel/xe2"]]
+EVERY_FAMILY = [*FAMILIES.values(), cpu_family(8)]
+
+
+def draw_config(name, workload, family, draw):
+    """A config of the space, or a legal one beside it, as a log from another release may hold."""
+    template = templates.TEMPLATES[name]
+    config = draw.one(*(template.space(workload, family) or [template.config()]))
+    if isinstance(config, TileConfig):
+        other = dataclasses.replace(config, share=draw.one(*SHARING), split=draw.between(1, 3), unroll=draw.between(1, 16))
+        config = draw.one(config, config if templates.illegal(workload, other, family) else other)
+    return config
+
+
+def check(name, seed, device):
+    number = list(DRAWS).index(name)
+    draw, family = Draw(seed, number), KINDS[(seed + number) % len(KINDS)]
+    workload = draw_workload(name, draw)
+    config = draw_config(name, workload, family, draw)
+    # The epilogue is not zero at zero, so it shows a lane or a pixel that should have been left alone.
+    model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x * 0.5 + 1, check=seed % 2 == 0)
+    inputs = sample_inputs(workload, draw.rng)
+    executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
+    (result,) = executor.run(inputs)
+    np.testing.assert_allclose(
+        result, reference(workload, inputs) * 0.5 + 1, rtol=2e-5, atol=2e-5, err_msg=f"{workload} {config} {family.name}"
+    )
+    assert executor.damaged_buffers() == []
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_few_draws(name, seed, intel_device):
+    check(name, seed, intel_device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2, 17))
+@pytest.mark.parametrize("name", DRAWS)
+def test_many_draws(name, seed, intel_device):
+    check(name, seed, intel_device)
+
+
+def test_every_template_is_drawn():
+    assert set(templates.TEMPLATES) - set(DRAWS) == {"flatten_and_unpad", "pad_and_unflatten"}  # tests/compute has those
+
+
+@pytest.mark.parametrize("family", EVERY_FAMILY, ids=lambda family: family.table)
+def test_every_workload_has_a_legal_hand_written_config(family):
+    workloads = [draw_workload(name, Draw(seed, 99)) for name in DRAWS for seed in range(10)]
+    kinds = topi_intel.workloads
+    workloads += [
+        kinds.Conv2d((1, 3, 8, 4000), (8, 3, 1, 5), dilation=(1, 900)),
+        kinds.Conv2d((1, 4096, 40, 40), (16, 4096, 31, 31), padding=2),
+        kinds.Conv2d((1, 32, 4, 900), (32, 1, 1, 301), groups=32),
+        kinds.Pool2d((1, 8, 300, 300), 150, stride=150),
+        kinds.Dense((3, 100_003), (5, 100_003)),
+    ]
+    for workload in workloads:
+        for dtype in ("float32", "float16"):
+            typed = dataclasses.replace(workload, dtype=dtype)
+            assert templates.illegal(typed, hand_written(typed, family), family) is None
