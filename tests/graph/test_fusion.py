@@ -110,7 +110,7 @@ def test_a_residual_block_with_squeeze_and_excite_stays_packed(intel_device):
         node("Sigmoid", ["e"], ["gate"]),
         node("Mul", ["a", "gate"], ["m"]),
         node("Add", ["m", "a"], ["r"]),
-        node("Resize", ["r", "", "scales"], ["u"], mode="linear"),
+        node("Resize", ["r", "", "scales"], ["u"]),
         node("Softmax", ["u"], ["y"], axis=1),
     ]
     *inner, unpack = run(make_model(nodes, feeds, weights), feeds, intel_device).kernels

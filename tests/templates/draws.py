@@ -52,8 +52,8 @@ class Draw:
         return Conv2d(self.image(inputs), (self.one(*CHANNELS), inputs, *self.between(1, 7, 2)), **self.window())
 
     def winograd(self):
-        inputs = self.one(32, 40, 64)
-        return Conv2d(self.image(inputs), (self.one(32, 35, 48), inputs, 3, 3), padding=self.window()["padding"])
+        inputs = self.one(16, 24, 64)
+        return Conv2d(self.image(inputs), (self.one(16, 35, 48), inputs, 3, 3), padding=self.window()["padding"])
 
     def dense(self):
         inputs = self.one(1, 7, 16, 50, 128)

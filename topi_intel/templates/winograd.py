@@ -22,8 +22,10 @@ from .base import Effort
 from .steps import bind_lanes, launch, place, unroll
 from .tiled import Nest, TileConfig, Tiled, multiply
 
-LEAST_CHANNELS = 32
+LEAST_CHANNELS = 16
 """With fewer, the transforms cost more than the multiplications they save."""
+LEAST_SAVING = 6_000_000
+"""Operations that Winograd must save to be worth its extra rounding error: small layers stay direct."""
 LARGEST_WORKSPACE = 2**30
 TRANSFORM_FLOPS = 16
 """What transforming one value costs, counted in operations at the device's peak."""
@@ -95,7 +97,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         effort = super().effort(workload, config)
         positions, patch_tiles = self.product(workload, config).places
         channels = sum(round_up(count, LANES) for count in workload.weight[:2])
-        flops = effort.flops + TRANSFORM_FLOPS * positions * patch_tiles * config.pixels * channels
+        flops = LEAST_SAVING + effort.flops + TRANSFORM_FLOPS * positions * patch_tiles * config.pixels * channels
         weights = effort.traffic * positions
         if config.fused:
             # Every tile goes through all the weights, which come from a cache at best.

@@ -4,8 +4,9 @@ So no kernel does arithmetic on coordinates, where one rounding picks another pi
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 from tvm import relax, te, tirx
@@ -48,19 +49,20 @@ def _resize(node: Node) -> Value:
     x, rounded = node.tensor(0), mode != "nearest" and "float" not in node.dtype()
     if rounded:
         x = node.emit(relax.op.astype(x, "float32"))
-    outside = []
+    outside, picks = [], {}
     for axis in axes:
         places = _places(node, axis)
         if axis.resized == axis.size and np.array_equal(places, np.arange(axis.size)):
             continue
-        x = (
-            _pick(node, x, axis, places)
-            if mode == "nearest"
-            else _blend(node, x, axis, *_taps(node, axis, places, mode))
-        )
+        if mode == "nearest":
+            picks[axis] = _nearest(node, axis, places)
+        else:
+            x = _blend(node, x, axis, *_taps(node, axis, places, mode))
         if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
             beyond = (places < 0) | (places > axis.size - 1)
             outside.append(beyond.reshape(-1, *[1] * (len(shape) - axis.index - 1)))
+    if picks:
+        x = _pick(node, x, shape, picks)
     if rounded:
         limits = np.iinfo(node.dtype())
         x = relax.op.astype(relax.op.clip(relax.op.round(x), float(limits.min), float(limits.max)), node.dtype())
@@ -130,18 +132,31 @@ def _resized_shape(x: relax.Expr, axis: _Axis) -> list[int]:
     return [axis.resized if index == axis.index else size for index, size in enumerate(shape_of(x))]
 
 
-def _pick(node: Node, x: relax.Expr, axis: _Axis, places: np.ndarray) -> relax.Expr:
+def _nearest(node: Node, axis: _Axis, places: np.ndarray) -> np.ndarray:
     rounding = node.get("nearest_mode", "round_prefer_floor")
     if _is_early(node):
         rounding = "ceil" if axis.scale < 1 else "floor"
     if rounding not in _ROUNDINGS:
         raise Error(f"its nearest_mode {rounding!r} is unknown")
-    sources = _ROUNDINGS[rounding](places.astype(np.float64)).clip(0, axis.size - 1).astype(np.int32)
-    shape, common = _resized_shape(x, axis), math.gcd(axis.size, axis.resized)
-    up, down = axis.resized // common, axis.size // common
-    if np.array_equal(sources, np.arange(axis.resized) * down // up) and axis.resized * down < 2**31:
-        return node.compute(shape, lambda at, x: x(*_along(at, axis, at[axis.index] * down // up)), x)
-    return node.compute(shape, lambda at, x, table: x(*_along(at, axis, table(at[axis.index]))), x, constant(sources))
+    return np.asarray(_ROUNDINGS[rounding](places.astype(np.float64)).clip(0, axis.size - 1), np.int32)
+
+
+def _pick(node: Node, x: relax.Expr, shape: Sequence[int], picks: Mapping[_Axis, np.ndarray]) -> relax.Expr:
+    """All axes in one pass. One whose sources follow a plain ratio needs no table."""
+    ratios, tabled = {}, []
+    for axis, sources in picks.items():
+        down, up = Fraction(axis.size, axis.resized).as_integer_ratio()
+        if np.array_equal(sources, np.arange(axis.resized) * down // up) and axis.resized * down < 2**31:
+            ratios[axis.index] = down, up
+        else:
+            tabled.append(axis)
+
+    def element(at: Sequence[tirx.Var], x: te.Tensor, *tables: te.Tensor) -> tirx.Expr:
+        sources = {index: at[index] * down // up for index, (down, up) in ratios.items()}
+        sources |= {axis.index: table(at[axis.index]) for axis, table in zip(tabled, tables, strict=True)}
+        return x(*(sources.get(index, own) for index, own in enumerate(at)))
+
+    return node.compute(shape, element, x, *(constant(picks[axis]) for axis in tabled))
 
 
 def _taps(node: Node, axis: _Axis, places: np.ndarray, mode: str) -> tuple[np.ndarray, np.ndarray]:
