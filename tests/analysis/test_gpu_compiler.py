@@ -79,7 +79,8 @@ def test_spill_depends_on_the_registers_that_there_are(dense):
     assert kernel.spills
     assert kernel.scratch > 0
     assert gpu_compiler.spills(chain(80), "intel_graphics") is True
-    assert gpu_compiler.spills(chain(80), "intel/xe2") is False
+    assert gpu_compiler.spills(chain(24), "intel_graphics") is False
+    assert gpu_compiler.spills(chain(64), "intel/xe2") is False
     assert gpu_compiler.spills(chain(80), "intel/cpu") is None
     (narrow,) = gpu_compiler.report(holding(dense, chain(80, simd=8))).kernels
     assert (narrow.simd, narrow.spills, narrow.threads) == (8, False, 2 * kernel.threads)

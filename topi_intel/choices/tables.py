@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import tomllib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from .. import templates
 from ..errors import Error
@@ -25,15 +27,19 @@ class Entry:
     """Its speed as a share of the device's peak, where its tiles fit and fill the device."""
 
 
+def _configs(template: str, knobs: Mapping[str, Any]) -> Iterator[Config]:
+    """A knob may have a list of values, each of which gives a config."""
+    for values in itertools.product(*(value if isinstance(value, list) else [value] for value in knobs.values())):
+        yield templates.config_from_json({"template": template, **dict(zip(knobs, values, strict=True))})
+
+
 @functools.cache
 def _entries(table: str) -> dict[str, list[Entry]]:
     """A table's entries by template. For a template that it leaves out, those of the table it names as `base`."""
     content = tomllib.loads((data_folder("schedules") / f"{table}.toml").read_text(encoding="utf-8"))
     entries = dict(_entries(content.pop("base"))) if "base" in content else {}
     for template, rows in content.items():
-        entries[template] = [
-            Entry(templates.config_from_json({"template": template, **row["config"]}), row["rate"]) for row in rows
-        ]
+        entries[template] = [Entry(config, row["rate"]) for row in rows for config in _configs(template, row["config"])]
     return entries
 
 

@@ -6,11 +6,12 @@ from collections.abc import Callable
 
 import tvm
 from tvm import s_tir, tirx
+from tvm.ir.transform import Pass
 
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
-from .halves import FuseHalfSums
 from .extremes import StartAtInfinity
+from .halves import FuseHalfSums
 from .indices import JoinIndices
 from .lets import SealLets
 from .prefetch import InsertPrefetches
@@ -19,8 +20,6 @@ from .private import ShrinkPrivateArrays
 from .scalars import DescribeThreads, FuseHalfProducts, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
 from .words import LowerWords
-
-Pass = tvm.transform.Pass
 
 
 def _LowerAllreduce() -> Pass:

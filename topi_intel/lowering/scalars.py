@@ -1,4 +1,4 @@
-"""For GPUs: keep a kernel's bookkeeping in scalar instructions, and its main loop free of branches."""
+"""For GPUs: leave a main loop little but multiply-adds, with scalar bookkeeping and no branches."""
 
 from __future__ import annotations
 
@@ -97,3 +97,18 @@ def DescribeThreads() -> tvm.transform.Pass:
         return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, _describe)]))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.DescribeThreads")
+
+
+def _fuse(node: tirx.Add) -> ir.Expr:
+    if str(node.ty.dtype) != "float16" or not isinstance(node.b, tirx.Mul):
+        return node
+    return tirx.call_pure_extern("float16", "fma", node.b.a, node.b.b, node.a)
+
+
+def FuseHalfProducts() -> tvm.transform.Pass:
+    """Spell out multiply-adds in float16. Intel's GPU compiler forms them by itself only in float32."""
+
+    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.Add, _fuse)])) if _applies(func) else func
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.FuseHalfProducts")

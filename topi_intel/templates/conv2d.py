@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm import s_tir, te
@@ -15,7 +16,8 @@ from ..compute.product import Product, pack_weights
 from ..compute.words import weight_words
 from ..target import LANES, Family
 from ..workloads import Conv2d, Conv2dTranspose
-from .tiled import Nest, T, TileConfig, Tiled
+from .base import Effort
+from .tiled import GUARD_FLOPS, Nest, T, TileConfig, Tiled
 
 FEW_CHANNELS = 4
 """Up to here, packing the input would mostly store zeros."""
@@ -96,6 +98,14 @@ class Pixels(_Direct[PixelsConfig]):
 
     def product(self, workload: Conv2d, config: PixelsConfig) -> Product:
         return convolution.pixels_product(workload, config.tile)
+
+    def effort(self, workload: Conv2d, config: PixelsConfig) -> Effort:
+        effort, product = super().effort(workload, config), self.product(workload, config)
+        if config.share != "shuffle" or not self.guarded(workload):
+            return effort
+        # Unlike a row's, these pixels share no guard.
+        guards = math.prod(product.places) * product.block_tiles * product.steps * product.rows * config.pixels
+        return replace(effort, flops=effort.flops + GUARD_FLOPS * guards * LANES)
 
     def define(self, workload: Conv2d, config: PixelsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
         return convolution.by_pixels(workload, config.tile, inputs[0], inputs[1].read, finish, *inputs[2:])

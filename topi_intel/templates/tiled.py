@@ -19,8 +19,12 @@ from .base import Config, Effort, Template, W
 from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
 
 SHARING = ("shuffle", "line", "patch", "direct")
-GPU_SPARE = 12
-"""Registers of a GPU lane that go to the thread's payload, addresses and loop counters."""
+GPU_SPARE = 20
+"""Registers of a GPU lane that go to the thread's payload, addresses, reads in flight and gaps between them all."""
+SPLIT_FLOPS = 16
+"""What a part of a split sum costs to pass through local memory, counted in operations at the device's peak."""
+GUARD_FLOPS = 16
+"""Likewise, what a sub-group pays to find and to mask one pixel's inputs in the padding."""
 STAGING_FLOPS = 12
 """What moving one input to local memory costs, counted in operations at the device's peak."""
 PREFETCH_PASSES = 16
@@ -147,6 +151,8 @@ class Tiled(Template[W, T]):
         weights = product.block_tiles * _weight_bytes(product, workload.dtype)
         threads = tiles * config.split // (_gang(product, config, workload.dtype) if config.in_turn else 1)
         flops = 2 * tiles * sums * LANES * product.terms
+        if config.split > 1:
+            flops += SPLIT_FLOPS * tiles * config.split * sums * LANES
         if config.share in ("line", "patch"):
             flops += STAGING_FLOPS * threads * product.steps * product.rows * round_up(product.line, LANES)
         return Effort(flops, threads, weights, registers)

@@ -1,0 +1,97 @@
+"""Shrinks the private arrays in which each lane uses only its own elements."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..target import LANES
+from .lanes import GENERIC, LaneRewriter, is_call, lane_of, map_kernels
+
+
+class _Audit(LaneRewriter):
+    """Keeps the buffers whose every index is the lane plus a multiple of 16."""
+
+    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var, buffers: set[tirx.Var]) -> None:
+        super().__init__(kernel, lane)
+        self.buffers = buffers
+
+    def _note(self, buffer: tirx.Var, index: ir.Expr) -> None:
+        if buffer in self.buffers and ((base := self.block_base(index)) is None or not self.multiple(base, LANES)):
+            self.buffers.remove(buffer)
+
+    def load(self, node: ir.TensorLoad) -> ir.Expr:
+        self._note(node.source, node.indices[0])
+        return node
+
+    def store(self, node: tirx.BufferStore) -> tirx.Stmt:
+        self._note(node.buffer, node.indices[0])
+        return node
+
+
+class _Shrink(LaneRewriter):
+    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var, homes: Mapping[tirx.Var, tirx.Var]) -> None:
+        super().__init__(kernel, lane)
+        self.homes = homes
+
+    def _place(self, index: ir.Expr) -> list[ir.Expr]:
+        return [self.analyzer.simplify(index // LANES)]
+
+    def load(self, node: ir.TensorLoad) -> ir.Expr:
+        home = self.homes.get(node.source)
+        return node if home is None else tirx.BufferLoad(home, self._place(node.indices[0]))
+
+    def store(self, node: tirx.BufferStore) -> tirx.Stmt:
+        home = self.homes.get(node.buffer)
+        return node if home is None else tirx.BufferStore(home, node.value, self._place(node.indices[0]))
+
+
+def _candidates(kernel: tirx.Stmt) -> set[tirx.Var]:
+    """Private arrays with room for all lanes, that no call or alias reaches by their address."""
+    allocated: set[tirx.Var] = set()
+    exposed: set[tirx.Var] = set()
+
+    def allocate(node: tirx.AllocBuffer) -> None:
+        size = node.buffer.shape[0]
+        if node.buffer.scope() == "local" and isinstance(size, tirx.IntImm) and size.value >= LANES:
+            allocated.add(node.buffer)
+
+    def call(node: ir.Call) -> None:
+        exposed.update(arg for arg in node.args if isinstance(arg, tirx.Var))
+        if is_call(node, "address_of") and isinstance(node.args[0], ir.TensorLoad):
+            exposed.add(node.args[0].source)
+
+    tvm_ffi.structural_walk(kernel, [(tirx.AllocBuffer, allocate), (ir.Call, call)])
+    return allocated - exposed
+
+
+def _shrink(kernel: tirx.Stmt) -> tirx.Stmt:
+    lane = lane_of(kernel)
+    if lane is None or not (buffers := _candidates(kernel)):
+        return kernel
+    _Audit(kernel, lane, buffers).run()
+    if not buffers:
+        return kernel
+    homes = {b: tirx.decl_buffer((-(-int(b.shape[0]) // LANES),), b.dtype, b.name, scope="local") for b in buffers}
+
+    def allocate(node: tirx.AllocBuffer) -> tirx.Stmt:
+        return tirx.AllocBuffer(homes[node.buffer]) if node.buffer in homes else node
+
+    return tvm_ffi.structural_map(_Shrink(kernel, lane, homes).run(), [(tirx.AllocBuffer, allocate)])
+
+
+def ShrinkPrivateArrays() -> tvm.transform.Pass:
+    """Drop the lane from a private array's indices.
+
+    TVM keeps that axis when the array's stages lie in different loops over the lanes. An index that is not a
+    constant would then put the array in memory instead of registers.
+    """
+
+    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        return func if GENERIC in func.attrs else map_kernels(func, _shrink)
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.ShrinkPrivateArrays")
