@@ -84,6 +84,8 @@ def test_a_users_own_schedule_is_kept_and_gets_block_reads(intel_device):
     assert (kernel.global_size, kernel.local_size) == ((64,), (16,))
     assert "intel_sub_group_block_read" in kernel.source
     np.testing.assert_array_equal(model.run({"x": normal(4, 16)})[0], 2 * normal(4, 16))
+    plain = topi_intel.compile(sch.mod["main"].with_attr("topi_intel.block_io", False), device=intel_device)
+    assert "block_read" not in plain.kernels[0].source
 
 
 def test_a_function_that_cannot_be_called_is_refused():

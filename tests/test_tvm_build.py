@@ -1,6 +1,7 @@
 """The backend inside `tvm.compile`, run on TVM's virtual machine."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -304,4 +305,5 @@ for target in ("opencl", "llvm"):
     absent = python(script.format(before="importlib.metadata.entry_points = lambda **_: []", after=""))
     present = python(script.format(before="", after="import topi_intel.api, topi_intel.passes"))
     assert absent.startswith("False") and "__kernel" in absent
-    assert present == absent.replace("False", "True", 1)
+    address = re.compile("0x[0-9a-f]+")  # LLVM's alias sets are named by pointers.
+    assert address.sub("", present) == address.sub("", absent).replace("False", "True", 1)

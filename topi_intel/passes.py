@@ -9,6 +9,7 @@ from typing import Any
 
 import tvm
 from tvm import tirx
+from tvm.ir.transform import Pass
 
 from .choices import Chooser, Tuned
 from .graph import kernels, legalize, scheduling
@@ -19,8 +20,6 @@ from .lowering.pipeline import finish_kernels, to_kernels
 from .target import family_of, tvm_config
 
 __all__ = ["Simplify", "Legalize", "DefineKernels", "ApplySchedules", "LowerToKernels", "AttachPrelude"]
-
-Pass = tvm.transform.Pass
 
 
 def Legalize(target: Any) -> Pass:

@@ -11,7 +11,7 @@ import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
@@ -405,9 +405,8 @@ class Ragged(Workload):
     """Base of the moves between a padded batch, whose first two axes are `dims`, and `count` of its rows."""
 
     if TYPE_CHECKING:
-        dims: Sizes = dataclasses.field(init=False)
-        count: int = dataclasses.field(init=False)
-        index_dtype: str = dataclasses.field(init=False)
+        # Each is a field in one of the two classes, and may be a property in the other.
+        def __getattr__(self, name: Literal["dims", "count", "index_dtype"]) -> Any: ...  # type: ignore[misc]
 
     def _ragged(self, least_rank: int) -> None:
         self._numbers("data", None, least=0)
@@ -461,7 +460,7 @@ class FlattenAndUnpad(Ragged):
         self._require(self.rows > 0 or self.count == 0, f"every index is out of range for data {self.data}")
 
     @property
-    def dims(self) -> Shape:  # type: ignore[override]
+    def dims(self) -> Shape:
         return self.data[:2]
 
     @property
@@ -489,7 +488,7 @@ class PadAndUnflatten(Ragged):
         self._require(self.rows > 0 or self.count == 0, f"every index is out of range for dims {self.dims}")
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def count(self) -> int:
         return self.data[0]
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -94,6 +95,7 @@ class Emitter:
         self._packed: dict[relax.Expr, relax.Var] = {}
         self._born_packed: set[relax.Expr] = set()
         self._unpacked: set[relax.Expr] = set()
+        self._named: collections.Counter[str] = collections.Counter()
 
     def bind(self, value: relax.Expr, var: relax.Var | None = None) -> relax.Var:
         """Bind a value to a variable, or to a new one."""
@@ -105,6 +107,10 @@ class Emitter:
     def is_packed(self, value: relax.Expr) -> bool:
         """Whether a value was computed as NCHW16c."""
         return value in self._born_packed
+
+    def has_packed(self, value: relax.Expr) -> bool:
+        """Whether a value exists as NCHW16c, be it only as a copy."""
+        return value in self._packed
 
     def stored(self, value: relax.Expr) -> relax.Expr:
         """The value in the layout that it was computed in."""
@@ -187,5 +193,8 @@ class Emitter:
         check_size(shape, f"the result of {name}")
         result = template_of(choice.config).define(choice.workload, choice.config, inputs, finish)
         func = make_function(choice, arguments.tensors, result, shape).with_attr(dict(attrs or {}))
-        symbol = self.builder.add_func(func, name)
+        # TVM would append a bare digit to a name that is taken, and that reads as part of the shape.
+        fresh = f"{name}_v{self._named[name] + 1}" if self._named[name] else name
+        symbol = self.builder.add_func(func, fresh)
+        self._named[name] += symbol.name_hint == fresh
         return self.bind(relax.call_tir(symbol, arguments.values, relax.TensorType(shape, str(result.dtype))), var)

@@ -139,7 +139,9 @@ class _Kernel:
                 array = np.zeros(shape, dtype_of(value)) if 0 in shape else array_of(value)
                 operands[value] = self.arguments.constant(array, self.shape[1] if packed else None)
             else:
-                operands[value] = self._input(self.arguments, value, "operand")
+                # A residual that is the model's input has a packed copy by now, which block reads can take.
+                has_copy = packed and self.emitter.has_packed(value)
+                operands[value] = self._input(self.arguments, value, "operand", has_copy)
         return operands
 
     def _evaluate(self, outside: dict[relax.Expr, Operand], anchored: Expr, index: Sequence[Expr]) -> Expr:

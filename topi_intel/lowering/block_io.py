@@ -15,6 +15,9 @@ from ..target import LANES, Family, family_of
 from .intrinsics import ELEMENTS, READ_ALIGNMENT, WRITE_ALIGNMENT, BlockAccess
 from .lanes import GENERIC, LaneRewriter, is_call, lane_of, map_kernels
 
+BLOCK_IO = "topi_intel.block_io"
+"""Function attribute, for users: False keeps the function's accesses plain."""
+
 
 class _Blocks(LaneRewriter):
     """All lanes together, at `base + lane`, aligned. Buffers themselves start on at least 64 bytes."""
@@ -142,6 +145,7 @@ def LowerBlockIO(enabled: bool = True) -> tvm.transform.Pass:
             kernel = _Blocks(kernel, lane).run()
             return _widen(kernel, family) if family.gpu else kernel
 
-        return map_kernels(func, rewrite) if enabled and family.sub_groups and GENERIC not in func.attrs else func
+        wanted = enabled and func.attrs.get(BLOCK_IO, True)
+        return map_kernels(func, rewrite) if wanted and family.sub_groups and GENERIC not in func.attrs else func
 
     return tirx.transform.prim_func_pass(lower, opt_level=0, name="topi_intel.LowerBlockIO")

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import numpy as np
 from tvm import s_tir, te
 
 from ..compute import ragged
@@ -18,6 +17,8 @@ from ..target import LANES, Family
 from ..workloads import FlattenAndUnpad, PadAndUnflatten, Ragged
 from .base import Config, Effort, Template
 from .steps import Loop, bind_lanes, launch, place, unroll
+
+_MOST_UNROLLED = 8
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class _Ragged(Template[R, K]):
             stretch = sch.fuse(row, piece)
         work_group, turn = sch.split(stretch, [None, config.repeat])
         sch.reorder(lane, turn, block)
-        if config.blocks <= family.widest_block(np.dtype(workload.dtype).itemsize):
+        if family.gpu and config.blocks <= _MOST_UNROLLED:
             unroll(sch, block)
         bind_lanes(sch, lane)
         launch(sch, [work_group])

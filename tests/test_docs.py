@@ -1,0 +1,78 @@
+"""The manual stays true: its examples run, its links lead somewhere, and its reference leaves nothing out."""
+
+import dataclasses
+import inspect
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+import topi_intel
+from topi_intel.templates import TEMPLATES
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")])
+FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
+
+
+def each(pages):
+    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
+
+
+def prose(page):
+    if page.suffix == ".ipynb":
+        return "\n".join(cell.source for cell in nbformat.read(page, 4).cells if cell.cell_type == "markdown")
+    return FENCE.sub("", page.read_text("utf-8"))
+
+
+def anchors(page):
+    """As GitHub makes them of headings."""
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def script(page):
+    """The page's Python blocks as one program, with each line where the page has it."""
+    text, program = page.read_text("utf-8"), ""
+    for block in FENCE.finditer(text):
+        if block[1] == "python":
+            program += "\n" * (text.count("\n", 0, block.start(2)) - program.count("\n")) + block[2]
+    return program
+
+
+@each([*PAGES, *sorted(ROOT.glob("tutorials/*.ipynb"))])
+def test_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and target.suffix == ".md" and anchor not in anchors(target)):
+            broken.append(link)
+    assert not broken
+
+
+@pytest.mark.slow
+@each([page for page in PAGES if script(page)])
+def test_examples_run(page, tmp_path):
+    program, folder = tmp_path / f"{page.stem}_page.py", tmp_path / "empty"
+    program.write_text(script(page), "utf-8")
+    folder.mkdir()
+    result = subprocess.run([sys.executable, program], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+
+
+def test_the_reference_names_everything():
+    modules = [getattr(topi_intel, name) for name in ("compute", "onnx_backend", "passes", "workloads")]
+    names = {name for module in (topi_intel, topi_intel.compute.activations, *modules) for name in module.__all__}
+    members = [getattr(topi_intel, name) for name in topi_intel.__all__]
+    names.update(
+        name for member in members if inspect.isfunction(member) for name in inspect.signature(member).parameters
+    )
+    classes = [template.config for template in TEMPLATES.values()]
+    classes += [getattr(topi_intel.workloads, name) for name in topi_intel.workloads.__all__]
+    names.update(TEMPLATES, (field.name for kind in classes for field in dataclasses.fields(kind)))
+    code = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs/api.md")))
+    assert not names - set(re.findall(r"\w+", code))
