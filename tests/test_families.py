@@ -97,7 +97,7 @@ def test_sums_stay_in_registers_and_are_multiply_adds(workload):
 
 
 def layers():
-    """Each kind of layer of the built-in networks, at sizes that get the tiles, the splits and the Winograd of theirs."""
+    """Each kind of layer of the built-in networks, at sizes that get long tiles and split sums."""
     nodes, weights = [], {}
 
     def add(source, result, outputs, inputs, kernel, **attributes):

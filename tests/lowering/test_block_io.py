@@ -107,3 +107,12 @@ def test_guard_on_the_lane_keeps_a_plain_read(intel_device):
     launch = build(tail, check=True)
     assert blocks(launch) == (False, True)
     np.testing.assert_array_equal(run(launch, intel_device)[:16], np.where(LANE < 5, SIZE - 5 + LANE, -1))
+
+
+def test_guard_on_data_holds_for_the_most_distant_values(intel_device):
+    def below_five(x, y, lane):
+        value = tirx.Var("value", "int32")
+        chosen = tirx.if_then_else(value < 5, x[lane], tirx.const(-1, "int32"))
+        return seq(tirx.Bind(value, x[lane] << 31), store(y, lane, chosen), store(y, 16 + lane, value))
+
+    np.testing.assert_array_equal(run(build(below_five, dtype="int32"), intel_device, "int32")[:16], LANE)

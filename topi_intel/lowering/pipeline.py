@@ -17,7 +17,7 @@ from .lets import SealLets
 from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
-from .scalars import DescribeThreads, FuseHalfProducts, UnbranchReads
+from .scalars import DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
 from .words import LowerWords
 
@@ -93,7 +93,6 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.RewriteUnsafeSelect(),
         _for_device(LowerBlockIO(block_io)),
         _for_device(UnbranchReads()),
-        _for_device(FuseHalfProducts()),
         flat.SplitHostDevice(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")

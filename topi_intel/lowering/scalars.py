@@ -19,15 +19,15 @@ def _applies(func: tirx.PrimFunc) -> bool:
     return family.gpu and family.sub_groups and GENERIC not in func.attrs
 
 
-def _is_arithmetic(expr: ir.Expr) -> bool:
-    """Whether an expression reads no memory and calls nothing, so that it is safe to evaluate anywhere."""
+def _is_position(expr: ir.Expr, bound: set[tirx.Var]) -> bool:
+    """Whether an expression comes from loops and threads alone. It is then small, and safe to evaluate anywhere."""
     found: list[Any] = []
-    tvm_ffi.structural_walk(expr, [((ir.TensorLoad, ir.Call), found.append)])
-    return not found
+    tvm_ffi.structural_walk(expr, [((ir.TensorLoad, ir.Call, tirx.Var), found.append)])
+    return all(isinstance(node, tirx.Var) and node not in bound for node in found)
 
 
 def _margin(condition: ir.Expr) -> ir.Expr:
-    """An int32 that is negative exactly where the condition fails. Indices are far too small to overflow here."""
+    """An int32 that is negative exactly where the condition fails. Positions are too small to overflow here."""
     if isinstance(condition, tirx.And):
         return _margin(condition.a) | _margin(condition.b)
     if isinstance(condition, tirx.LE | tirx.LT) and str(condition.a.ty.dtype) == "int32":
@@ -35,7 +35,7 @@ def _margin(condition: ir.Expr) -> ir.Expr:
     return condition.astype("int32") - 1
 
 
-def _unbranch(node: ir.Call) -> ir.Expr:
+def _unbranch(node: ir.Call, bound: set[tirx.Var]) -> ir.Expr:
     if not is_call(node, "if_then_else"):
         return node
     inside, read, fill = node.args
@@ -49,7 +49,8 @@ def _unbranch(node: ir.Call) -> ir.Expr:
     else:
         return node
     large_enough = isinstance(buffer.shape[0], tirx.IntImm) and buffer.shape[0].value >= count
-    if not (large_enough and _is_arithmetic(inside) and _is_arithmetic(index) and str(index.ty.dtype) == "int32"):
+    safe = _is_position(inside, bound) and _is_position(index, bound)
+    if not (large_enough and safe and str(index.ty.dtype) == "int32"):
         return node
     mask = tirx.Var("inside", "int32")
     read = access.call(buffer.data, index & mask) if access else tirx.BufferLoad(buffer, [index & mask])
@@ -65,7 +66,11 @@ def UnbranchReads() -> tvm.transform.Pass:
     """
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        return func.with_body(tvm_ffi.structural_map(func.body, [(ir.Call, _unbranch)])) if _applies(func) else func
+        if not _applies(func):
+            return func
+        bound: set[tirx.Var] = set()
+        tvm_ffi.structural_walk(func.body, [((tirx.Bind, tirx.Let), lambda binding: bound.add(binding.var))])
+        return func.with_body(tvm_ffi.structural_map(func.body, [(ir.Call, lambda call: _unbranch(call, bound))]))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.UnbranchReads")
 
@@ -97,18 +102,3 @@ def DescribeThreads() -> tvm.transform.Pass:
         return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, _describe)]))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.DescribeThreads")
-
-
-def _fuse(node: tirx.Add) -> ir.Expr:
-    if str(node.ty.dtype) != "float16" or not isinstance(node.b, tirx.Mul):
-        return node
-    return tirx.call_pure_extern("float16", "fma", node.b.a, node.b.b, node.a)
-
-
-def FuseHalfProducts() -> tvm.transform.Pass:
-    """Spell out multiply-adds in float16. Intel's GPU compiler forms them by itself only in float32."""
-
-    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.Add, _fuse)])) if _applies(func) else func
-
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.FuseHalfProducts")
