@@ -34,8 +34,10 @@ from topi_intel.tuning.search import BATCH, Search
 from topi_intel.workloads import Conv2d, Dense, Workload
 
 LAYERS = {
-    "3x3": Conv2d((1, 128, 28, 28), (128, 128, 3, 3), padding=1),
-    "3x3-small-image": Conv2d((1, 256, 14, 14), (256, 256, 3, 3), padding=1),
+    "3x3-at-56": Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1),
+    "3x3-at-28": Conv2d((1, 128, 28, 28), (128, 128, 3, 3), padding=1),
+    "3x3-at-14": Conv2d((1, 256, 14, 14), (256, 256, 3, 3), padding=1),
+    "3x3-at-7": Conv2d((1, 512, 7, 7), (512, 512, 3, 3), padding=1),
     "3x3-stride-2": Conv2d((1, 128, 28, 28), (256, 128, 3, 3), stride=2, padding=1),
     "1x1": Conv2d((1, 1024, 14, 14), (256, 1024, 1, 1)),
     "dense": Dense((64, 1024), (1024, 1024)),
@@ -124,6 +126,7 @@ def main() -> None:
     header = ["layer", "configs", "hand-written", "search", *(f"{budget} trials" for budget in BUDGETS), "within 5%"]
     print(table(header, rows, "<>><>>>>"))
     print(f"\nBest time found over the best in the space: the mean, and the worst, of {args.seeds} seeds.")
+    print("A space with no more configs than trials is searched in full, whatever the method.")
     print(f"Measured on {bench.site.label}.")
 
 

@@ -60,7 +60,7 @@ def test_two_workers_share_the_trials_and_one_that_dies_loses_none(address, tmp_
         report = topi_intel.tune(DENSE, log, trials=10, tracker=address, key="pair")
 
         *trials, decision = read_log(log)
-        assert len(batches) == 3 and batches[2] in batches[:2] and "A worker is lost" in caplog.text
+        assert len(batches) == 3 and batches[2] in batches[:2] and "A worker is lost (run)" in caplog.text
         assert len(trials) == len({record.config for record in trials if record.seconds}) == report.new_trials == 10
         assert decision.final and decision.device == find_device().identity
         wait_until(lambda: queue.free_workers()["pair"] == 1)

@@ -22,7 +22,8 @@ from . import building, running
 from .process import Child, Failure
 from .running import Site
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 _MOST_BUILDERS = 8
 _BUILD_SECONDS = 60.0
 _SLOWEST_FLOPS = 1e8

@@ -11,7 +11,8 @@ from ..templates import Config
 from ..workloads import Workload
 from .subject import Layer
 
-_SAFETY = 1.25
+_SAFETY = 1.4
+"""A finalist may take longer to build than the hand-written config: Winograd has three kernels."""
 _FINALS_SHARE = 0.35
 
 

@@ -67,9 +67,12 @@ class Finals:
     """For each contest's timing."""
 
     def decide(
-        self, contenders: Mapping[Workload, Sequence[Config]], has_time: Callable[[], bool]
+        self, contenders: Mapping[Workload, Sequence[Config]], has_time: Callable[[int], bool]
     ) -> dict[Workload, Verdict]:
-        """A verdict for each workload. `has_time` says whether another plan can still be made and timed."""
+        """A verdict for each workload.
+
+        `has_time(n)` says whether one more plan can be made, and the new kernels of `n` plans be built and timed.
+        """
         layers = self.subject.layers(self.baseline)
         heats = [
             {workload: config for workload, config in zip(contenders, row, strict=True) if config is not None}
@@ -81,7 +84,7 @@ class Finals:
             seconds = float(np.median(layers[workload].seconds(base)))
             kept[workload] = Verdict(layers[workload].configs[0], seconds, seconds)
         winners = self._winners(base, entries, beats)
-        if winners and self.subject.is_network and has_time():
+        if winners and self.subject.is_network and has_time(0):
             # Each winner is the luckiest of several, and has run among other neighbours. This is a fresh look.
             base, entries = self._contest([{w: verdict.config for w, verdict in winners.items()}], has_time)
             entries = [entry for entry in entries if not beats(base.sum(axis=1), entry[2].sum(axis=1))]
@@ -89,12 +92,12 @@ class Finals:
         return kept | winners
 
     def _contest(
-        self, heats: Sequence[Mapping[Workload, Config]], has_time: Callable[[], bool]
+        self, heats: Sequence[Mapping[Workload, Config]], has_time: Callable[[int], bool]
     ) -> tuple[np.ndarray, list[tuple[Mapping[Workload, Config], Plan, np.ndarray]]]:
         """The baseline's times, and each heat that ran right with its plan and times."""
         made: list[tuple[Mapping[Workload, Config], Plan]] = []
         for heat in heats:
-            if made and not has_time():
+            if made and not has_time(len(made) + 1):
                 break
             try:
                 made.append((heat, self.subject.plan(self.bench.site.family, {**self.standing, **heat})))

@@ -26,7 +26,8 @@ from .running import Site
 from .tracker import Queue
 from .worker import FUNCTION
 
-A, B = TypeVar("A"), TypeVar("B")
+A = TypeVar("A")
+B = TypeVar("B")
 WAIT_SECONDS = 30.0
 """How long to do without any worker."""
 _CONNECT_SECONDS = 10.0
@@ -72,7 +73,7 @@ class _Worker:
         return answer["result"]
 
     def measure(self, batch: Batch) -> list[Trial]:
-        arguments = vars(batch) | {
+        arguments: dict[str, Any] = vars(batch) | {
             "workload": batch.workload.to_json(),
             "configs": [c.to_json() for c in batch.configs],
         }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import os
 import time
@@ -144,14 +145,15 @@ class Session:
         finals = Finals(self._subject, self._bench, baseline, standing, self._clock.timing)
         present = self._subject.layers(baseline)
         contenders = {workload: rivals for workload, rivals in contenders.items() if workload in present}
-        verdicts = finals.decide(contenders, lambda: self._clock.left() > self._clock.finals(1, share=0))
+        share = len(contenders) / len(self._tasks)
+        verdicts = finals.decide(contenders, lambda plans: self._clock.left() > self._clock.finals(1, plans * share))
         records = []
         for task in tasks:
             if verdict := verdicts.get(task.workload):
                 known = max([task.done(), *(record.trials for record in task.history.decisions())])
                 seconds, before = (float(f"{value:.5g}") for value in (verdict.seconds, verdict.baseline))
-                what, date = (task.workload, verdict.config, seconds), self._date(task.workload)
-                records.append(Record(*self._place, *what, date=date, final=True, baseline=before, trials=known))
+                record = Record(*self._place, task.workload, verdict.config, seconds, date=self._date(task.workload))
+                records.append(dataclasses.replace(record, final=True, baseline=before, trials=known))
         self._write(records)
 
     def report(self, trials: int, elapsed: float) -> Report:
