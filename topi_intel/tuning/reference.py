@@ -26,7 +26,10 @@ from ..workloads import (
 def _taps(window: Conv2d | Pool2d, data: np.ndarray, fill: float) -> Iterator[tuple[int, int, np.ndarray]]:
     """For each kernel position, the inputs that all outputs see there."""
     (top, left, _, _), (_, _, height, width) = window.padding, window.output
-    spans = [size * step + k * d for size, step, k, d in zip((height, width), window.stride, window.kernel, window.dilation, strict=True)]
+    spans = [
+        size * step + k * d
+        for size, step, k, d in zip((height, width), window.stride, window.kernel, window.dilation, strict=True)
+    ]
     padded = np.pad(data, [(0, 0), (0, 0), (top, spans[0]), (left, spans[1])], constant_values=fill)
     for y, x in itertools.product(*map(range, window.kernel)):
         shifted = padded[:, :, y * window.dilation[0] :: window.stride[0], x * window.dilation[1] :: window.stride[1]]
@@ -48,7 +51,9 @@ def _conv2d_transpose(conv: Conv2dTranspose, data: np.ndarray, weight: np.ndarra
     data = data.reshape(batch, conv.groups, conv.group_inputs, -1)
     for y, x in itertools.product(*map(range, conv.kernel)):
         reached = full[:, :, y * conv.dilation[0] :: conv.stride[0], x * conv.dilation[1] :: conv.stride[1]]
-        reached[:, :, :height, :width] += (np.ascontiguousarray(weight[..., y, x]) @ data).reshape(batch, -1, height, width)
+        reached[:, :, :height, :width] += (np.ascontiguousarray(weight[..., y, x]) @ data).reshape(
+            batch, -1, height, width
+        )
     return full[:, :, top : top + conv.output[2], left : left + conv.output[3]]
 
 
