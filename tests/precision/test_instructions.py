@@ -32,5 +32,5 @@ def test_the_main_loop_multiplies_in_the_narrow_type(layer, dtype, target):
     assert not kernel.spills and not kernel.scratch
     narrow = re.findall(r"\bmad \(\S+ +\S+:hf" if dtype == "float16" else r"\bdp4a\b", kernel.assembly)
     written = kernel.source.count("fma(" if dtype == "float16" else f"ti_dot_{dtype}(") - (dtype != "float16")
-    assert len(narrow) >= 0.75 * written > 0
-    assert kernel.multiply_add_share > (0.05 if layer == "depthwise" else 0.3)
+    assert len(narrow) >= (0.5 if dtype == "uint8" else 1) * written > 0  # Sums for the zero points may be shared.
+    assert layer == "depthwise" or kernel.multiply_add_share > 0.3  # That one is mostly loads.

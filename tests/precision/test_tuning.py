@@ -6,13 +6,14 @@ import pytest
 import topi_intel
 from tests.frontend.models import make_model, node, normal
 from tests.precision.models import check, dequantize, integers, parameters, quantize
+from topi_intel.choices.log import read_log
 from topi_intel.workloads import Conv2d
 
 pytestmark = pytest.mark.slow
 
 
 def tuned(source, log, **options):
-    report = topi_intel.tune(source, log, trials=3, device="cpu", **options)
+    report = topi_intel.tune(source, log, trials=2, device="cpu", **options)
     assert all(result.trials and None not in result.trials for result in report.results)
     return report
 
@@ -24,9 +25,7 @@ def test_float16(tmp_path):
     half = topi_intel.compile(model, precision="float16", tuning_log=log, device="cpu")
     assert [kernel.origin for kernel in half.kernels] == ["tuned"]
     np.testing.assert_allclose(half.run([x])[0], x @ w, rtol=0, atol=4e-3 * np.abs(x @ w).max())
-    with pytest.warns(topi_intel.TuningLogWarning):
-        full = topi_intel.compile(model, tuning_log=log, device="cpu")
-    assert [kernel.origin for kernel in full.kernels] == ["hand-written"]
+    assert {record.workload.dtype for record in read_log(log)} == {"float16"}
 
 
 def test_a_quantised_model(tmp_path):

@@ -16,6 +16,7 @@ from tvm import ir, s_tir, sym, tirx
 
 from ..compute.operand import Expr, Operand
 from ..lowering.lanes import is_call
+from .quantized_rules import DEQUANTIZES
 from .scheduling import binds_threads
 
 
@@ -173,5 +174,6 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
         keeps.append(rank == 4 and all(map(by_channel, reads)))
         same.append(keeps[-1] and all(own(param, load, 1) for load in reads))
     moves = _moves(body)
-    body = body if moves else _loads_first(body)
+    # A reduction may repeat what it reads through a view, and a variable can be bound only once.
+    body = body if moves or DEQUANTIZES in func.attrs else _loads_first(body)
     return Formula(tuple(params), axes, body, tuple(pointwise), tuple(keeps), tuple(same), moves)

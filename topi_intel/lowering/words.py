@@ -31,7 +31,8 @@ static inline int {name}(int data, int weight, int sum) {{
   return sum;
 }}"""
 WRAPPERS = {
-    _JOIN: f"#define {_JOIN}(a, b, c, d) as_int((uchar4)((uchar)(a), (uchar)(b), (uchar)(c), (uchar)(d)))",
+    # Without the rotation, that compiler sees through the word to its bytes, and multiplies them one by one.
+    _JOIN: f"#define {_JOIN}(a, b, c, d) rotate(as_int((uchar4)((uchar)(d), (uchar)(a), (uchar)(b), (uchar)(c))), 24)",
     **{name: _DOT.format(name=name, bytes=ELEMENTS[dtype].name) for dtype, name in _DOTS.items()},
 }
 
