@@ -1,0 +1,37 @@
+"""The notebooks run, and are saved with their outputs."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+
+FOLDER = Path(__file__).resolve().parent.parent / "tutorials"
+each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+
+
+def assert_executed(path):
+    cells = [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+    assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
+
+
+@each_notebook
+def test_saved_with_outputs(path):
+    assert_executed(path)
+    assert f"({path.name})" in (FOLDER / "README.md").read_text("utf-8")
+
+
+@pytest.mark.slow
+@each_notebook
+def test_executes(path, tmp_path, intel_device):
+    if path.stem.endswith("tvm-build") and not shutil.which("ocloc"):
+        pytest.skip("needs intel-opencl-icd and libigc-tools")
+    copy = shutil.copy(path, tmp_path)
+    result = subprocess.run([sys.executable, FOLDER / "execute.py", copy], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert_executed(copy)
