@@ -1,8 +1,7 @@
 import codecs
 import json
-import subprocess
-import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -180,24 +179,9 @@ def test_a_full_disk_keeps_the_earlier_records(path):
 
 
 def test_two_writers_lose_nothing(path):
-    script = """if True:
-        import sys
-        from topi_intel.choices.log import append, read_log
-        record = read_log(sys.argv[1])[int(sys.argv[3])]
-        print(flush=True)
-        sys.stdin.read()
-        for _ in range(2000):
-            append(sys.argv[2], [record])
-    """
-    pipes = dict(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    writers = [subprocess.Popen([sys.executable, "-c", script, FIXTURE, path, n], **pipes) for n in "01"]
-    for writer in writers:
-        writer.stdout.readline()
-    for writer in writers:
-        writer.stdin.close()
-    for writer in writers:
-        with writer:
-            assert writer.wait() == 0
+    """Each append opens the file anew and takes no lock, so threads race just as processes do."""
+    with ThreadPoolExecutor(2) as writers:
+        list(writers.map(lambda record: [append(path, [record]) for _ in range(2000)], RECORDS[:2]))
     with warnings.catch_warnings(action="error"):
         records = read_log(path)
     assert [records.count(record) for record in RECORDS[:2]] == [2000, 2000]
