@@ -189,4 +189,6 @@ def pack_weights(
     family, device = _library_family(target)
     chosen = _with_config(_chooser(family, device, None, False), workload, config).choose(workload).config
     template, array = templates.template_of(chosen), array.astype(workload.dtype)
-    return np.ascontiguousarray(template.pack_weights(workload, chosen, array) if template.packs_weights(workload) else array)
+    return np.ascontiguousarray(
+        template.pack_weights(workload, chosen, array) if template.packs_weights(workload) else array
+    )

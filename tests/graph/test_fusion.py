@@ -45,7 +45,9 @@ def templates_of(model):
 
 def run(model, feeds, device):
     compiled = topi_intel.compile(model, device=device)
-    for result, expected in zip(Executor(compiled.plan, device, poison=True).run(feeds), reference(model, feeds), strict=True):
+    for result, expected in zip(
+        Executor(compiled.plan, device, poison=True).run(feeds), reference(model, feeds), strict=True
+    ):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
     return compiled
 
@@ -84,7 +86,11 @@ READERS = {
 @pytest.mark.parametrize("reader", READERS)
 @pytest.mark.parametrize(
     ("mode", "fill"),
-    [("constant", 0), ("constant", -1.5), *(pytest.param(m, 0, marks=pytest.mark.slow) for m in ("reflect", "edge", "wrap"))],
+    [
+        ("constant", 0),
+        ("constant", -1.5),
+        *(pytest.param(m, 0, marks=pytest.mark.slow) for m in ("reflect", "edge", "wrap")),
+    ],
 )
 def test_a_pad_is_read_in_place(reader, mode, fill, intel_device):
     feeds = {"x": normal(1, 20, 5, 6) - 1}
@@ -101,7 +107,12 @@ def test_a_value_that_is_also_an_output_is_stored(intel_device):
 
 def test_a_residual_block_with_squeeze_and_excite_stays_packed(intel_device):
     feeds = {"x": normal(2, 3, 6, 6)}
-    weights = {"w0": normal(24, 3, 1, 1), "w1": normal(6, 24, 1, 1), "w2": normal(24, 6, 1, 1), "scales": np.float32([1, 1, 2, 2])}
+    weights = {
+        "w0": normal(24, 3, 1, 1),
+        "w1": normal(6, 24, 1, 1),
+        "w2": normal(24, 6, 1, 1),
+        "scales": np.float32([1, 1, 2, 2]),
+    }
     nodes = [
         node("Conv", ["x", "w0"], ["a"]),
         node("GlobalAveragePool", ["a"], ["g"]),

@@ -44,7 +44,13 @@ class Graph:
         groups, size = draw.one(1, 1, channels), draw.one(1, 3)
         outputs = channels if groups > 1 else draw.one(channels, 7, 16, 32)
         weight = self.random(outputs, channels // groups, size, size, scale=(channels // groups * size**2) ** -0.5)
-        self.add("Conv", [x, weight, self.random(outputs)], group=groups, pads=[size // 2] * 4, strides=[draw.one(1, 1, 2), 1])
+        self.add(
+            "Conv",
+            [x, weight, self.random(outputs)],
+            group=groups,
+            pads=[size // 2] * 4,
+            strides=[draw.one(1, 1, 2), 1],
+        )
 
     def transposed(self, x, shape):
         self.add("ConvTranspose", [x, self.random(shape[1], 9, 2, 2, scale=shape[1] ** -0.5)], strides=[1, 2])
@@ -57,7 +63,11 @@ class Graph:
         self.add(self.draw.one("Relu", "Sigmoid", "Tanh", "HardSwish", "Softplus", "Neg"), [x])
 
     def binary(self, x, shape):
-        fitting = [name for name, other in self.shapes.items() if all(a == b or 1 in (a, b) for a, b in zip(shape, other, strict=True))]
+        fitting = [
+            name
+            for name, other in self.shapes.items()
+            if all(a == b or 1 in (a, b) for a, b in zip(shape, other, strict=True))
+        ]
         broadcast = self.draw.one((shape[1], 1, 1), shape[3:], shape, (), (shape[2], 1))
         other = self.draw.one(*fitting) if self.draw.between(0, 1) else self.random(*broadcast)
         self.add(self.draw.one("Add", "Sub", "Mul"), self.draw.one([x, other], [other, x]))
@@ -74,7 +84,9 @@ class Graph:
     def pad(self, x, shape):
         channels = self.draw.one(0, 0, 3)
         pads = self.constant(ints(0, channels, *self.draw.between(0, 2, 2), 0, 0, *self.draw.between(0, 2, 2)))
-        self.add("Pad", [x, pads, self.constant(np.float32(self.draw.one(0, 0.5)))], mode=self.draw.one("constant", "edge"))
+        self.add(
+            "Pad", [x, pads, self.constant(np.float32(self.draw.one(0, 0.5)))], mode=self.draw.one("constant", "edge")
+        )
 
     def resize(self, x, shape):
         self.add("Resize", [x, "", self.constant(np.float32([1, 1, 2, 1]))], mode=self.draw.one("nearest", "linear"))
@@ -96,7 +108,16 @@ class Graph:
 
     def grow(self):
         common = [self.conv, self.conv, self.unary, self.binary, self.binary, self.pool, self.concat, self.pad]
-        rare = [self.transposed, self.slice, self.resize, self.softmax, self.transpose, self.matmul, self.reshape, self.reduce]
+        rare = [
+            self.transposed,
+            self.slice,
+            self.resize,
+            self.softmax,
+            self.transpose,
+            self.matmul,
+            self.reshape,
+            self.reduce,
+        ]
         names = list(self.shapes)
         x = self.draw.one(names[-1], names[-1], self.draw.one(*names))
         self.draw.one(*common, *common, *rare)(x, self.shapes[x])

@@ -25,7 +25,11 @@ class Draw:
 
     def window(self):
         padding = self.one(0, 1, self.between(0, 3, 4))
-        return dict(stride=self.one(1, 2, self.between(1, 3, 2)), dilation=self.one(1, 1, self.between(1, 3, 2)), padding=padding)
+        return dict(
+            stride=self.one(1, 2, self.between(1, 3, 2)),
+            dilation=self.one(1, 1, self.between(1, 3, 2)),
+            padding=padding,
+        )
 
     def kernel(self):
         return self.one((1, 1), (3, 3), self.between(1, 5, 2))
@@ -45,7 +49,9 @@ class Draw:
     def transposed(self, narrow=False):
         groups, inputs, outputs = self.groups(narrow)
         weight, extra = (groups * inputs, outputs, *self.kernel()), self.between(0, 1, 2)
-        return Conv2dTranspose(self.image(groups * inputs), weight, groups=groups, output_padding=extra, **self.window())
+        return Conv2dTranspose(
+            self.image(groups * inputs), weight, groups=groups, output_padding=extra, **self.window()
+        )
 
     def first(self):
         inputs = self.between(1, 4)

@@ -23,7 +23,9 @@ def draw_config(name, workload, family, draw):
     template = templates.TEMPLATES[name]
     config = draw.one(*(template.space(workload, family) or [template.config()]))
     if isinstance(config, TileConfig):
-        other = dataclasses.replace(config, share=draw.one(*SHARING), split=draw.between(1, 3), unroll=draw.between(1, 16))
+        other = dataclasses.replace(
+            config, share=draw.one(*SHARING), split=draw.between(1, 3), unroll=draw.between(1, 16)
+        )
         config = draw.one(config, config if templates.illegal(workload, other, family) else other)
     return config
 
@@ -34,12 +36,18 @@ def check(name, seed, device):
     workload = draw_workload(name, draw)
     config = draw_config(name, workload, family, draw)
     # The epilogue is not zero at zero, so it shows a lane or a pixel that should have been left alone.
-    model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x * 0.5 + 1, check=seed % 2 == 0)
+    model = topi_intel.compile(
+        workload, config=config, target=family, epilogue=lambda x: x * 0.5 + 1, check=seed % 2 == 0
+    )
     inputs = sample_inputs(workload, draw.rng)
     executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
     (result,) = executor.run(inputs)
     np.testing.assert_allclose(
-        result, reference(workload, inputs) * 0.5 + 1, rtol=2e-5, atol=2e-5, err_msg=f"{workload} {config} {family.name}"
+        result,
+        reference(workload, inputs) * 0.5 + 1,
+        rtol=2e-5,
+        atol=2e-5,
+        err_msg=f"{workload} {config} {family.name}",
     )
     assert executor.damaged_buffers() == []
 
@@ -58,7 +66,10 @@ def test_many_draws(name, seed, intel_device):
 
 
 def test_every_template_is_drawn():
-    assert set(templates.TEMPLATES) - set(DRAWS) == {"flatten_and_unpad", "pad_and_unflatten"}  # tests/compute has those
+    assert set(templates.TEMPLATES) - set(DRAWS) == {
+        "flatten_and_unpad",
+        "pad_and_unflatten",
+    }  # tests/compute has those
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY, ids=lambda family: family.table)

@@ -119,7 +119,9 @@ def planes_product(conv: Conv2d, tile: Tile) -> Product:
     """For few input channels, in plain NCHW. A line is a stretch of one channel's row, a column to each lane."""
     height, width = conv.kernel
     places = _row_places(conv, tile)
-    return Product(tile, places, conv.output[1], _inputs(conv), height, 1, width, _line_pixels(conv, tile), 1, Dot.of(conv))
+    return Product(
+        tile, places, conv.output[1], _inputs(conv), height, 1, width, _line_pixels(conv, tile), 1, Dot.of(conv)
+    )
 
 
 def pack_plane_weights(weight: Weights, blocks: int) -> Weights:

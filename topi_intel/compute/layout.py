@@ -51,7 +51,11 @@ def flat_output(shape: Sequence[int], value: Callable[..., Expr], finish: Finish
 
 
 def tiled_output(
-    loops: Sequence[int], channels: int, place: Callable[..., Sequence[Expr]], value: Callable[..., Expr], finish: Finish
+    loops: Sequence[int],
+    channels: int,
+    place: Callable[..., Sequence[Expr]],
+    value: Callable[..., Expr],
+    finish: Finish,
 ) -> te.Tensor:
     """NCHW16c in the order of its tiles: `value(*index)` belongs at the packed coordinates `place(*index)`."""
 
@@ -70,7 +74,9 @@ def plain_output(data: Operand, finish: Finish) -> te.Tensor:
 def pack(data: te.Tensor) -> te.Tensor:
     """NCHW to NCHW16c."""
     plain = Operand.of(data)
-    return packed_output(plain.shape, lambda n, block, y, x, lane: plain.clamped(n, block * LANES + lane, y, x), unchanged)
+    return packed_output(
+        plain.shape, lambda n, block, y, x, lane: plain.clamped(n, block * LANES + lane, y, x), unchanged
+    )
 
 
 def unpack(data: te.Tensor, channels: int) -> te.Tensor:

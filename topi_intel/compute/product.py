@@ -59,7 +59,9 @@ class Span:
         early = -self.extent % self.size
         if not early:
             return read(tile, offset)
-        return tirx.Select(tile < self.count - 1, read(tile, offset), read(tile, tirx.min(offset + early, self.size - 1)))
+        return tirx.Select(
+            tile < self.count - 1, read(tile, offset), read(tile, tirx.min(offset + early, self.size - 1))
+        )
 
 
 @dataclass(frozen=True)

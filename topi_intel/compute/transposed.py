@@ -31,7 +31,7 @@ def _spacing(conv: Conv2dTranspose, axis: int) -> int:
 
 
 def _tap(conv: Conv2dTranspose, axis: int, phase: Expr, number: Expr) -> tuple[Expr, Expr]:
-    """A phase's nth tap, which lies past the kernel if it has none, and how far the input is from `output // stride`."""
+    """A phase's nth tap, past the kernel if it has none, and how far its input is from `output // stride`."""
     stride, dilation, padding, taps = conv.stride[axis], conv.dilation[axis], conv.padding[axis], conv.kernel[axis]
     first = [next((t for t in range(taps) if (p + padding - t * dilation) % stride == 0), taps) for p in range(stride)]
     tap = choose(phase, [tirx.const(t, "int32") for t in first]) + number * _spacing(conv, axis)

@@ -48,7 +48,9 @@ def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr],
     def add_up(image: Expr, block: Expr, row: Expr, column_tile: Expr, pixel: Expr, lane: Expr) -> Expr:
         axes = dict(step=depth, kernel_row=rows, tap=window.kernel[1])
         step, kernel_row, tap = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
-        value = lines(image, block, row, column_tile, step, kernel_row, pixel * stride[1] + tap * window.dilation[1], lane)
+        value = lines(
+            image, block, row, column_tile, step, kernel_row, pixel * stride[1] + tap * window.dilation[1], lane
+        )
         return fold(value, block, step, kernel_row, tap, lane, over)
 
     sums = te.compute((*places, pixels, LANES), add_up, name="sums")

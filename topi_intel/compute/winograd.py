@@ -11,6 +11,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import te, tirx
@@ -91,10 +92,10 @@ def winograd_product(conv: Conv2d, size: int, tile: Tile) -> Product:
 def transform_weights(weight: Weights, size: int, blocks: int) -> Weights:
     """OIHW as (position, block tile, step, k, block, lane)."""
     matrix, span = transforms(size).weights, size + 2
-    packed = pack_weights(weight, blocks).transpose((2, 3, 0, 1, 4, 5, 6))
+    packed: Any = pack_weights(weight, blocks).transpose((2, 3, 0, 1, 4, 5, 6))
     shape = (span * span, *packed.shape[2:])
     both = np.kron(matrix, matrix)
-    if isinstance(packed, np.ndarray):
+    if isinstance(weight, np.ndarray):
         taps, result = packed.reshape(9, -1).astype("float64"), np.empty(shape, weight.dtype)
         for position, row in enumerate(both):
             result[position] = (row @ taps).reshape(shape[1:])
@@ -144,7 +145,9 @@ def output_place(conv: Conv2d, size: int, tile: Tile, *index: Expr) -> list[Expr
     return [image, block, row * size + y, column * size + x, lane]
 
 
-def winograd(conv: Conv2d, size: int, tile: Tile, data: Operand, weight: Callable[..., Expr], finish: Finish) -> te.Tensor:
+def winograd(
+    conv: Conv2d, size: int, tile: Tile, data: Operand, weight: Callable[..., Expr], finish: Finish
+) -> te.Tensor:
     """A 3×3 convolution of stride 1, with `weight(position, block_tile, step, k, block, lane)` already transformed."""
     span, product = size + 2, winograd_product(conv, size, tile)
     transformed = _transform_input(conv, size, product, data)

@@ -75,7 +75,8 @@ def as_words(data: Operand, groups: int = 1, fill: int = 0) -> Operand:
 
 def _with_ones(weight: Weights, rows: int) -> Weights:
     """A block of ones after every `rows` outputs."""
-    tiles, rest = ceil_div(weight.shape[0], rows), weight.shape[1:]
+    tiles = ceil_div(weight.shape[0], rows)
+    rest: tuple[int, ...] = weight.shape[1:]
     tiled = zero_padded(weight, (tiles * rows, *rest)).reshape((tiles, rows, *rest))
     shape = (tiles, rows + LANES, *rest)
     if isinstance(tiled, Operand):

@@ -76,8 +76,8 @@ def read_nodes(module: tvm.IRModule, bindings: Iterable[relax.Binding]) -> list[
                     return Node(binding, inputs, workload=marked[name])
                 if formulas[name] is not None and all(shape_of(arg) is not None for arg in inputs):
                     attrs = module[name].attrs
-                    marks = dict(joins_channels=JOINS_CHANNELS in attrs, dequantizes=DEQUANTIZES in attrs)
-                    return Node(binding, inputs, formula=formulas[name], **marks)
+                    joins, dequantizes = JOINS_CHANNELS in attrs, DEQUANTIZES in attrs
+                    return Node(binding, inputs, formula=formulas[name], joins_channels=joins, dequantizes=dequantizes)
         return Node(binding, tuple(relax.analysis.free_vars(value)))
 
     return [classify(binding) for binding in bindings]
@@ -98,7 +98,9 @@ def _is_view(node: Node, reader: Node, position: int) -> bool:
 
 def _reads_pointwise(consumer: Node, var: relax.Var) -> bool:
     formula = consumer.formula
-    return formula is not None and all(formula.pointwise[i] for i, arg in enumerate(consumer.inputs) if arg.same_as(var))
+    return formula is not None and all(
+        formula.pointwise[i] for i, arg in enumerate(consumer.inputs) if arg.same_as(var)
+    )
 
 
 def _dequantizes_in_place(node: Node, reader: Node) -> bool:

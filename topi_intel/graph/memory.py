@@ -26,7 +26,8 @@ class Value:
         """The outermost value that holds this one, and the offset in it."""
         value, offset = self, 0
         while value.within is not None:
-            value, offset = value.within[0], offset + value.within[1]
+            value, start = value.within
+            offset += start
         return value, offset
 
 

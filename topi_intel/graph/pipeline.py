@@ -39,9 +39,7 @@ def to_functions(chooser: Chooser, switches: Switches, precision: str = "float32
         steps = [*legalize, DefineKernels(chooser, switches.fusion)]
     else:
         steps = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
-    sequence = tvm.transform.Sequential(
-        [Simplify(), DispatchLibrary(), *steps]
-    )
+    sequence = tvm.transform.Sequential([Simplify(), DispatchLibrary(), *steps])
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):

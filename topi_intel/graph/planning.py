@@ -52,7 +52,10 @@ def lower_function(
         stages = template_of(choice.config).stages
         name = f"k_{name}" if name.isalpha() else name
         program = lower(scheduled(func, family), name, family, stages=stages, block_io=block_io, check=check)
-        flops, main = 0 if choice.copies else choice.workload.flops, stages.index("product") if "product" in stages and len(program.launches) > 1 else 0
+        flops, main = (
+            0 if choice.copies else choice.workload.flops,
+            stages.index("product") if "product" in stages and len(program.launches) > 1 else 0,
+        )
     return Lowered(program, choice, tuple(flops * (index == main) for index in range(len(program.launches))))
 
 
@@ -67,7 +70,9 @@ def _tensor_types(ty: Any) -> list[Any]:
 def _new_value(ty: Any, pinned: bool = False) -> Value:
     shape = shape_of(relax.Var("tensor", ty))
     if shape is None:
-        raise Error(f"a value of type {ty} has a size that is known only at run time; give input_shapes, or use tvm.compile")
+        raise Error(
+            f"a value of type {ty} has a size that is known only at run time; give input_shapes, or use tvm.compile"
+        )
     check_size(shape, "a tensor")
     return Value(math.prod(shape) * np.dtype(str(ty.dtype)).itemsize, pinned=pinned)
 
@@ -143,7 +148,9 @@ def make_plan(
             if (indices, move.rows) not in tested and not _within(indices, move):
                 failed = Value(np.dtype(np.int32).itemsize, pinned=True)
                 tested[indices, move.rows] = failed, index_error(move)
-                (test,) = lower(index_test(move), f"test_{move.index_dtype}x{move.count}_below_{move.rows}", family).launches
+                (test,) = lower(
+                    index_test(move), f"test_{move.index_dtype}x{move.count}_below_{move.rows}", family
+                ).launches
                 steps.append((test, 0, function.choice, [(indices, failed)[slot] for slot in test.args]))
         values = [*values, *map(Value, function.program.workspaces)]
         for launch, flops in zip(function.program.launches, function.flops, strict=True):

@@ -12,7 +12,9 @@ import dataclasses
 import functools
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import relax, tirx
@@ -193,7 +195,8 @@ def integer_product(rewriter: Rewriter, functions: relax.BlockBuilder, call: rel
     def by_output(vector: relax.Expr) -> relax.Expr:
         return _along(rewriter, vector, 1, 4) if is_conv else _along(rewriter, vector, 0, 1)
 
-    define = functools.partial(quantize.integer_conv2d if is_conv else quantize.integer_dense, workload)
+    definition: Callable[..., Any] = quantize.integer_conv2d if is_conv else quantize.integer_dense
+    define = functools.partial(definition, workload)
     marks = dict(primfunc_name_hint="integer_product", primfunc_attrs={PRODUCT: json.dumps(workload.to_json())})
     result = emit(functions.call_te(define, data.values, weights.values, *weights.zero_points, **marks))
     zero_point = array_of(data.zero_point)

@@ -92,6 +92,10 @@ def ReadThreadsOnce() -> tvm.transform.Pass:
         return tirx.AttrStmt(renamed, attr.attr_key, attr.value, tirx.SeqStmt([tirx.Bind(thread.var, builtin), *body]))
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        return func if GENERIC in func.attrs else func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, bind)]))
+        return (
+            func
+            if GENERIC in func.attrs
+            else func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, bind)]))
+        )
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.ReadThreadsOnce")

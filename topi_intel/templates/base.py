@@ -28,7 +28,9 @@ class Config:
             value, choices = getattr(self, knob.name), knob.metadata.get("choices")
             least = knob.metadata.get("least", 1)
             if type(value) is not type(knob.default) or (choices and value not in choices):
-                wanted = f"one of {', '.join(map(str, choices))}" if choices else f"of type {type(knob.default).__name__}"
+                wanted = (
+                    f"one of {', '.join(map(str, choices))}" if choices else f"of type {type(knob.default).__name__}"
+                )
                 raise Error(f"{self.template}: {knob.name} must be {wanted}, not {value!r}")
             if type(value) is int and value < least:
                 raise Error(f"{self.template}: {knob.name} must be at least {least}, not {value}")

@@ -51,7 +51,7 @@ class TileConfig(Config):
 
     @property
     def in_turn(self) -> bool:
-        """Whether one sub-group does those neighbouring tiles in turn: a CPU pays for each work-group that it starts."""
+        """Whether one sub-group does those tiles in turn: a CPU pays for each work-group that it starts."""
         return self.share in ("patch", "direct")
 
     @property
@@ -91,7 +91,7 @@ class Tiled(Template[W, T]):
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         if family.gpu:
-            pixels = (1, 2, 4, 6, 7, 8, 12, 14, 16)
+            pixels: Sequence[int] = (1, 2, 4, 6, 7, 8, 12, 14, 16)
             return dict(blocks=(1, 2, 3, 4), pixels=pixels, split=(1, 2, 4, 8), cache_kb=(0, 256))
         pixels = (1, 2, 3, 4, 5, 6) if family.registers < 16 else (1, 4, 5, 6, 7, 8, 9, 12, 14)
         return dict(blocks=(1, 2, 3, 4), pixels=pixels, share=SHARING, unroll=(4, 16), cache_kb=(0, 64, 320, 1280))

@@ -61,7 +61,9 @@ class _Window(Template[V, K]):
 
     def fit(self, workload: V, config: K) -> K:
         pixels = min(config.pixels, workload.output[3])
-        return dataclasses.replace(config, pixels=pixels, repeat=largest_divisor(_tiles(workload, pixels), config.repeat))
+        return dataclasses.replace(
+            config, pixels=pixels, repeat=largest_divisor(_tiles(workload, pixels), config.repeat)
+        )
 
     def misfit(self, workload: V, config: K, family: Family) -> str | None:
         # A CPU takes the line as memory operands, so there only the sums need registers.

@@ -67,7 +67,12 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         share = ("shuffle",) if family.gpu else ("direct",)
-        return {**super().knobs(family), "share": share, "size": tuple(winograd.POINTS), "fused": (False, not family.gpu)}
+        return {
+            **super().knobs(family),
+            "share": share,
+            "size": tuple(winograd.POINTS),
+            "fused": (False, not family.gpu),
+        }
 
     def most_pixels(self, workload: Conv2d, config: WinogradConfig) -> int:
         return math.prod(winograd.patch_grid(workload, config.size))

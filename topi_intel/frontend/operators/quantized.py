@@ -62,7 +62,8 @@ def _broadcast(node: Node, name: str, x: relax.Expr, parameters: Sequence[relax.
         return node.emit(relax.op.astype(relax.op.multiply(centred, scale), dtype))
 
     def element(at: Sequence[tirx.Var], *tensors: te.Tensor) -> tirx.Expr:
-        return quantize.quantize(*(broadcast_element(tensor, at) for tensor in tensors), dtype)
+        value, step, zero = (broadcast_element(tensor, at) for tensor in tensors)
+        return quantize.quantize(value, step, zero, dtype)
 
     return node.compute(shape_of(x), element, x, node.emit(scale), node.emit(zero_point))
 

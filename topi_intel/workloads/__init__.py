@@ -1,0 +1,31 @@
+"""Frozen descriptions of operators: shapes, attributes and type. Importing this loads no TVM.
+
+Shapes are the plain ones (NCHW data, OIHW weights), whatever layout a schedule keeps them in. A stride, dilation or
+kernel is one number or (height, width). Padding is one number, (height, width) or (top, left, bottom, right).
+"""
+
+from .base import BYTES as BYTES
+from .base import FLOATS as FLOATS
+from .base import INTEGERS as INTEGERS
+from .base import Shape as Shape
+from .base import Workload
+from .convolution import Conv2d, Conv2dTranspose
+from .elementwise import Elementwise
+from .matrices import Dense, Matmul
+from .ragged import FlattenAndUnpad, PadAndUnflatten
+from .ragged import Ragged as Ragged
+from .reductions import GlobalPool, Pool2d, Softmax
+
+__all__ = [
+    "Conv2d",
+    "Conv2dTranspose",
+    "Dense",
+    "Elementwise",
+    "FlattenAndUnpad",
+    "GlobalPool",
+    "Matmul",
+    "PadAndUnflatten",
+    "Pool2d",
+    "Softmax",
+    "Workload",
+]
