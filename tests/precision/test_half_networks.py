@@ -145,3 +145,29 @@ def test_a_bound_may_be_out_of_range_but_not_an_input():
     compiled = run_half(make_model(nodes, feeds, {"huge": np.finfo(np.float32).max}), feeds)
     with pytest.raises(topi_intel.Error, match=r"'x' holds 7e\+04, outside float16's range"):
         compiled.run([np.array([0, np.inf, 7e4, np.nan, 1], np.float32)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_templates_formulas_and_generic_kernels_side_by_side(dtype):
+    nodes = [
+        node("Conv", ["x", "w"], ["c"]),
+        node("Resize", ["c", "", "scales"], ["resized"], mode="linear"),
+        node("ArgMax", ["c"], ["best"], axis=1),
+        node("Transpose", ["c"], ["t"], perm=[0, 1, 3, 2]),
+        node("MatMul", ["c", "t"], ["scores"]),
+        node("Softmax", ["scores"], ["attention"]),
+        node("CumSum", ["c", "axis"], ["sums"]),
+        node("ConvTranspose", ["sums", "w"], ["grown"], strides=[2, 2]),
+    ]
+
+    def model(dtype):
+        weights = dict(
+            w=normal(6, 6, 1, 1, dtype=dtype) / 2, scales=np.array([1, 1, 2, 2], np.float32), axis=np.int64(1)
+        )
+        return make_model(nodes, {"x": x.shape}, weights, ("resized", "best", "attention", "grown"), dtype=dtype)
+
+    x = normal(1, 6, 4, 4)
+    results = topi_intel.compile(model(dtype), precision="float16").run([x.astype(dtype)])
+    for result, expected in zip(results, reference(model(np.float32), {"x": x}), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=0, atol=4e-3 * np.abs(expected).max())

@@ -8,7 +8,9 @@ from tvm import relax
 import topi_intel
 from tests.frontend.models import make_model, node, normal
 from tests.precision.models import check, dequantize, integers, operators, parameters, quantize
+from tests.tvm_vm import Machine
 from topi_intel import onnx_backend
+from topi_intel.runtime import find_device
 
 slow = pytest.mark.slow
 
@@ -165,3 +167,16 @@ def test_a_relax_convolution_of_bytes(result_dtype):
     expected = np.einsum("nchw,oc->nohw", x.astype(np.int32), w[:, :, 0, 0]).astype(result_dtype)
     np.testing.assert_array_equal(compiled.run([x])[0], expected, strict=True)
     assert (("conv2d", "int8") in operators(compiled)) == (result_dtype == "int32")
+
+
+@slow
+def test_inside_tvm_compile():
+    x, w = integers("uint8", 4, 64), integers("int8", 64, 16)
+    builder, data = relax.BlockBuilder(), relax.Var("x", relax.TensorType(x.shape, "uint8"))
+    scale, zero = relax.const(0.5, "float32"), relax.const(3, "int8")
+    with builder.function("main", [data]):
+        operands = (relax.op.dequantize(each, scale, zero) for each in (data, relax.const(w)))
+        builder.emit_func_output(builder.emit(relax.op.matmul(*operands)))
+    machine = Machine(builder.get(), find_device("cpu"))
+    np.testing.assert_array_equal(machine(x), (x - 3.0) @ (w - 3.0) / 4)
+    assert machine.uses("dense")
