@@ -98,10 +98,11 @@ def test_a_function_that_cannot_be_called_is_refused():
 
 
 def test_declined_gives_reasons():
-    reasons = topi_intel.declined(Conv2d((1, 32, 8, 8), (32, 32, 3, 3), stride=2))
+    strided = Conv2d((1, 32, 8, 8), (32, 32, 3, 3), stride=2)
+    reasons = topi_intel.declined(strided)
     assert "stride 1" in reasons["conv2d_winograd"] and "conv2d_pixels" not in reasons
-    with pytest.raises(topi_intel.Error, match="conv2d_winograd declines: .*fewer than"):
-        topi_intel.schedule(CONV, {"template": "conv2d_winograd"})
+    with pytest.raises(topi_intel.Error, match="conv2d_winograd declines: .*stride 1"):
+        topi_intel.schedule(strided, {"template": "conv2d_winograd"})
 
 
 def packed(define):
