@@ -19,8 +19,13 @@ Windowed = Conv2d | Conv2dTranspose | Pool2d
 
 def maximum(value: Expr, axis: list[Expr]) -> Expr:
     """The largest value; NaN is passed over, as in ONNX. OpenCL leaves `max` undefined for infinities."""
-    reducer = te.comm_reducer(lambda best, new: tirx.Select(new > best, new, best), lambda t: tirx.const(-math.inf, t))
-    return reducer(value, axis=axis)
+
+    def larger(best: Expr, new: Expr) -> Expr:
+        # Bound first: a read that stood in the branch would be repeated, by only some of the lanes.
+        a, b = tirx.Var("best", best.ty), tirx.Var("candidate", new.ty)
+        return tirx.Let(a, best, tirx.Let(b, new, tirx.Select(b > a, b, a)))
+
+    return te.comm_reducer(larger, lambda dtype: tirx.const(-math.inf, dtype))(value, axis=axis)
 
 
 def _stride(window: Windowed) -> Shape:
