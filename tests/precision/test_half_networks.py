@@ -52,6 +52,7 @@ def test_a_network_keeps_its_fusions_and_its_types(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_variance_past_the_range_of_float16():
     nodes = [
         node("MatMul", ["x", "w"], ["a"]),
@@ -99,7 +100,7 @@ SUMS = {
 }
 
 
-@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize("name", ["mean", *(pytest.param(name, marks=pytest.mark.slow) for name in list(SUMS)[1:])])
 def test_sums_of_a_float16_model_add_up_in_float32(name):
     operator, shape = SUMS[name]
     x = (normal(*shape) * (0.01 if name == "log softmax" else 100) + 300).astype(np.float16)

@@ -19,7 +19,9 @@ LAYERS = {
 }
 TYPES = {"float16": dict(dtype="float16"), "int8": dict(dtype="int8"), "uint8": dict(dtype="uint8", asymmetric=True)}
 CASES = [
-    pytest.param(layer, dtype, target, marks=[pytest.mark.slow] * ((layer, target) != ("1x1", "intel/xe-lp")))
+    pytest.param(
+        layer, dtype, target, marks=[pytest.mark.slow] * ((layer, target) != ("1x1", "intel/xe-lp") or dtype == "uint8")
+    )
     for layer in LAYERS
     for dtype in TYPES
     for target in ("intel/xe-lp", "intel/xe-hpg")

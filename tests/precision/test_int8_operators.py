@@ -69,7 +69,7 @@ def test_qlinear_matmul_with_leading_axes():
     assert operators(compiled) == [("dense", "int8")] and "asymmetric" not in compiled.kernels[0].workload
 
 
-@pytest.mark.parametrize("fed", ["x", "x x_zero", pytest.param("x w x_zero w_zero", marks=slow)])
+@pytest.mark.parametrize("fed", ["x", *(pytest.param(fed, marks=slow) for fed in ("x x_zero", "x w x_zero w_zero"))])
 def test_matmul_integer_is_exact(fed):
     arrays = {"x": integers("uint8", 3, 2001), "w": integers("uint8", 2001, 18)}
     arrays |= {"x_zero": np.array(3, np.uint8), "w_zero": np.array([0, 255, *range(100, 116)], np.uint8)}
@@ -178,5 +178,5 @@ def test_inside_tvm_compile():
         operands = (relax.op.dequantize(each, scale, zero) for each in (data, relax.const(w)))
         builder.emit_func_output(builder.emit(relax.op.matmul(*operands)))
     machine = Machine(builder.get(), find_device("cpu"))
-    np.testing.assert_array_equal(machine(x), (x - 3.0) @ (w - 3.0) / 4)
+    np.testing.assert_array_equal(machine(x)[0], (x - 3.0) @ (w - 3.0) / 4)
     assert machine.uses("dense")
