@@ -74,3 +74,10 @@ def test_trained_resnet_matches_and_knows_photographs(name):
     (scores,) = assert_matches(model, {"input": pixels}, input_shapes={"input": pixels.shape})
     cat, coffee = (images.class_names()[index] for index in scores.argmax(axis=1))
     assert cat.endswith(" cat") and coffee == "espresso"
+
+
+def test_a_built_in_network_whose_size_was_fixed_keeps_it():
+    model = networks.build("mobilenet_v2")
+    for dimension, size in zip(model.graph.input[0].type.tensor_type.shape.dim, (2, 3, 32, 32), strict=True):
+        dimension.dim_value = size
+    assert [int(size) for size in load(model).module["main"].params[0].ty.shape.values] == [2, 3, 32, 32]

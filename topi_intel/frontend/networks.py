@@ -152,5 +152,9 @@ def build(name: str, *, pretrained: bool = False) -> onnx.ModelProto:
 
 
 def default_shapes(model: onnx.ModelProto) -> dict[str, tuple[int, ...]]:
-    """The input shape that a model from `build` takes when none is given; nothing for any other model."""
-    return {"input": DEFAULT_SHAPE} if model.producer_name == "topi-intel" and model.graph.name in NAMES else {}
+    """The input shape that a model from `build` takes when none is given; nothing once it has been edited."""
+    if model.producer_name != "topi-intel" or model.graph.name not in NAMES or len(model.graph.input) != 1:
+        return {}
+    (image,) = model.graph.input
+    sizes = [dimension.dim_value for dimension in image.type.tensor_type.shape.dim]
+    return {image.name: DEFAULT_SHAPE} if sizes == [0, DEFAULT_SHAPE[1], 0, 0] else {}
