@@ -49,12 +49,12 @@ def lower_function(
         program = lower(scheduled(func, family), f"generic_{name}", family, block_io=block_io, check=check)
         flops, main = int(s_tir.analysis.estimate_tir_flops(func.body)), 0
     else:
-        stages = template_of(choice.config).stages
+        stages = template_of(choice.config).stages(choice.config)
         name = f"k_{name}" if name.isalpha() else name
         program = lower(scheduled(func, family), name, family, stages=stages, block_io=block_io, check=check)
         flops, main = (
             0 if choice.copies else choice.workload.flops,
-            stages.index("product") if "product" in stages and len(program.launches) > 1 else 0,
+            stages.index("product") if "product" in stages else 0,
         )
     return Lowered(program, choice, tuple(flops * (index == main) for index in range(len(program.launches))))
 

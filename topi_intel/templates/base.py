@@ -63,12 +63,14 @@ class Template(Generic[W, C]):
 
     config: type[C]
     operators: ClassVar[tuple[type[Workload], ...]]
-    stages: ClassVar[tuple[str, ...]] = ()
-    """Names of the launches, where there are several; the one called `product` does the arithmetic."""
 
     @property
     def name(self) -> str:
         return self.config.template
+
+    def stages(self, config: C) -> tuple[str, ...]:
+        """Names of the launches, where there are several; the one called `product` does the arithmetic."""
+        return ()
 
     def declines(self, workload: W) -> str | None:
         """Why no config of this template can run the workload."""

@@ -110,7 +110,9 @@ class Pad(_Ragged[PadAndUnflatten, PadConfig]):
 
     config = PadConfig
     operators = (PadAndUnflatten,)
-    stages = ("sort", "rows")
+
+    def stages(self, config: PadConfig) -> tuple[str, ...]:
+        return ("sort", "rows")
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return {**super().knobs(family), "owners": (16, 64, 256) if family.gpu else (1, 4)}

@@ -54,7 +54,9 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
 
     config = WinogradConfig
     operators = (Conv2d,)
-    stages = ("input", "product", "output")
+
+    def stages(self, config: WinogradConfig) -> tuple[str, ...]:
+        return () if config.fused else ("input", "product", "output")
 
     def declines(self, workload: Conv2d) -> str | None:
         if (workload.kernel, workload.stride, workload.dilation, workload.groups) != ((3, 3), (1, 1), (1, 1), 1):

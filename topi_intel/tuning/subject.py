@@ -82,5 +82,5 @@ class Subject:
 
 
 def _layer(configs: dict[int, Config]) -> Layer:
-    count = sum(1 / max(len(templates.template_of(config).stages), 1) for config in configs.values())
+    count = sum(1 / max(len(templates.template_of(config).stages(config)), 1) for config in configs.values())
     return Layer(tuple(dict.fromkeys(configs.values())), tuple(configs), max(round(count), 1))
