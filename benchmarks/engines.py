@@ -78,10 +78,10 @@ def without(case: Case, device_name: str | None, *, winograd: bool = True, **swi
     from topi_intel.choices import Chooser
     from topi_intel.graph.pipeline import Switches
     from topi_intel.runtime import Model, find_device
-    from topi_intel.templates.winograd import Winograd
+    from topi_intel.templates.winograd import WinogradConfig
 
     device = find_device(device_name)
-    chooser = Chooser(device.family, avoid=frozenset(() if winograd else [Winograd.name]))
+    chooser = Chooser(device.family, avoid=frozenset(() if winograd else [WinogradConfig.template]))
     model = Model(api.build_plan(frontend.load(case.path), chooser, Switches(**switches)), device)
     return Engine(lambda: model.run(case.inputs), describe(model))
 

@@ -25,8 +25,6 @@ from typing import Any
 import numpy as np
 import psutil
 
-TOLERANCE = 1e-4
-"""Of the largest output."""
 _WARM_UP = 3
 _MIN_CALLS = 3
 
@@ -187,6 +185,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--device", help="an index from `topi-intel devices`, or part of a name")
     parser.add_argument("--rounds", type=positive, default=11, help="turns that each engine gets (default: 11)")
     parser.add_argument("--seconds", type=float, default=0.3, help="length of a turn (default: 0.3)")
+    parser.add_argument("--tolerance", type=float, default=1e-4, help="of the largest output (default: 1e-4)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
     return parser
 
@@ -197,5 +196,5 @@ def finish(args: argparse.Namespace, cases: Sequence[Mapping[str, Any]], text: s
         print(json.dumps({"hardware": hardware(), "rounds": args.rounds, "cases": cases}, indent=2))
     else:
         print(f"{text}\n\nhost: {hardware()}; medians of {args.rounds} alternating rounds")
-    if max(errors, default=0) > TOLERANCE:
+    if max(errors, default=0) > args.tolerance:
         sys.exit(f"the outputs disagree by {max(errors):.1e} of the largest, so these times mean nothing")
