@@ -1,0 +1,150 @@
+"""Helpers for reading and making Relax, and the limits that the importer and the passes share."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import ir, relax, tirx
+
+from .errors import Error
+
+Shape = tuple[int, ...]
+
+LARGEST_TENSOR = 2**31 - 2**16
+"""Elements. Kernels index with 32 bits, and a tile's guarded overhang must not overflow them."""
+
+FREE_GROWTH = 1 << 22
+"""Elements that a folded constant may have, whatever it is made from.
+
+That holds the mask of 2,048 tokens, or the position bias of twelve heads over 512, which take several operators to
+work out. A larger result is nearly always a broadcast, which is cheaper to compute than to store.
+"""
+
+RESHAPES = frozenset({"reshape", "flatten", "expand_dims", "squeeze", "nn.batch_flatten"})
+"""The operators that move no element, by `op_name`."""
+
+BOUNDS = "topi_intel.bounds"
+"""The attribute of a PrimFunc that holds its `bounds_attr`."""
+
+
+def check_size(shape: Sequence[int], what: str) -> None:
+    """Refuse a tensor that cannot exist, or that 32-bit indices cannot cover."""
+    if min(shape, default=0) < 0:
+        raise Error(f"{what} would have the shape {tuple(shape)}; the input is too small for this model")
+    # An empty tensor's strides must fit too.
+    if math.prod(size or 1 for size in shape) > LARGEST_TENSOR:
+        raise Error(
+            f"{what} has the shape {tuple(shape)}, {math.prod(shape):,} elements, past the {LARGEST_TENSOR:,} that "
+            "32-bit indexing reaches; use a smaller batch or input"
+        )
+
+
+def op_name(value: relax.Expr | None) -> str:
+    """`nn.conv2d` for a call of `relax.nn.conv2d`; empty for anything but an operator's call."""
+    if isinstance(value, ir.Call) and isinstance(value.op, ir.Op):
+        return str(value.op.name).removeprefix("relax.")
+    return ""
+
+
+def shape_of(value: relax.Expr | ir.Type) -> Shape | None:
+    """The shape of a tensor, or of a tensor's type, if it is static."""
+    kind = value if isinstance(value, ir.Type) else value.ty
+    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
+        return None
+    sizes = list(kind.shape.values)
+    return tuple(size.value for size in sizes) if all(isinstance(size, tirx.IntImm) for size in sizes) else None
+
+
+def static_shape(value: relax.Expr | ir.Type) -> Shape:
+    """`shape_of`, where nothing can be done without one."""
+    shape = shape_of(value)
+    if shape is None:
+        raise Error("it needs a tensor whose shape is known at compile time")
+    return shape
+
+
+def dtype_of(value: relax.Expr | ir.Type) -> str:
+    """The element type of a tensor, or of a tensor's type."""
+    return str((value if isinstance(value, ir.Type) else value.ty).dtype)
+
+
+def is_reshape(call: relax.Expr) -> bool:
+    """Whether a call only gives a static tensor another shape."""
+    return op_name(call) in RESHAPES and None not in (shape_of(call), shape_of(call.args[0]))
+
+
+def array_of(value: relax.Expr) -> np.ndarray | None:
+    """A constant's elements, or None for any other value. They are not copied, so they must not be written to."""
+    if not isinstance(value, ir.GenericConst) or not isinstance(value.value, tvm.runtime.Tensor):
+        return None
+    try:
+        return np.from_dlpack(value.value)
+    except (BufferError, RuntimeError):  # On another device, or of a type that numpy does not share.
+        return value.value.numpy()
+
+
+def constant(array: np.ndarray) -> relax.Expr:
+    """An array as a constant. `relax.const` alone would copy it twice, and narrow int64."""
+    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")), str(array.dtype))
+
+
+def bindings_of(function: relax.Function) -> Iterator[relax.Binding]:
+    """A function's bindings in order, without those inside a branch."""
+    return (binding for block in function.body.blocks for binding in block.bindings)
+
+
+def variables(value: relax.Expr) -> Iterator[relax.Var]:
+    """The variables that a binding's value reads, once for each reading."""
+    if isinstance(value, relax.Var):
+        yield value
+    elif isinstance(value, relax.Call | relax.Tuple):
+        for part in value.args if isinstance(value, relax.Call) else value.fields:
+            yield from variables(part)
+    elif isinstance(value, relax.TupleGetItem):
+        yield from variables(value.tuple_value)
+
+
+def leaf_types(kind: ir.Type) -> list[ir.Type]:
+    """The types in a nest of tuples, in order; any other type alone."""
+    return [leaf for part in kind.fields for leaf in leaf_types(part)] if isinstance(kind, relax.TupleType) else [kind]
+
+
+def collect(root: Any, kind: Any) -> list[Any]:
+    """The nodes of a class, or of a tuple of classes, under `root`, inner ones first."""
+    found: list[Any] = []
+    tvm_ffi.structural_walk(root, [(kind, found.append)])
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """The values that the index parameter at `position` of a kernel may hold: `low` and above, below `high`.
+
+    The kernel stays inside its buffers whatever the indices are. A run that gave it another raises `message`.
+    """
+
+    position: int
+    low: int
+    high: int
+    message: str
+
+    def hold_for(self, indices: np.ndarray) -> bool:
+        """Whether every index is in range."""
+        return indices.size == 0 or (self.low <= int(indices.min()) and int(indices.max()) < self.high)
+
+
+def bounds_attr(bounds: Iterable[Bounds]) -> str:
+    """The value of a function's `BOUNDS` attribute."""
+    return json.dumps([dataclasses.asdict(each) for each in bounds])
+
+
+def bounds_of(func: tirx.PrimFunc) -> list[Bounds]:
+    """The bounds that a function declares for its index parameters."""
+    return [Bounds(**each) for each in json.loads(str((func.attrs or {}).get(BOUNDS, "[]")))]
