@@ -18,6 +18,14 @@ LANES = 16
 
 KEY = "intel_graphics"
 
+MATRIX_ENGINES = "matrix_engines"
+"""A feature: XMX, which multiplies tiles of float16 or bytes in one instruction, `dpas`."""
+BLOCK_2D = "block_2d"
+"""A feature: block reads of a rectangle, which give zeros outside their surface."""
+
+_AVX2, _AVX512 = 8, 16
+"""Floats in a vector register."""
+
 
 @dataclass(frozen=True)
 class Family:
@@ -38,14 +46,26 @@ class Family:
     gpu: bool = True
     message: int = 128
     """Most bytes that one block-read message brings."""
+    lanes: tuple[int, ...] = (16,)
+    """The sub-group sizes that templates may use. The matrix engines take the smallest."""
+    features: frozenset[str] = frozenset()
+    """What it has that a template may require."""
 
-    def widest_block(self, size: int) -> int:
-        """Most values of `size` bytes that a lane moves in one block read.
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "lanes", tuple(self.lanes))
+        object.__setattr__(self, "features", frozenset(self.features))
+
+    def to_json(self) -> dict[str, Any]:
+        """Plain values, from which `Family(**values)` makes it again."""
+        return vars(self) | {"features": sorted(self.features)}
+
+    def widest_block(self, size: int, lanes: int | None = None) -> int:
+        """Most values of `size` bytes that a lane moves in one block read; by default in the widest sub-group.
 
         A GPU's compiler cuts a longer read into messages, at a cost in instructions and in registers that must be
         neighbours. The CPU runtime builds wide reads from permutes.
         """
-        return max(1, min(8, self.message // (LANES * size))) if self.gpu else 1
+        return max(1, min(8, self.message // ((lanes or max(self.lanes)) * size))) if self.gpu else 1
 
 
 # 128 registers of 32 bytes (64 on Xe2) are 64 (128) floats a lane. Threads are execution units times the
@@ -57,8 +77,25 @@ FAMILIES = {
         Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30),
         Family("intel/gen9", "gen9", registers=64, threads=24 * 7, flops_per_byte=15),
         Family("intel/xe-lp", "xe-lp", registers=64, threads=96 * 7, flops_per_byte=30),
-        Family("intel/xe-hpg", "xe-hpg", registers=64, threads=128 * 8, flops_per_byte=25, message=256),
-        Family("intel/xe2", "xe2", registers=128, threads=64 * 8, flops_per_byte=30, message=256),
+        Family(
+            "intel/xe-hpg",
+            "xe-hpg",
+            registers=64,
+            threads=128 * 8,
+            flops_per_byte=25,
+            message=256,
+            lanes=(8, 16),
+            features=frozenset({MATRIX_ENGINES}),
+        ),
+        Family(
+            "intel/xe2",
+            "xe2",
+            registers=128,
+            threads=64 * 8,
+            flops_per_byte=30,
+            message=256,
+            features=frozenset({MATRIX_ENGINES, BLOCK_2D}),
+        ),
         _CPU,
         Family(
             "intel/portable",
@@ -76,7 +113,7 @@ FAMILIES = {
 
 def cpu_family(vector_floats: int, cores: int = _CPU.threads) -> Family:
     """`intel/cpu` on a processor whose vector registers hold this many floats."""
-    if vector_floats >= LANES:
+    if vector_floats >= _AVX512:
         return dataclasses.replace(_CPU, threads=cores)
     # AVX2 has 16 registers, and a sub-group's value takes two.
     return dataclasses.replace(_CPU, table="cpu-avx2", registers=8, threads=cores, flops_per_byte=5)
@@ -87,8 +124,8 @@ def _host_vector_floats() -> int:
     try:
         from numpy._core._multiarray_umath import __cpu_features__
     except ImportError:
-        return LANES // 2
-    return LANES if __cpu_features__.get("AVX512F") else LANES // 2
+        return _AVX2
+    return _AVX512 if __cpu_features__.get("AVX512F") else _AVX2
 
 
 def _host_cores() -> int:
@@ -114,7 +151,7 @@ def tvm_config(family: Family) -> dict[str, Any]:
         "device": KEY,
         "model": family.name,
         "keys": [KEY, "opencl", "gpu"],
-        "thread_warp_size": LANES if family.sub_groups else 1,
+        "thread_warp_size": max(family.lanes) if family.sub_groups else 1,
         "max_num_threads": family.work_group,
         "max_threads_per_block": family.work_group,
         "max_shared_memory_per_block": family.local_memory,

@@ -64,7 +64,7 @@ class _Session:
         if version != __version__:
             raise Error(f"a worker has topi-intel {__version__} and the tuner {version}; install the same on both")
         self._bench = LocalBench(self._device, target)
-        return dataclasses.asdict(self._bench.site)
+        return dataclasses.asdict(self._bench.site) | {"family": self._bench.site.family.to_json()}
 
     def _measure(self, workload: dict[str, Any], configs: list[dict[str, Any]], **rest: Any) -> list[Any]:
         batch = Batch(Workload.from_json(workload), tuple(map(templates.config_from_json, configs)), **rest)
