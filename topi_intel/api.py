@@ -16,8 +16,8 @@ from .choices import Chooser, Tuned
 from .errors import Error
 from .graph.kernels import kernel_name
 from .graph.pipeline import Switches, to_functions
-from .graph.planning import make_plan
 from .graph.single import Epilogue, single_module
+from .planning.plan import make_plan
 from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.plan import Port
 from .target import KEY, Family, family_of

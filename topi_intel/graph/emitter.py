@@ -20,6 +20,7 @@ from ..templates import template_of
 from ..templates.function import Choice, make_function
 from ..workloads import Elementwise
 from .operators import dtype_of, shape_of
+from .ragged import index_bounds
 
 LARGEST_TENSOR = 2**31 - 2**16
 """Elements. Kernels index with 32 bits, and a tile's guarded overhang must not overflow them."""
@@ -193,6 +194,7 @@ class Emitter:
         check_size(shape, f"the result of {name}")
         result = template_of(choice.config).define(choice.workload, choice.config, inputs, finish)
         func = make_function(choice, arguments.tensors, result, shape).with_attr(dict(attrs or {}))
+        func = func.with_attr(index_bounds(choice.workload, arguments.tensors))
         # TVM would append a bare digit to a name that is taken, and that reads as part of the shape.
         fresh = f"{name}_v{self._named[name] + 1}" if self._named[name] else name
         symbol = self.builder.add_func(func, fresh)

@@ -1,22 +1,18 @@
-"""FlattenAndUnpad and PadAndUnflatten in a graph: finding their definitions, and testing their indices."""
+"""FlattenAndUnpad and PadAndUnflatten in a graph: finding their definitions, and bounding their indices."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, relax, s_tir, tirx
+from tvm import ir, relax, s_tir, te, tirx
 
-from ..compute.operand import ceil_div
 from ..compute.ragged import WORKLOAD, flatten_and_unpad, pad_and_unflatten
 from ..lowering.lanes import is_call
-from ..target import LANES
 from ..workloads import FlattenAndUnpad, Ragged, Workload
 from .scheduling import binds_threads
-
-_TURNS = 64
-"""Indices that one lane tests."""
 
 
 def _collect(root: Any, kind: Any) -> list[Any]:
@@ -42,27 +38,14 @@ def call_again(builder: relax.BlockBuilder, workload: Ragged, data: relax.Expr, 
     return builder.call_te(pad_and_unflatten, data, indices, workload.dims)
 
 
-def index_error(workload: Ragged) -> str:
-    """What to tell a user whose indices are out of range."""
-    return (
+def index_bounds(workload: Workload, tensors: Sequence[te.Tensor]) -> dict[str, str]:
+    """The function attribute that has the planner test a move's indices."""
+    if not isinstance(workload, Ragged):
+        return {}
+    message = (
         f"an index of {type(workload).__name__} is out of range; for the {' × '.join(map(str, workload.dims))} "
         f"padded rows, give indices from 0 to {workload.rows - 1}"
     )
-
-
-def index_test(workload: Ragged) -> tirx.PrimFunc:
-    """A scheduled function of the indices and a flag, which it sets if one of them is out of range."""
-    indices = tirx.decl_buffer((workload.count,), workload.index_dtype, "indices")
-    flag = tirx.decl_buffer((1,), "int32", "flag")
-    piece, turn, lane = (tirx.Var(name, "int32") for name in ("piece", "turn", "lane"))
-    k = (piece * _TURNS + turn) * LANES + lane
-    index = indices[tirx.min(k, workload.count - 1)]
-    body = tirx.IfThenElse(tirx.any(index < 0, index >= workload.rows), tirx.BufferStore(flag, 1, [0]), None)
-    body = tirx.For(turn, 0, min(_TURNS, ceil_div(workload.count, LANES)), tirx.ForKind.SERIAL, body)
-    for var, extent, tag in (
-        (lane, LANES, "threadIdx.x"),
-        (piece, ceil_div(workload.count, _TURNS * LANES), "blockIdx.x"),
-    ):
-        thread = tirx.IterVar(ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag)
-        body = tirx.AttrStmt(thread, "thread_extent", extent, body)
-    return tirx.PrimFunc([indices, flag], body)
+    # Indices that are also the data are passed once.
+    position = [tensor.name for tensor in tensors[:2]].count("indices")
+    return {"topi_intel.bounds": json.dumps([dict(position=position, low=0, high=workload.rows, message=message)])}

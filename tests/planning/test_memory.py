@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 
-from topi_intel.graph.memory import Placement, Value, join_in_place
+from topi_intel.planning.memory import Placement, Value, join_in_place
 
 
 def overlap(a, b):

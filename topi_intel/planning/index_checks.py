@@ -1,0 +1,79 @@
+"""Kernels that test run-time indices against the bounds that a function declares."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import ir, tirx
+
+from ..compute.operand import ceil_div
+from ..lowering.launches import Launch, lower
+from ..target import LANES, Family
+from .memory import Value
+
+_TURNS = 64
+"""Indices that one lane tests."""
+
+
+@dataclass(frozen=True)
+class Bounds:
+    position: int
+    low: int
+    high: int
+    message: str
+
+
+def bounds_of(func: tirx.PrimFunc) -> list[Bounds]:
+    return [Bounds(**entry) for entry in json.loads(str(func.attrs.get("topi_intel.bounds", "[]")))]
+
+
+def _known_within(indices: Value, bounds: Bounds) -> bool:
+    known = indices.content
+    return not indices.size or known is not None and bool(np.all((known >= bounds.low) & (known < bounds.high)))
+
+
+def _test(count: int, dtype: str, bounds: Bounds) -> tirx.PrimFunc:
+    """A scheduled function of the indices and a flag, which it sets if one of them is out of range."""
+    indices = tirx.decl_buffer((count,), dtype, "indices")
+    flag = tirx.decl_buffer((1,), "int32", "flag")
+    piece, turn, lane = (tirx.Var(name, "int32") for name in ("piece", "turn", "lane"))
+    # A bound may lie past what the indices' own type holds.
+    index = indices[tirx.min((piece * _TURNS + turn) * LANES + lane, count - 1)]
+    limits = np.iinfo(dtype)
+    index = index if limits.min <= bounds.low and bounds.high <= limits.max else index.astype("int64")
+    low, high = (tirx.const(bound, index.ty.dtype) for bound in (bounds.low, bounds.high))
+    body = tirx.IfThenElse(tirx.any(index < low, index >= high), tirx.BufferStore(flag, 1, [0]), None)
+    body = tirx.For(turn, 0, min(_TURNS, ceil_div(count, LANES)), tirx.ForKind.SERIAL, body)
+    for var, extent, tag in ((lane, LANES, "threadIdx.x"), (piece, ceil_div(count, _TURNS * LANES), "blockIdx.x")):
+        thread = tirx.IterVar(ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag)
+        body = tirx.AttrStmt(thread, "thread_extent", extent, body)
+    return tirx.PrimFunc([indices, flag], body)
+
+
+class IndexChecks:
+    """The tests of one plan. Indices are tested once against each range, however many calls read them."""
+
+    def __init__(self, family: Family) -> None:
+        self.flags: list[tuple[Value, str]] = []
+        """What each test sets, and what to tell the user then."""
+        self._family = family
+        self._tested: set[tuple[Value, int, int]] = set()
+
+    def before(self, func: tirx.PrimFunc, values: Sequence[Value]) -> Iterator[tuple[Launch, list[Value]]]:
+        """The launches that must precede a call, each with its arguments."""
+        for bounds in bounds_of(func):
+            indices, param = values[bounds.position], func.params[bounds.position]
+            if (indices, bounds.low, bounds.high) in self._tested or _known_within(indices, bounds):
+                continue
+            self._tested.add((indices, bounds.low, bounds.high))
+            flag = Value(np.dtype(np.int32).itemsize, pinned=True)
+            self.flags.append((flag, bounds.message))
+            count, dtype = math.prod(map(int, param.shape)), str(param.dtype)
+            start = f"_from_{bounds.low}" if bounds.low else ""
+            name = f"test_{dtype}x{count}{start}_below_{bounds.high}".replace("-", "minus")
+            (launch,) = lower(_test(count, dtype, bounds), name, self._family).launches
+            yield launch, [(indices, flag)[slot] for slot in launch.args]
