@@ -38,6 +38,18 @@ def test_way_of_sharing(pick, options, way, intel_device):
     np.testing.assert_array_equal(run(launch, intel_device)[:readers], pick(LANE[:readers]))
 
 
+def test_eight_lanes(intel_device):
+    def body(x, y, lane):
+        line = tirx.decl_buffer((16,), "float32", "line", scope="warp")
+        fill = [store(line, start + lane, x[start + lane]) for start in (0, 8)]
+        return seq(tirx.AllocBuffer(line), *fill, store(y, lane, line[8 + (lane + 3) % 8] + line[2]))
+
+    launch = build(body, target="intel/xe-hpg", lanes=8, check=True)
+    assert all(text in launch.source for text in ("sub_group_size(8)", "ti_read_float32_2", *WAYS[:2]))
+    np.testing.assert_array_equal(run(launch, intel_device)[:8], 10 + (LANE[:8] + 3) % 8)
+    assert "sub_group" not in build(body, target="intel/gen9", lanes=8).source
+
+
 def test_without_sub_groups(pocl):
     launch = build(sharing(lambda lane: 31 - lane), target="intel/portable")
     assert "sub_group" not in launch.source

@@ -9,7 +9,6 @@ import numpy as np
 
 from ..runtime import Device, Executor, Kernel, Plan, find_device
 from ..runtime.plan import Port, View
-from ..target import LANES
 
 # Too few independent sums leave the pipeline idle, and too many spill. Where the best count lies depends on
 # the registers (8 sub-group values with AVX2, 32 with AVX-512, 64 or more on a GPU), so several are tried.
@@ -58,7 +57,9 @@ def _multiply_adds(name: str, device: Device, accumulators: int, width: int) -> 
     value, sums = _vector("float", width), [f"s{n}" for n in range(accumulators)]
     # Elsewhere fma() can be a call into a library, while the plain expression is contracted.
     step = "{0} = fma({0}, a, b);" if device.intel and width == 1 else "{0} = {0} * a + b;"
-    attribute = f"__attribute__((intel_reqd_sub_group_size({LANES})))" if device.has_sub_groups else ""
+    attribute = (
+        f"__attribute__((intel_reqd_sub_group_size({max(device.family.lanes)})))" if device.has_sub_groups else ""
+    )
     # Every element starts from a value of its own, or the compiler would compute one and copy it.
     elements = ", ".join(f"{n}.0f" for n in range(width))
     return f"""

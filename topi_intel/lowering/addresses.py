@@ -14,7 +14,7 @@ from tvm import ir, sym, tirx
 
 from ..target import family_of
 from .intrinsics import ELEMENTS, PREFIX, BlockAccess
-from .lanes import GENERIC, lane_of
+from .lanes import GENERIC, lanes_of
 
 _ADVANCE, _LOAD, _STORE = (PREFIX + name for name in ("advance", "load", "store"))
 _POINTER = "uint64"  # TVM would cast a "handle" to void*, which loses the address space.
@@ -36,8 +36,9 @@ def _constant_apart(data: ir.Expr, index: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
 
 
 def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-    lane = lane_of(func.body)
-    if lane is None or GENERIC in func.attrs or family_of(func.attrs["target"]).gpu:
+    family = family_of(func.attrs["target"])
+    lanes = lanes_of(func.body, family)
+    if lanes is None or GENERIC in func.attrs or family.gpu:
         return func
 
     wide_lane = tirx.Var("lane", "uint64")  # Narrowed to an int, it is no longer seen to be consecutive.
@@ -45,7 +46,7 @@ def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     def address(buffer: tirx.Var, index: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
         if buffer.scope() == "local" or str(buffer.dtype) not in ELEMENTS or index.ty.dtype.lanes != 1:
             return None
-        terms = sym.detect_linear_equation(index, [lane])
+        terms = sym.detect_linear_equation(index, [lanes.var])
         if len(terms) != 2 or not isinstance(terms[0], tirx.IntImm) or terms[0].value != 1:
             return _constant_apart(buffer.data, index)
         pointer = tirx.call_pure_extern(_POINTER, _ADVANCE, *_constant_apart(buffer.data, terms[1]))

@@ -11,9 +11,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ..target import LANES, Family, family_of
+from ..target import Family, family_of
 from .intrinsics import ELEMENTS, READ_ALIGNMENT, WRITE_ALIGNMENT, BlockAccess
-from .lanes import GENERIC, LaneRewriter, is_call, lane_of, map_kernels
+from .lanes import GENERIC, LaneRewriter, is_call, lanes_of, map_kernels
 
 BLOCK_IO = "topi_intel.block_io"
 """Function attribute, for users: False keeps the function's accesses plain."""
@@ -60,11 +60,11 @@ class _Move:
         access = BlockAccess.of(call)
         return None if access is None else _Move(statement, access, call, guard)
 
-    def follows(self, other: _Move, analyzer: sym.Analyzer) -> bool:
+    def follows(self, other: _Move, lanes: int, analyzer: sym.Analyzer) -> bool:
         return bool(
             self.access == other.access
             and tvm_ffi.structural_equal([self.call.args[1], *self.guard], [other.call.args[1], *other.guard])
-            and analyzer.can_prove_equal(self.call.args[2], other.call.args[2] + LANES)
+            and analyzer.can_prove_equal(self.call.args[2], other.call.args[2] + lanes)
             and not (self.access.action == "write" and _mentions(self.call.args[3], self.call.args[1]))
         )
 
@@ -96,13 +96,13 @@ def _merged(moves: Sequence[_Move]) -> Iterator[tirx.Stmt]:
             yield tirx.BufferStore(move.statement.buffer, tirx.Shuffle([vector], [index]), move.statement.indices)
 
 
-def _widen(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
+def _widen(kernel: tirx.Stmt, lanes: int, family: Family) -> tirx.Stmt:
     """Merge runs of moves of consecutive blocks into the 2, 4 and 8 wide forms."""
     analyzer = sym.Analyzer()
 
     def flush(run: list[_Move]) -> Iterator[tirx.Stmt]:
         while run:
-            widest = family.widest_block(ELEMENTS[run[0].access.dtype].size)
+            widest = family.widest_block(ELEMENTS[run[0].access.dtype].size, lanes)
             width = min(widest, 1 << (len(run).bit_length() - 1))
             yield from _merged(run[:width])
             del run[:width]
@@ -111,7 +111,7 @@ def _widen(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
         run: list[_Move] = []
         for statement in statements:
             move = _Move.of(statement)
-            if run and (move is None or not move.follows(run[-1], analyzer)):
+            if run and (move is None or not move.follows(run[-1], lanes, analyzer)):
                 yield from flush(run)
             if move is None:
                 yield statement
@@ -139,11 +139,11 @@ def LowerBlockIO(enabled: bool = True) -> tvm.transform.Pass:
         family = family_of(func.attrs["target"])
 
         def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
-            lane = lane_of(kernel)
-            if lane is None:
+            lanes = lanes_of(kernel, family)
+            if lanes is None:
                 return kernel
-            kernel = _Blocks(kernel, lane).run()
-            return _widen(kernel, family) if family.gpu else kernel
+            kernel = _Blocks(kernel, lanes).run()
+            return _widen(kernel, lanes.size, family) if family.gpu else kernel
 
         wanted = enabled and func.attrs.get(BLOCK_IO, True)
         return map_kernels(func, rewrite) if wanted and family.sub_groups and GENERIC not in func.attrs else func

@@ -13,10 +13,10 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..target import LANES
+from ..target import family_of
 from . import intrinsics
 from .intrinsics import BlockAccess
-from .lanes import is_call
+from .lanes import is_call, lanes_of
 
 _PARTIAL = "is not reached by the full sub-group"
 _BLOCK_FAULTS = (_PARTIAL, "has pointers that differ between lanes", "is misaligned", "is out of bounds")
@@ -33,9 +33,9 @@ long ti_index(int* fault, int code, long index, long low, long high) {
   return ti_note(fault, code, (low <= index) & (index <= high)) ? index : low;
 }"""
 # Codes count up from `code` in the order of _BLOCK_FAULTS and _LANE_FAULTS.
-_SUB_GROUP = f"""\
+_SUB_GROUP = """\
 int ti_full(int* fault, int code) {{
-  return ti_note(fault, code, sub_group_reduce_add(1) == {LANES});
+  return ti_note(fault, code, sub_group_reduce_add(1) == {lanes});
 }}
 int ti_block(int* fault, int code, __global const void* start, long offset, long high, int alignment) {{
   int holds = ti_full(fault, code);
@@ -45,7 +45,7 @@ int ti_block(int* fault, int code, __global const void* start, long offset, long
 }}
 int ti_owner(int* fault, int code, int lane, int uniform) {{
   int holds = ti_full(fault, code);
-  holds &= ti_note(fault, code + 1, sub_group_all((0 <= lane) & (lane < {LANES})) != 0);
+  holds &= ti_note(fault, code + 1, sub_group_all((0 <= lane) & (lane < {lanes})) != 0);
   holds &= ti_note(fault, code + 2, !uniform | (sub_group_all(lane == sub_group_broadcast(lane, 0)) != 0));
   return holds ? lane : 0;
 }}"""
@@ -63,7 +63,9 @@ def _variable(expr: ir.Expr) -> tirx.Var | None:
 
 
 class _Checker:
-    def __init__(self, sizes: dict[tirx.Var, int]) -> None:
+    def __init__(self, sizes: dict[tirx.Var, int], lanes: int) -> None:
+        self.lanes = lanes
+        self.sub_group = _SUB_GROUP.format(lanes=lanes)
         self.sizes = sizes
         self.fault = tirx.decl_buffer((1,), "int32", "fault", scope="local")
         self.causes: list[str] = []
@@ -151,9 +153,11 @@ class _Checker:
         buffer, size = _variable(data), intrinsics.ELEMENTS[access.dtype].size
         assert buffer is not None
         causes = [f"a block {access.action} of {buffer.name} {fault}" for fault in _BLOCK_FAULTS]
-        high = self.sizes[buffer] - access.width * LANES * size
+        high = self.sizes[buffer] - access.width * self.lanes * size
         alignment = intrinsics.READ_ALIGNMENT if access.action == "read" else intrinsics.WRITE_ALIGNMENT
-        holds = self._test(_SUB_GROUP, "ti_block", "int32", causes, data, base.astype("int64") * size, high, alignment)
+        holds = self._test(
+            self.sub_group, "ti_block", "int32", causes, data, base.astype("int64") * size, high, alignment
+        )
         if access.action == "write":
             self.helpers["#define ti_if(holds, action) if (holds) action"] = None
             return tirx.call_extern("void", "ti_if", holds, call)
@@ -164,13 +168,13 @@ class _Checker:
         name, value, lane = call.args
         uniform = name.value == intrinsics.BROADCAST
         # A test at each of a tile's hundreds of broadcasts would take minutes to build, and would find no more.
-        if self.known_full and isinstance(lane, tirx.IntImm) and 0 <= lane.value < LANES:
+        if self.known_full and isinstance(lane, tirx.IntImm) and 0 <= lane.value < self.lanes:
             return call
         self.known_full = not self.in_arm
         buffer = _variable(value.source if isinstance(value, ir.TensorLoad) else value)
         what = f"a {'broadcast' if uniform else 'shuffle'} of {'a value' if buffer is None else buffer.name}"
         causes = [f"{what} {fault}" for fault in _LANE_FAULTS]
-        lane = self._test(_SUB_GROUP, "ti_owner", "int32", causes, lane, int(uniform))
+        lane = self._test(self.sub_group, "ti_owner", "int32", causes, lane, int(uniform))
         return tirx.call_extern(str(call.ty.dtype), name.value, value, lane)
 
 
@@ -179,7 +183,9 @@ def add_checks(kernel: tirx.PrimFunc, sizes: Sequence[int]) -> tuple[tirx.PrimFu
 
     `sizes` are the bytes behind the kernel's arguments.
     """
-    checker = _Checker(dict(zip(kernel.params, sizes, strict=True)))
+    family = family_of(kernel.attrs["target"])
+    lanes = lanes_of(kernel.body, family)
+    checker = _Checker(dict(zip(kernel.params, sizes, strict=True)), lanes.size if lanes else max(family.lanes))
     faults = tirx.Var("faults", ir.PointerType(ir.PrimType("int32"), "global"))
     checked = checker.rewrite(kernel.body)
     start = tirx.AllocBuffer(checker.fault), tirx.BufferStore(checker.fault, tirx.const(0, "int32"), [0])

@@ -45,7 +45,7 @@ ELEMENTS = {
 
 @dataclass(frozen=True)
 class BlockAccess:
-    """A block read or write: lane l moves elements `base + l + 16 k`, for k below `width`."""
+    """A block read or write: lane l moves elements `base + l + lanes * k`, for k below `width`."""
 
     action: str
     """`read` or `write`."""

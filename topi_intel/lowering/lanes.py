@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ..target import LANES
+from ..target import Family
 
 GENERIC = "topi_intel.generic"
 """Function attribute: scheduled by TVM's generic rules, so its threads are not lanes."""
@@ -32,12 +32,19 @@ def threads_of(kernel: tirx.Stmt) -> dict[str, tuple[tirx.Var, int]]:
     return threads
 
 
-def lane_of(kernel: tirx.Stmt) -> tirx.Var | None:
-    """The lane variable, if each row of the kernel's work-group is one full sub-group."""
+class Lanes(NamedTuple):
+    """A kernel's lane axis."""
+
+    var: tirx.Var
+    size: int
+
+
+def lanes_of(kernel: tirx.Stmt, family: Family) -> Lanes | None:
+    """The lane axis, if each row of the kernel's work-group is one full sub-group of a size that the family has."""
     threads = threads_of(kernel)
     var, extent = threads.get("threadIdx.x", (None, 0))
     static = all(size != _OPEN for tag, (_, size) in threads.items() if tag.startswith("threadIdx"))
-    return var if extent == LANES and static else None
+    return Lanes(var, extent) if extent in family.lanes and static else None
 
 
 def map_kernels(func: tirx.PrimFunc, rewrite: Callable[[tirx.Stmt], tirx.Stmt]) -> tirx.PrimFunc:
@@ -57,12 +64,12 @@ def is_call(node: Any, name: str) -> bool:
 class LaneRewriter:
     """Rewrites a kernel's loads and stores, knowing at each whether every lane gets there together."""
 
-    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var) -> None:
+    def __init__(self, kernel: tirx.Stmt, lanes: Lanes) -> None:
         self.kernel = kernel
-        self.lane = lane
+        self.lane, self.size = lanes
         self.converged = True
         self.analyzer = sym.Analyzer()
-        self._varying = {lane}
+        self._varying = {self.lane}
         for var, extent in threads_of(kernel).values():
             self.analyzer.bind(var, ir.Range(tirx.const(0, var.ty.dtype), tirx.const(extent, var.ty.dtype)))
 

@@ -9,10 +9,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..target import LANES, family_of
+from ..target import family_of
 from . import addresses, intrinsics, prefetch, words
 from .intrinsics import ELEMENTS, BlockAccess
-from .lanes import GENERIC, is_call, lane_of, threads_of
+from .lanes import GENERIC, is_call, lanes_of, threads_of
 
 WRAPPERS = addresses.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 
@@ -62,12 +62,13 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     typed = (tirx.DeclBuffer, tirx.AllocBuffer, tirx.Cast)
     body = tvm_ffi.structural_map(func.body, [(ir.Call, call), (tirx.FloatImm, _exact), (typed, declared)])
 
-    if GENERIC not in func.attrs and lane_of(body) is not None:
+    family = family_of(func.attrs["target"])
+    if GENERIC not in func.attrs and (lanes := lanes_of(body, family)):
         threads = threads_of(body)
         size = ", ".join(str(threads.get(f"threadIdx.{axis}", (None, 1))[1]) for axis in "xyz")
         attributes = f"reqd_work_group_size({size})"
-        if family_of(func.attrs["target"]).sub_groups:
-            attributes += f", intel_reqd_sub_group_size({LANES})"
+        if family.sub_groups:
+            attributes += f", intel_reqd_sub_group_size({lanes.size})"
             extensions.add("cl_intel_subgroups")
         # TVM's code generator can print neither a kernel's attributes nor a loop's pragma, so macros add them.
         name = func.attrs["global_symbol"]

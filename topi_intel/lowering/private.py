@@ -9,19 +9,19 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..target import LANES
-from .lanes import GENERIC, LaneRewriter, is_call, lane_of, map_kernels
+from ..target import Family, family_of
+from .lanes import GENERIC, LaneRewriter, Lanes, is_call, lanes_of, map_kernels
 
 
 class _Audit(LaneRewriter):
-    """Keeps the buffers whose every index is the lane plus a multiple of 16."""
+    """Keeps the buffers whose every index is the lane plus a multiple of the sub-group's size."""
 
-    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var, buffers: set[tirx.Var]) -> None:
-        super().__init__(kernel, lane)
+    def __init__(self, kernel: tirx.Stmt, lanes: Lanes, buffers: set[tirx.Var]) -> None:
+        super().__init__(kernel, lanes)
         self.buffers = buffers
 
     def _note(self, buffer: tirx.Var, index: ir.Expr) -> None:
-        if buffer in self.buffers and ((base := self.block_base(index)) is None or not self.multiple(base, LANES)):
+        if buffer in self.buffers and ((base := self.block_base(index)) is None or not self.multiple(base, self.size)):
             self.buffers.remove(buffer)
 
     def load(self, node: ir.TensorLoad) -> ir.Expr:
@@ -34,12 +34,12 @@ class _Audit(LaneRewriter):
 
 
 class _Shrink(LaneRewriter):
-    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var, homes: Mapping[tirx.Var, tirx.Var]) -> None:
-        super().__init__(kernel, lane)
+    def __init__(self, kernel: tirx.Stmt, lanes: Lanes, homes: Mapping[tirx.Var, tirx.Var]) -> None:
+        super().__init__(kernel, lanes)
         self.homes = homes
 
     def _place(self, index: ir.Expr) -> list[ir.Expr]:
-        return [self.analyzer.simplify(index // LANES)]
+        return [self.analyzer.simplify(index // self.size)]
 
     def load(self, node: ir.TensorLoad) -> ir.Expr:
         home = self.homes.get(node.source)
@@ -50,14 +50,14 @@ class _Shrink(LaneRewriter):
         return node if home is None else tirx.BufferStore(home, node.value, self._place(node.indices[0]))
 
 
-def _candidates(kernel: tirx.Stmt) -> set[tirx.Var]:
+def _candidates(kernel: tirx.Stmt, lanes: int) -> set[tirx.Var]:
     """Private arrays with room for all lanes, that no call or alias reaches by their address."""
     allocated: set[tirx.Var] = set()
     exposed: set[tirx.Var] = set()
 
     def allocate(node: tirx.AllocBuffer) -> None:
         size = node.buffer.shape[0]
-        if node.buffer.scope() == "local" and isinstance(size, tirx.IntImm) and size.value >= LANES:
+        if node.buffer.scope() == "local" and isinstance(size, tirx.IntImm) and size.value >= lanes:
             allocated.add(node.buffer)
 
     def call(node: ir.Call) -> None:
@@ -69,19 +69,19 @@ def _candidates(kernel: tirx.Stmt) -> set[tirx.Var]:
     return allocated - exposed
 
 
-def _shrink(kernel: tirx.Stmt) -> tirx.Stmt:
-    lane = lane_of(kernel)
-    if lane is None or not (buffers := _candidates(kernel)):
+def _shrink(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
+    lanes = lanes_of(kernel, family)
+    if lanes is None or not (buffers := _candidates(kernel, lanes.size)):
         return kernel
-    _Audit(kernel, lane, buffers).run()
+    _Audit(kernel, lanes, buffers).run()
     if not buffers:
         return kernel
-    homes = {b: tirx.decl_buffer((-(-int(b.shape[0]) // LANES),), b.dtype, b.name, scope="local") for b in buffers}
+    homes = {b: tirx.decl_buffer((-(-int(b.shape[0]) // lanes.size),), b.dtype, b.name, scope="local") for b in buffers}
 
     def allocate(node: tirx.AllocBuffer) -> tirx.Stmt:
         return tirx.AllocBuffer(homes[node.buffer]) if node.buffer in homes else node
 
-    return tvm_ffi.structural_map(_Shrink(kernel, lane, homes).run(), [(tirx.AllocBuffer, allocate)])
+    return tvm_ffi.structural_map(_Shrink(kernel, lanes, homes).run(), [(tirx.AllocBuffer, allocate)])
 
 
 def ShrinkPrivateArrays() -> tvm.transform.Pass:
@@ -92,6 +92,7 @@ def ShrinkPrivateArrays() -> tvm.transform.Pass:
     """
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        return func if GENERIC in func.attrs else map_kernels(func, _shrink)
+        family = family_of(func.attrs["target"])
+        return func if GENERIC in func.attrs else map_kernels(func, lambda kernel: _shrink(kernel, family))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.ShrinkPrivateArrays")

@@ -8,10 +8,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..target import LANES, family_of
+from ..target import family_of
 from . import intrinsics
 from .intrinsics import BlockAccess
-from .lanes import GENERIC, is_call, lane_of
+from .lanes import GENERIC, is_call, lanes_of, map_kernels, threads_of
 
 
 def _applies(func: tirx.PrimFunc) -> bool:
@@ -35,7 +35,7 @@ def _margin(condition: ir.Expr) -> ir.Expr:
     return condition.astype("int32") - 1
 
 
-def _unbranch(node: ir.Call, bound: set[tirx.Var]) -> ir.Expr:
+def _unbranch(node: ir.Call, bound: set[tirx.Var], lanes: int) -> ir.Expr:
     if not is_call(node, "if_then_else"):
         return node
     inside, read, fill = node.args
@@ -43,7 +43,7 @@ def _unbranch(node: ir.Call, bound: set[tirx.Var]) -> ir.Expr:
     if not isinstance(fill, tirx.IntImm | tirx.FloatImm) or str(fill.ty.dtype) not in intrinsics.ELEMENTS:
         return node
     if access := BlockAccess.of(read):
-        buffer, index, count = read.args[1].args[0], read.args[2], access.width * LANES
+        buffer, index, count = read.args[1].args[0], read.args[2], access.width * lanes
     elif isinstance(read, ir.TensorLoad) and read.source.scope() == "global" and read.ty.dtype.lanes == 1:
         buffer, index, count = read.source, read.indices[0], 1
     else:
@@ -70,7 +70,12 @@ def UnbranchReads() -> tvm.transform.Pass:
             return func
         bound: set[tirx.Var] = set()
         tvm_ffi.structural_walk(func.body, [((tirx.Bind, tirx.Let), lambda binding: bound.add(binding.var))])
-        return func.with_body(tvm_ffi.structural_map(func.body, [(ir.Call, lambda call: _unbranch(call, bound))]))
+
+        def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
+            _, lanes = threads_of(kernel).get("threadIdx.x", (None, 1))
+            return tvm_ffi.structural_map(kernel, [(ir.Call, lambda call: _unbranch(call, bound, lanes))])
+
+        return map_kernels(func, rewrite)
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.UnbranchReads")
 
@@ -97,7 +102,7 @@ def DescribeThreads() -> tvm.transform.Pass:
     """
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        if not _applies(func) or lane_of(func.body) is None:
+        if not _applies(func) or lanes_of(func.body, family_of(func.attrs["target"])) is None:
             return func
         return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, _describe)]))
 

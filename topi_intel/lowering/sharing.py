@@ -9,16 +9,16 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from ..target import LANES, Family, family_of
+from ..target import Family, family_of
 from . import intrinsics
-from .lanes import GENERIC, LaneRewriter, is_call, lane_of, map_kernels, threads_of
+from .lanes import GENERIC, LaneRewriter, Lanes, is_call, lanes_of, map_kernels, threads_of
 
 
 class _Audit(LaneRewriter):
-    """Finds the buffers that cannot live in registers, where element i belongs to lane i mod 16."""
+    """Finds the buffers that cannot live in registers, where element i belongs to lane i mod the number of lanes."""
 
-    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var) -> None:
-        super().__init__(kernel, lane)
+    def __init__(self, kernel: tirx.Stmt, lanes: Lanes) -> None:
+        super().__init__(kernel, lanes)
         self.refused: set[tirx.Var] = set()
 
     def load(self, node: ir.TensorLoad) -> ir.Expr:
@@ -26,34 +26,36 @@ class _Audit(LaneRewriter):
             index = node.indices[0]
             scalar = str(node.ty.dtype) in intrinsics.ELEMENTS
             # Every lane must be there to be read from, and must offer the same register.
-            if not (scalar and self.converged and self.uniform(self.analyzer.simplify(index // LANES))):
+            if not (scalar and self.converged and self.uniform(self.analyzer.simplify(index // self.size))):
                 self.refused.add(node.source)
         return node
 
     def store(self, node: tirx.BufferStore) -> tirx.Stmt:
         if node.buffer.scope() == "warp":
             base = self.block_base(node.indices[0])
-            if base is None or not self.multiple(base, LANES):
+            if base is None or not self.multiple(base, self.size):
                 self.refused.add(node.buffer)
         return node
 
 
 class _ToRegisters(LaneRewriter):
-    def __init__(self, kernel: tirx.Stmt, lane: tirx.Var, homes: Mapping[tirx.Var, tirx.Var]) -> None:
-        super().__init__(kernel, lane)
+    def __init__(self, kernel: tirx.Stmt, lanes: Lanes, homes: Mapping[tirx.Var, tirx.Var]) -> None:
+        super().__init__(kernel, lanes)
         self.homes = homes
 
     def load(self, node: ir.TensorLoad) -> ir.Expr:
         if node.source not in self.homes:
             return node
-        register, owner = (self.analyzer.simplify(part) for part in (node.indices[0] // LANES, node.indices[0] % LANES))
+        index = node.indices[0]
+        register, owner = (self.analyzer.simplify(part) for part in (index // self.size, index % self.size))
         value = tirx.BufferLoad(self.homes[node.source], [register])
         return value if owner.same_as(self.lane) else intrinsics.from_lane(value, owner, self.uniform(owner))
 
     def store(self, node: tirx.BufferStore) -> tirx.Stmt:
         if node.buffer not in self.homes:
             return node
-        return tirx.BufferStore(self.homes[node.buffer], node.value, [self.analyzer.simplify(node.indices[0] // LANES)])
+        register = self.analyzer.simplify(node.indices[0] // self.size)
+        return tirx.BufferStore(self.homes[node.buffer], node.value, [register])
 
 
 def _rehome(buffer: tirx.Var, scope: str, size: Callable[[int], int]) -> tirx.Var:
@@ -68,13 +70,13 @@ def _share(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
         return kernel
 
     registers = {}
-    lane = lane_of(kernel)
-    if family.sub_groups and lane is not None:
-        audit = _Audit(kernel, lane)
+    lanes = lanes_of(kernel, family)
+    if family.sub_groups and lanes is not None:
+        audit = _Audit(kernel, lanes)
         audit.run()
         kept = [buffer for buffer in buffers if buffer not in audit.refused]
-        registers = {buffer: _rehome(buffer, "local", lambda size: -(-size // LANES)) for buffer in kept}
-        kernel = _ToRegisters(kernel, lane, registers).run()
+        registers = {buffer: _rehome(buffer, "local", lambda size: -(-size // lanes.size)) for buffer in kept}
+        kernel = _ToRegisters(kernel, lanes, registers).run()
 
     # The rest go to local memory, a slice for each row of the work-group.
     row, rows = 0, 1
@@ -121,14 +123,15 @@ def NarrowBarriers() -> tvm.transform.Pass:
     def narrow(node: ir.Call) -> ir.Expr:
         return tirx.call_extern("void", intrinsics.SYNC) if is_call(node, "tvm_storage_sync") else node
 
-    def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
+    def rewrite(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
         sizes = [extent for tag, (_, extent) in threads_of(kernel).items() if tag in ("threadIdx.y", "threadIdx.z")]
-        if lane_of(kernel) is None or max(sizes, default=1) > 1:
+        if lanes_of(kernel, family) is None or max(sizes, default=1) > 1:
             return kernel
         return tvm_ffi.structural_map(kernel, [(ir.Call, narrow)])
 
     def lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        applies = GENERIC not in func.attrs and family_of(func.attrs["target"]).sub_groups
-        return map_kernels(func, rewrite) if applies else func
+        family = family_of(func.attrs["target"])
+        applies = GENERIC not in func.attrs and family.sub_groups
+        return map_kernels(func, lambda kernel: rewrite(kernel, family)) if applies else func
 
     return tirx.transform.prim_func_pass(lower, opt_level=0, name="topi_intel.NarrowBarriers")

@@ -16,7 +16,7 @@ from typing import Any
 import pyopencl as cl
 
 from ..errors import Error
-from ..target import FAMILIES, KEY, LANES, Family, cpu_family
+from ..target import FAMILIES, KEY, Family, cpu_family
 from . import opencl
 from .detect import gpu_family_name
 
@@ -66,8 +66,8 @@ class Device:
 
     @property
     def has_sub_groups(self) -> bool:
-        """Whether it runs Intel's sub-group instructions at our width."""
-        return "cl_intel_subgroups" in self.extensions and LANES in self.sub_group_sizes
+        """Whether it runs Intel's sub-group instructions at the width that every family's templates use."""
+        return "cl_intel_subgroups" in self.extensions and set(FAMILIES[KEY].lanes) <= set(self.sub_group_sizes)
 
     @property
     def family(self) -> Family:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
+import re
 
 from ..errors import Error
-from ..target import LANES
 from .devices import Device
 from .plan import Plan
 
@@ -29,6 +29,11 @@ def check_allocation(size: int, device: Device, what: str = "a tensor") -> None:
         )
 
 
+def _sub_group_sizes(plan: Plan) -> set[int]:
+    sources = {kernel.source for kernel in plan.kernels}
+    return {int(size) for source in sources for size in re.findall(r"intel_reqd_sub_group_size\((\d+)\)", source)}
+
+
 def check_limits(plan: Plan, device: Device) -> None:
     """Raise an `Error` if the device lacks an extension, the memory or the work-group size that the plan needs."""
     limits = device.limits
@@ -38,8 +43,8 @@ def check_limits(plan: Plan, device: Device) -> None:
             f"the model was compiled for {plan.target} and needs {', '.join(missing)}, which {device.name} lacks; "
             f"{recompile_hint(device)}{precision}"
         )
-    if "cl_intel_subgroups" in plan.extensions and not device.has_sub_groups:
-        raise Error(f"the model needs sub-groups of {LANES}, which {device.name} lacks; {recompile_hint(device)}")
+    for lanes in sorted(_sub_group_sizes(plan) - set(device.sub_group_sizes)):
+        raise Error(f"the model needs sub-groups of {lanes}, which {device.name} lacks; {recompile_hint(device)}")
 
     names = {port.view.buffer: f"tensor {port.name!r}" for port in (*plan.outputs, *plan.inputs)}
     for index, size in enumerate(plan.buffers):
