@@ -25,11 +25,11 @@ from topi_intel.choices.tables import hand_written
 from topi_intel.choices.tuned import Log
 from topi_intel.cli.options import positive
 from topi_intel.cli.progress import reporting
+from topi_intel.processes import Failure
 from topi_intel.target import Family
 from topi_intel.templates import Config
 from topi_intel.text import table
 from topi_intel.tuning.bench import Batch, LocalBench
-from topi_intel.tuning.process import Failure
 from topi_intel.tuning.search import BATCH, Search
 from topi_intel.workloads import Conv2d, Dense, Workload
 

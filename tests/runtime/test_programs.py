@@ -6,8 +6,8 @@ from numpy.testing import assert_array_equal
 
 from tests.runtime.plans import WHOLE, affine, expected, kernel, sample
 from topi_intel import Error
+from topi_intel.processes import Pool
 from topi_intel.runtime import Executor, find_device, programs
-from topi_intel.runtime.builders import Builders
 
 
 @pytest.fixture
@@ -71,15 +71,16 @@ def test_the_cache_can_be_left_out(builds, tmp_path):
 @pytest.fixture
 def eager_builders(monkeypatch):
     """After the first two sources, one builder is started and is left to take all that it will."""
-    start = Builders.start
+    submit = Pool.submit
 
-    def start_and_wait(self, *arguments):
-        start(self, *arguments)
-        self.wait(60)
+    def submit_and_wait(self, *arguments):
+        future = submit(self, *arguments)
+        future.exception(60)
+        return future
 
-    monkeypatch.setattr(Builders, "start", start_and_wait)
+    monkeypatch.setattr(Pool, "submit", submit_and_wait)
     monkeypatch.setattr(programs, "_WORTH_SHARING_SECONDS", 0)
-    monkeypatch.setattr(programs, "_spare_cores", lambda: 1)
+    monkeypatch.setattr(programs, "cores", lambda: 2)
     children = psutil.Process().children()
     yield
     assert set(psutil.Process().children()) <= set(children)

@@ -11,10 +11,10 @@ from topi_intel import templates
 from topi_intel.choices import Chooser, Tuned
 from topi_intel.choices.log import read_log
 from topi_intel.choices.tables import hand_written
+from topi_intel.processes import Failure
 from topi_intel.target import family_of
 from topi_intel.tuning import session, tuner
 from topi_intel.tuning.finals import beats
-from topi_intel.tuning.process import Failure
 from topi_intel.tuning.running import Site
 from topi_intel.workloads import Workload
 

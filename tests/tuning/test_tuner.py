@@ -16,11 +16,11 @@ from tests.tuning.processes import kill_and_see_children_follow, started, wait_u
 from topi_intel import templates
 from topi_intel.choices.log import read_log
 from topi_intel.cli import main
+from topi_intel.processes import Failure
 from topi_intel.runtime import Kernel, find_device
 from topi_intel.target import family_of
 from topi_intel.tuning import building, tuner
 from topi_intel.tuning.bench import Batch, LocalBench
-from topi_intel.tuning.process import Failure
 from topi_intel.tuning.reference import reference, sample_inputs
 from topi_intel.workloads import Conv2d, Conv2dTranspose, Dense, Elementwise, GlobalPool, Matmul, Pool2d, Softmax
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import hashlib
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -18,8 +16,8 @@ import pyopencl as cl
 
 from ..errors import Error
 from ..files import atomic_write
-from .builders import Builders, receive, send
-from .devices import Device, find_device
+from ..processes import Child, Pool, cores
+from .devices import Device, find_device, list_devices
 from .opencl import context_of
 
 _FORMAT = "binaries-1"
@@ -28,6 +26,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _MOST_BUILDERS = 3
 _WORTH_SHARING_SECONDS = 3.0
 _PATIENCE_SECONDS = 5.0
+_BUILD_SECONDS = 600.0
 _log = logging.getLogger("topi_intel")
 
 
@@ -93,45 +92,36 @@ def _build_missing(source: str, device: Device, cache: bool, binary: bytes | Non
     return program
 
 
-def _spare_cores() -> int:
-    return (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) - 1
-
-
 def build_programs(sources: Iterable[str], device: Device, *, cache: bool = True) -> dict[str, Any]:
     """One built program for each distinct source."""
     programs = {source: _from_cache(source, device) if cache else None for source in dict.fromkeys(sources)}
     missing = [source for source, program in programs.items() if program is None]
-    waiting, start = collections.deque(missing), time.monotonic()
-    helpers = min(_spare_cores(), _MOST_BUILDERS) if device.intel else 0
-    with contextlib.closing(Builders(waiting)) as builders:
-        for done, source in enumerate(_taken_from(waiting), 1):
-            programs[source] = _build_missing(source, device, cache)
-            if left := len(missing) - done - len(builders.binaries):
-                _log.info("Building kernels", extra={"progress": (len(missing) - left, len(missing))})
-            if helpers and done >= 2 and (time.monotonic() - start) / done * left > _WORTH_SHARING_SECONDS:
-                builders.start(helpers, device, _device_key(device))
-                helpers = 0
-        builders.wait(_PATIENCE_SECONDS)
-    for source in missing:
-        if programs[source] is None:
-            programs[source] = _build_missing(source, device, cache, builders.binaries.get(source))
-    if missing:
-        _log.info("Building kernels", extra={"progress": (len(missing), len(missing))})
+    for done, (source, binary) in enumerate(_with_help(missing, device), 1):
+        programs[source] = _build_missing(source, device, cache, binary)
+        _log.info("Building kernels", extra={"progress": (done, len(missing))})
     return programs
 
 
-def _taken_from(waiting: collections.deque[str]) -> Iterator[str]:
-    with contextlib.suppress(IndexError):  # Other threads take from it too, so a look beforehand would prove nothing.
-        while True:
-            yield waiting.popleft()
+def _with_help(sources: list[str], device: Device) -> Iterator[tuple[str, bytes | None]]:
+    """Each source, with its binary if another process has made it. Those start once the rest looks long."""
+
+    def build(child: Child, source: str) -> bytes:
+        return child.call(_BUILD_SECONDS, _binary_for, source, device.index, _device_key(device))
+
+    helpers, start = min(cores() - 1, _MOST_BUILDERS) if device.intel else 0, time.monotonic()
+    for done, source in enumerate(sources):
+        if helpers and done >= 2 and (time.monotonic() - start) / done * (len(sources) - done) > _WORTH_SHARING_SECONDS:
+            with contextlib.closing(Pool(helpers, _prepare)) as pool:
+                yield from pool.share(build, sources[done:], _PATIENCE_SECONDS)
+            return
+        yield source, None
 
 
-def serve(index: int) -> None:
-    """The work of one of the `Builders`: sources in, binaries out."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # A driver may print.
+def _prepare() -> None:
+    list_devices()
+
+
+def _binary_for(source: str, index: int, key: str) -> bytes:
+    """A child's job. One that finds another device or driver at that index makes nothing."""
     device = find_device(index)
-    answers.write(f"{_device_key(device)!a}\n".encode())
-    answers.flush()
-    while source := receive(sys.stdin.buffer):
-        send(answers, _binary(_built(device, source.decode())))
+    return _binary(_built(device, source)) if _device_key(device) == key else b""

@@ -3,27 +3,22 @@
 from __future__ import annotations
 
 import hashlib
-import os
-import queue
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
 from ..errors import Error
+from ..processes import Child, Failure, Pool, cores
 from ..runtime import Plan
 from ..templates import Config
 from ..workloads import Workload
 from . import building, running
-from .process import Child, Failure
 from .running import Site
 
-A = TypeVar("A")
-B = TypeVar("B")
 _MOST_BUILDERS = 8
 _BUILD_SECONDS = 60.0
 _SLOWEST_FLOPS = 1e8
@@ -83,19 +78,17 @@ class LocalBench:
     """Builds on every core, then times one candidate at a time while nothing else runs."""
 
     def __init__(self, device: int | str | None = None, target: str | None = None) -> None:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         try:
             self._scratch = tempfile.mkdtemp(prefix="topi-intel-")
         except OSError as error:
             raise Error(f"cannot make a temporary folder: {error}; make room, or set TMPDIR") from error
         self._runner = Child(running.prepare, self._scratch)
-        self._builders = [Child(building.prepare, self._scratch) for _ in range(min(cores, _MOST_BUILDERS))]
-        self._threads = ThreadPoolExecutor(len(self._builders))
+        self._builders = Pool(min(cores(), _MOST_BUILDERS), building.prepare, self._scratch)
         self._known: dict[tuple[bytes, int], float | Failure] = {}
         self._built: set[str] = set()
         try:
             self.site = self._runner.call(_BUILD_SECONDS, running.describe, device, target)
-            list(self._threads.map(Child.start, self._builders))
+            self._builders.ready()
         except Failure as failure:
             self.close()
             raise Error(failure.detail) from None
@@ -105,22 +98,6 @@ class LocalBench:
 
     def slots(self) -> int:
         return 1
-
-    def _on_builders(self, job: Callable[[Child, A], B], items: Iterable[A]) -> list[B | Failure]:
-        idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
-        for builder in self._builders:
-            idle.put(builder)
-
-        def run(item: A) -> B | Failure:
-            builder = idle.get()
-            try:
-                return job(builder, item)
-            except Failure as failure:
-                return failure
-            finally:
-                idle.put(builder)
-
-        return list(self._threads.map(run, items))
 
     def lower(self, builder: Child, workload: Workload, config: Config) -> Plan:
         """A candidate's plan."""
@@ -133,7 +110,7 @@ class LocalBench:
             builder.call(_BUILD_SECONDS, building.build, self.site.index, kernels, self.site.family)
             return plan
 
-        return self._on_builders(make, batch.configs)
+        return self._builders.map(make, batch.configs)
 
     def measure(self, batches: Sequence[Batch]) -> Iterator[Trial]:
         for batch in batches:
@@ -161,7 +138,7 @@ class LocalBench:
 
         # This only fills the cache. A source that fails here fails again when its plan enters.
         kernels = {kernel.source: kernel.name for plan in plans for kernel in plan.kernels}
-        self._on_builders(build, [(name, source) for source, name in kernels.items() if source not in self._built])
+        self._builders.map(build, [(name, source) for source, name in kernels.items() if source not in self._built])
         self._built.update(kernels)
 
         results: dict[int, np.ndarray | Failure] = {}
@@ -181,7 +158,6 @@ class LocalBench:
         return [results[number] for number in range(len(plans))]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for child in (self._runner, *self._builders):
-            child.close()
+        self._runner.close()
+        self._builders.close()
         shutil.rmtree(self._scratch, ignore_errors=True)

@@ -10,12 +10,12 @@ import pyopencl as cl
 from .. import api
 from ..analysis import gpu_compiler
 from ..choices import Chooser
+from ..processes import Failure
 from ..runtime import Device, Plan, find_device, opencl
 from ..runtime.programs import build_programs
 from ..target import Family
 from ..templates import Config
 from ..workloads import Workload
-from .process import Failure
 from .running import inputs_of
 
 _SPILL_SIZE = 0x4109

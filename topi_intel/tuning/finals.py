@@ -16,11 +16,11 @@ import numpy as np
 
 from ..choices.tuned import History
 from ..errors import Error
+from ..processes import Failure
 from ..runtime import Plan
 from ..templates import Config
 from ..workloads import Workload
 from .bench import Bench
-from .process import Failure
 from .subject import Subject
 
 _MARGIN = 0.02

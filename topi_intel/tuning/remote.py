@@ -17,11 +17,11 @@ from tvm import rpc
 
 from .. import __version__
 from ..errors import Error
+from ..processes import Child, Failure
 from ..runtime import Plan
 from ..runtime.archive import write_plan
 from ..target import Family
 from .bench import Batch, Trial
-from .process import Child, Failure
 from .running import Site
 from .tracker import Queue
 from .worker import FUNCTION

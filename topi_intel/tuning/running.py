@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..processes import Failure
 from ..runtime import Executor, Kernel, Plan, find_device, ports
 from ..runtime.plan import View
 from ..target import Family, family_of
 from ..workloads import Workload
-from .process import Failure
 from .reference import reference, sample_inputs, tolerance
 
 _HOPELESS = 1.5

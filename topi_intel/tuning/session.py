@@ -16,12 +16,12 @@ from ..choices.log import append
 from ..choices.records import WRONG, Record
 from ..choices.tuned import Log
 from ..files import PathLike
+from ..processes import Failure
 from ..templates import Config
 from ..workloads import Workload
 from .bench import Batch, Bench
 from .budget import Clock, Task
 from .finals import Finals, finalists
-from .process import Failure
 from .report import Report, Result, title
 from .search import BATCH, Search
 from .subject import Subject

@@ -24,11 +24,11 @@ from tvm import rpc
 
 from .. import __version__, templates
 from ..errors import Error
+from ..processes import Failure
 from ..runtime import Plan, find_device
 from ..runtime.archive import read_plan
 from ..workloads import Workload
 from .bench import Batch, LocalBench
-from .process import Failure
 from .tracker import Queue
 
 FUNCTION = "topi_intel.worker"

@@ -1,5 +1,6 @@
-"""A child process that may crash or hang without taking its parent along.
+"""Child processes that may crash or hang without taking their parent along.
 
+Threads would not do for building either: Intel's CPU runtime compiles under one lock a process.
 TVM's own pool keeps its timeout inside the worker, where a kernel that overruns the heap can disable it.
 `multiprocessing` would import the user's main module again.
 """
@@ -16,15 +17,36 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import IO, Any, TypeVar
 
-from ..errors import Error
-from ..runtime.builders import receive, send
+import cloudpickle
 
+from .errors import Error
+
+A = TypeVar("A")
 T = TypeVar("T")
+_LENGTH_BYTES = 8
 _SLICE_SECONDS = 0.1
 _START_SECONDS = 120.0
+
+
+def cores() -> int:
+    """How many processors this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _send(stream: IO[bytes], message: bytes) -> None:
+    stream.write(len(message).to_bytes(_LENGTH_BYTES, "little") + message)
+    stream.flush()
+
+
+def _receive(stream: IO[bytes]) -> bytes:
+    """The next message; empty if the other side has gone, even halfway through it."""
+    length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
+    message = stream.read(length)
+    return message if len(message) == length else b""
 
 
 class Failure(Exception):
@@ -39,9 +61,10 @@ class Failure(Exception):
 
 
 class Child:
-    """Runs functions of importable modules, one at a time. It starts on first use, and again after a failure.
+    """Runs functions, one at a time. It starts on first use, and again after a failure.
 
     `setup` runs first in each new process, outside any call's timeout. `scratch` is a folder for kernel binaries.
+    Functions and classes of a user's script travel by value, and come back as the script's own.
     """
 
     def __init__(self, setup: Callable[[], object] | None = None, scratch: str | None = None) -> None:
@@ -49,6 +72,7 @@ class Child:
         self._process: subprocess.Popen[bytes] | None = None
         self._errors: IO[bytes] | None = None
         self._closed = False
+        self._lock = threading.RLock()
 
     def call(self, timeout: float, function: Callable[..., T], *args: Any) -> T:
         """The function's result. A crash, a hang or an exception is a `Failure`."""
@@ -60,31 +84,42 @@ class Child:
         """Have the process ready. What fails here is no candidate's fault, and so is an `Error`."""
         if self._process is not None and self._process.poll() is None:
             return
-        if self._closed:
-            raise Error("tuning has stopped")
-        self.kill()
-        # A BLAS thread spins for a while after each product, on a core that a kernel is being timed on.
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        environment |= {"OPENBLAS_NUM_THREADS": "1"} | ({"TOPI_INTEL_CACHE": self._scratch} if self._scratch else {})
-        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", self._scratch or ""]
         try:
-            self._errors, pipe = tempfile.TemporaryFile(), subprocess.PIPE
-            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._errors, env=environment)
+            self._spawn()
             if self._setup is not None:
                 self._exchange(_START_SECONDS, self._setup, ())
         except (OSError, Failure) as error:
             self.kill()
-            raise Error(f"cannot start a process for tuning: {getattr(error, 'detail', error)}") from error
+            raise Error(f"cannot start a child process: {getattr(error, 'detail', error)}") from error
+
+    def _spawn(self) -> None:
+        if not sys.executable or getattr(sys, "frozen", False):
+            raise OSError("this program has no Python interpreter to start")
+        # A BLAS thread spins for a while after each product, on a core that a kernel is being timed on.
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        environment |= {"OPENBLAS_NUM_THREADS": "1"} | ({"TOPI_INTEL_CACHE": self._scratch} if self._scratch else {})
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", self._scratch or ""]
+        with self._lock:  # Another thread may be closing this child.
+            if self._closed:
+                raise Error("the work has been stopped")
+            self.kill()
+            self._errors, pipe = tempfile.TemporaryFile(), subprocess.PIPE
+            self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=self._errors, env=environment)
 
     def _exchange(self, timeout: float, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        process, request, answers = self._process, pickle.dumps((function, args), protocol=5), []
-        assert process is not None
+        try:
+            request = cloudpickle.dumps((function, args), protocol=5)
+        except (pickle.PicklingError, TypeError) as error:
+            raise Failure("run", f"the job cannot be sent to another process: {error}") from error
+        process, answers = self._process, []
+        if process is None:
+            raise Failure("crash", "the process has been stopped")
 
         def talk() -> None:
             assert process.stdin and process.stdout
             with contextlib.suppress(OSError, ValueError):
-                send(process.stdin, request)
-                answers.append(receive(process.stdout))
+                _send(process.stdin, request)
+                answers.append(_receive(process.stdout))
 
         thread = threading.Thread(target=talk, daemon=True)
         thread.start()
@@ -117,7 +152,8 @@ class Child:
 
     def kill(self) -> None:
         """End the process. The next call starts another."""
-        process, errors, self._process, self._errors = self._process, self._errors, None, None
+        with self._lock:
+            process, errors, self._process, self._errors = self._process, self._errors, None, None
         if process is not None:
             process.kill()
             with contextlib.suppress(OSError), process:  # Leaving the block closes the pipes and reaps the process.
@@ -128,6 +164,67 @@ class Child:
     def close(self) -> None:
         self._closed = True
         self.kill()
+
+
+class Pool:
+    """Children that take jobs as they fall idle. A job is a function of a child and an item, run in a thread here."""
+
+    def __init__(self, count: int, setup: Callable[[], object] | None = None, scratch: str | None = None) -> None:
+        self._children = [Child(setup, scratch) for _ in range(count)]
+        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        self._threads = ThreadPoolExecutor(count)
+        self._started = [self._threads.submit(self._admit, child) for child in self._children]
+
+    def _admit(self, child: Child) -> None:
+        try:
+            child.start()
+        finally:
+            self._idle.put(child)
+
+    def ready(self) -> None:
+        """Wait until every child has started."""
+        for future in self._started:
+            future.result()
+
+    def submit(self, job: Callable[[Child, A], T], item: A) -> Future[T | Failure]:
+        """Queue one job. It can be cancelled until a child that has started takes it."""
+
+        def run() -> T | Failure:
+            child = self._idle.get()
+            try:
+                return job(child, item)
+            except Failure as failure:
+                return failure
+            finally:
+                self._idle.put(child)
+
+        return self._threads.submit(run)
+
+    def map(self, job: Callable[[Child, A], T], items: Iterable[A]) -> list[T | Failure]:
+        """Each item's result or failure."""
+        return [future.result() for future in [self.submit(job, item) for item in items]]
+
+    def share(self, job: Callable[[Child, A], T], items: Sequence[A], patience: float) -> Iterator[tuple[A, T | None]]:
+        """Each item with a child's result, or with None for the caller to do it.
+
+        The children only save time: they work from the end, and the caller also gets what they fail or linger on.
+        """
+        futures = [self.submit(job, item) for item in reversed(items)][::-1]
+        taken = []
+        for item, future in zip(items, futures, strict=True):
+            if future.cancel():
+                yield item, None
+            else:
+                taken.append((item, future))
+        for item, future in reversed(taken):
+            done = wait([future], patience).done and future.exception() is None
+            result = future.result() if done else None
+            yield item, None if isinstance(result, Failure) else result
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for child in self._children:
+            child.close()
 
 
 def serve() -> None:
@@ -142,7 +239,7 @@ def serve() -> None:
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
 
     def listen() -> None:
-        while request := receive(incoming):
+        while request := _receive(incoming):
             requests.put(request)
         if scratch := sys.argv[1]:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -158,4 +255,4 @@ def serve() -> None:
         except Exception as error:
             result = Failure("run", str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}")
         with contextlib.suppress(OSError):  # The parent has gone, which `listen` sees too.
-            send(answers, pickle.dumps(result, protocol=5))
+            _send(answers, cloudpickle.dumps(result, protocol=5))

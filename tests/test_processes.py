@@ -6,7 +6,8 @@ from contextlib import closing
 import pytest
 
 from tests.tuning.processes import kill_and_see_children_follow, started
-from topi_intel.tuning.process import Child, Failure
+from topi_intel import Error
+from topi_intel.processes import Child, Failure, Pool
 
 
 def test_a_child_is_replaced_after_each_way_to_fail():
@@ -26,7 +27,7 @@ def test_a_child_is_replaced_after_each_way_to_fail():
 def test_a_hung_child_does_not_outlive_a_killed_parent():
     script = """if True:
         import os, threading, time
-        from topi_intel.tuning.process import Child
+        from topi_intel.processes import Child
         child = Child(os.getpid)
         child.start()
         threading.Timer(0.2, print, kwargs={"flush": True}).start()
@@ -35,3 +36,31 @@ def test_a_hung_child_does_not_outlive_a_killed_parent():
     with started("-c", script, stdout=subprocess.PIPE) as parent:
         parent.stdout.readline()
         kill_and_see_children_follow(parent)
+
+
+def test_classes_of_a_script_reach_a_child_and_come_back_as_themselves():
+    script = """if True:
+        import builtins, dataclasses, functools
+        from topi_intel.processes import Pool
+
+        @dataclasses.dataclass(frozen=True)
+        class Knobs:
+            rows: int
+
+        def make(rows):
+            return builtins.known(rows)
+
+        pool = Pool(1, functools.partial(lambda kind: setattr(builtins, "known", kind), Knobs))
+        assert pool.map(lambda child, rows: child.call(60, make, rows), [1, 2]) == [Knobs(1), Knobs(2)]
+        pool.close()
+    """
+    with started("-c", script) as parent:
+        assert parent.wait(120) == 0
+
+
+def test_the_caller_gets_all_the_work_of_children_that_cannot_start():
+    with closing(Pool(1, os.abort)) as pool:
+        with pytest.raises(Error, match="cannot start a child process.*Abort"):
+            pool.ready()
+        shared = pool.share(lambda child, text: child.call(60, int, text), "123", 60)
+        assert sorted(shared) == [("1", None), ("2", None), ("3", None)]
