@@ -6,12 +6,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .network import check_size
+from ..ir import FREE_GROWTH, check_size
 from .onnx_graph import schema_of
 from .table import Node
 
-# A result may be this many elements whatever it is made from. A larger broadcast is cheaper to compute than to store.
-FREE_GROWTH = 1 << 24
 # Inputs up to this many elements may be shapes, which shape inference needs to see.
 _SHAPE_LIKE = 64
 

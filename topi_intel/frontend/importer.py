@@ -12,22 +12,13 @@ import onnx.inliner
 from tvm import ir, relax
 
 from ..errors import Error
+from ..ir import check_size, shape_of
 from . import onnx_graph, operators  # noqa: F401  (importing `operators` fills the table)
 from .folding import fold
-from .network import (
-    Declared,
-    InputShapes,
-    Network,
-    Signature,
-    check_size,
-    constant,
-    device_dtype,
-    resolve_shapes,
-    static_shape,
-)
+from .network import Declared, InputShapes, Network, Signature, device_constant, device_dtype, resolve_shapes
 from .onnx_file import read_sparse_tensor, read_tensor
 from .onnx_graph import describe, domain_of, needed_nodes, reads
-from .table import CONVERTERS, Node, NotConstantError, shape_of
+from .table import CONVERTERS, Node, NotConstantError, value_shape
 
 _IF = ("", "If")
 
@@ -81,7 +72,7 @@ def import_model(model: onnx.ModelProto, input_shapes: InputShapes | None, folde
         scope.convert(graph)
         for value in graph.output:
             result = scope.expression(value.name)
-            if static_shape(result.ty) is None:
+            if shape_of(result.ty) is None:
                 raise Error(f"the output {value.name!r} is not a tensor; make the model return tensors")
             outputs.append(Signature(value.name, _declared_dtype(value) or str(result.ty.dtype)))
             dtype = device_dtype(outputs[-1].dtype, f"the output {value.name!r}")
@@ -157,7 +148,7 @@ class _Scope:
         if not isinstance(value, np.ndarray):
             return value
         if name not in self._constants:
-            made = self._constants[name] = constant(value, f"the tensor {name!r}")
+            made = self._constants[name] = device_constant(value, f"the tensor {name!r}")
             if str(made.ty.dtype) == str(value.dtype):
                 self.values[name] = np.from_dlpack(made.value)  # One copy of a weight is enough.
         return self._constants[name]
@@ -191,7 +182,7 @@ class _Scope:
 
     def _shape(self, name: str) -> object:
         value = self.values.get(name)
-        return static_shape(value.ty) if isinstance(value, relax.Expr) else getattr(value, "shape", "?")
+        return shape_of(value.ty) if isinstance(value, relax.Expr) else getattr(value, "shape", "?")
 
     def _sources(self, name: str) -> frozenset[str]:
         seen, pending = set(), [name]
@@ -239,7 +230,7 @@ class _Scope:
         value = self.builder.normalize(value)
         if isinstance(value.ty, relax.TupleType):
             return value
-        shape = static_shape(value.ty)
+        shape = shape_of(value.ty)
         if shape is None:
             raise Error(
                 f"the shape of {what} depends on the data; cut the model before it with onnx.utils.extract_model"
@@ -258,9 +249,11 @@ class _Scope:
         choice = node.emit(relax.op.reshape(node.tensor(0), ()))
         results = []
         for sides in zip(self._branch(node.get("then_branch")), self._branch(node.get("else_branch")), strict=True):
-            if shape_of(sides[0]) != shape_of(sides[1]):
+            if value_shape(sides[0]) != value_shape(sides[1]):
                 node.constant(0)
-            results.append(relax.op.where(choice, *(constant(x) if isinstance(x, np.ndarray) else x for x in sides)))
+            results.append(
+                relax.op.where(choice, *(device_constant(x) if isinstance(x, np.ndarray) else x for x in sides))
+            )
         return results
 
     def _branch(self, graph: onnx.GraphProto) -> list[Any]:

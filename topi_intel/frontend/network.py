@@ -1,20 +1,18 @@
 """What the frontend gives the compiler, and the limits that every source is held to."""
 
-import math
 import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tvm
-from tvm import relax, tirx
+from tvm import relax
 
 from ..errors import Error
+from ..ir import Shape, check_size, constant
 
-Shape = tuple[int, ...]
 InputShapes = Mapping[str, Sequence[int]]
 
-MAX_ELEMENTS = 2**31 - 1
 DTYPES = frozenset(
     {"bool", "float16", "float32", "float64"}
     | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -46,29 +44,12 @@ def device_dtype(dtype: object, what: str) -> str:
     return "float32" if str(dtype) == "float64" else str(dtype)
 
 
-def check_size(shape: Sequence[int], what: str) -> None:
-    if min(shape, default=0) < 0:
-        raise Error(f"{what} would have the shape {tuple(shape)}; the input is too small for this model")
-    if math.prod(size or 1 for size in shape) > MAX_ELEMENTS:
-        raise Error(
-            f"{what} has the shape {tuple(shape)}, {math.prod(shape):,} elements, past the {MAX_ELEMENTS:,} that "
-            "32-bit indexing reaches; use a smaller batch or input"
-        )
-
-
-def static_shape(kind: tvm.ir.Type) -> Shape | None:
-    if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
-        return None
-    sizes = list(kind.shape.values)
-    return tuple(size.value for size in sizes) if all(isinstance(size, tirx.IntImm) for size in sizes) else None
-
-
-def constant(array: np.ndarray, what: str = "a constant") -> relax.Expr:
-    """`relax.const` alone would copy the array twice, and narrow int64."""
+def device_constant(array: np.ndarray, what: str = "a constant") -> relax.Expr:
+    """An array of the model's as a constant, in the type that it has in kernels."""
     dtype = device_dtype(array.dtype, what)
     check_size(array.shape, what)
     with np.errstate(over="ignore"):
-        return relax.const(tvm.runtime.tensor(np.asarray(array, dtype, order="C")), dtype)
+        return constant(np.asarray(array, dtype))
 
 
 # A declared size is a number, the name of an open dimension, or None for an open one without a name.

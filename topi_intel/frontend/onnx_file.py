@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
 from ..errors import Error
-from .network import check_size
+from ..ir import check_size
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_MESSAGE = 2**31  # Protocol Buffers' own limit.

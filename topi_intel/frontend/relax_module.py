@@ -8,18 +8,8 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ..errors import Error
-from .network import (
-    Declared,
-    InputShapes,
-    Network,
-    Shape,
-    Signature,
-    check_size,
-    constant,
-    device_dtype,
-    resolve_shapes,
-    static_shape,
-)
+from ..ir import Shape, bindings_of, check_size, leaf_types, shape_of
+from .network import Declared, InputShapes, Network, Signature, device_constant, device_dtype, resolve_shapes
 
 
 def adopt_module(module: tvm.IRModule, input_shapes: InputShapes | None) -> Network:
@@ -27,7 +17,7 @@ def adopt_module(module: tvm.IRModule, input_shapes: InputShapes | None) -> Netw
     weights = list((function.attrs or {}).get("params", ()))  # Where TVM's frontends leave detachable weights.
     if weights:
         named = zip(function.params[len(function.params) - len(weights) :], weights, strict=True)
-        function = function.without_attr("params").bind_params({var: constant(x.numpy()) for var, x in named})
+        function = function.without_attr("params").bind_params({var: device_constant(x.numpy()) for var, x in named})
     for parameter in function.params:
         if not isinstance(parameter.ty, relax.TensorType) or parameter.ty.dtype is None:
             raise Error(f"the parameter {parameter.name!r} is not a tensor of a known type; pass tensors only")
@@ -44,11 +34,10 @@ def adopt_module(module: tvm.IRModule, input_shapes: InputShapes | None) -> Netw
     except (RuntimeError, ValueError, TypeError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise Error(f"the module does not fit the input shapes {shapes}: {cause}") from error
-    for block in module["main"].body.blocks:
-        for binding in block.bindings:
-            _check(binding)
-    kinds = list(_leaves(module["main"].body.ty))
-    if not kinds or any(static_shape(kind) is None for kind in kinds):
+    for binding in bindings_of(module["main"]):
+        _check(binding)
+    kinds = _leaves(module["main"].body.ty)
+    if not kinds or any(shape_of(kind) is None for kind in kinds):
         raise Error("the module's entry must return tensors whose shapes follow from those of its inputs")
     names = ["output"] if len(kinds) == 1 else [f"output{index}" for index in range(len(kinds))]
     dtypes = [dtype if dtype == "float64" else str(kind.dtype) for dtype, kind in zip(dtypes, kinds, strict=True)]
@@ -74,14 +63,11 @@ def _declared(kind: relax.TensorType) -> Declared:
     ]
 
 
-def _leaves(kind: ir.Type) -> Iterator[relax.TensorType]:
-    if isinstance(kind, relax.TupleType):
-        for field in kind.fields:
-            yield from _leaves(field)
-    elif isinstance(kind, relax.TensorType):
-        yield kind
-    else:
+def _leaves(kind: ir.Type) -> list[relax.TensorType]:
+    leaves = leaf_types(kind)
+    if not all(isinstance(leaf, relax.TensorType) for leaf in leaves):
         raise Error("the module's entry must return a tensor, or a tuple of tensors")
+    return leaves
 
 
 def _bind_sizes(function: relax.Function, shapes: dict[str, Shape]) -> relax.Function:
@@ -128,7 +114,7 @@ def _restate(module: tvm.IRModule, shapes: list[Shape]) -> tvm.IRModule:
         if isinstance(value, relax.ShapeExpr) or ir.is_prim_expr(value):
             return sized(value)
         if isinstance(value, ir.GenericConst) and str(getattr(value.ty, "dtype", "")) == "float64":
-            return constant(value.value.numpy())
+            return device_constant(value.value.numpy())
         if isinstance(value, relax.Tuple):
             return relax.Tuple([restate(field) for field in value.fields])
         if isinstance(value, relax.TupleGetItem):
@@ -155,7 +141,7 @@ def _restate(module: tvm.IRModule, shapes: list[Shape]) -> tvm.IRModule:
         raise Error("the module's entry has side effects, which kernels cannot have; export it without them")
     builder._begin_dataflow_block()
     try:
-        for binding in (binding for block in function.body.blocks for binding in block.bindings):
+        for binding in bindings_of(function):
             value = builder.normalize(restate(binding.value))
             if isinstance(binding, relax.MatchCast):
                 pairs = zip(_sizes(binding.ty), _sizes(value.ty), strict=False)
@@ -175,13 +161,13 @@ def _call_specialised(
 ) -> relax.Expr:
     """A `call_tir` of a copy of its function that has the call's sizes built in. Kernels take no size at run time."""
     name, operands = arguments[0], [builder.normalize(operand) for operand in arguments[1].fields]
-    function, outputs = module[name], list(_leaves(result))
+    function, outputs = module[name], _leaves(result)
     fixed: dict[ir.Var, Any] = {}
     for parameter, actual in zip(function.params, [*operands, *outputs], strict=True):
         if isinstance(actual, tirx.IntImm):
             fixed[parameter] = actual
             continue
-        shape = static_shape(actual if isinstance(actual, ir.Type) else actual.ty) or ()
+        shape = shape_of(actual) or ()
         for own, size in zip(getattr(parameter.ty, "shape", ()), shape, strict=False):
             if isinstance(own, ir.Var):
                 fixed[own] = tirx.const(size, str(own.ty.dtype))
@@ -203,7 +189,7 @@ def _check(binding: relax.Binding) -> None:
     what = f"the result of {getattr(getattr(binding.value, 'op', None), 'name', binding.var.name)}"
     for field in kind.fields if isinstance(kind, relax.TupleType) else [kind]:
         if isinstance(field, relax.TensorType):
-            shape = static_shape(field)
+            shape = shape_of(field)
             if shape is None:
                 raise Error(f"the shape of {what} is not known at compile time; give the module static shapes")
             check_size(shape, what)

@@ -12,7 +12,8 @@ import onnx
 from tvm import relax, te
 
 from ..errors import Error
-from .network import Shape, check_size, constant, device_dtype, static_shape
+from ..ir import Shape, check_size, static_shape
+from .network import device_constant, device_dtype
 
 # An array is known at compile time. An expression is computed at run time.
 Value: TypeAlias = np.ndarray | relax.Expr
@@ -78,7 +79,7 @@ class Node:
         return output < len(self.wanted) and self.wanted[output]
 
     def shape(self, index: int = 0) -> Shape:
-        return shape_of(self.value(index))
+        return value_shape(self.value(index))
 
     def dtype(self, index: int = 0) -> str:
         value = self.value(index)
@@ -94,7 +95,7 @@ class Node:
     def scalar(self, number: float, dtype: str | None = None) -> relax.Expr:
         """A number in `dtype`, by default that of the first input."""
         with np.errstate(over="ignore"):
-            return constant(np.array(number).astype(dtype or self.dtype()))
+            return device_constant(np.array(number).astype(dtype or self.dtype()))
 
     def emit(self, expression: relax.Expr) -> relax.Expr:
         return self.builder.emit(expression)
@@ -110,11 +111,8 @@ class Node:
         return self.builder.emit_te(define, *operands, primfunc_name_hint=name)
 
 
-def shape_of(value: Value) -> Shape:
-    shape = value.shape if isinstance(value, np.ndarray) else static_shape(value.ty)
-    if shape is None:
-        raise Error("it needs a tensor whose shape is known at compile time")
-    return shape
+def value_shape(value: Value) -> Shape:
+    return value.shape if isinstance(value, np.ndarray) else static_shape(value)
 
 
 def broadcast_element(tensor: te.Tensor, at: Sequence[Any]) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ...errors import Error
-from ..network import check_size, constant
+from ...ir import check_size
+from ..network import device_constant
 from ..table import Node, Value, converter
 
 
@@ -105,7 +106,7 @@ def _pad(node: Node) -> Value:
     x = _sliced(node, dict(enumerate(kept)))
     if not any(map(any, widths)):
         return x
-    x = constant(x) if isinstance(x, np.ndarray) else x
+    x = device_constant(x) if isinstance(x, np.ndarray) else x
     if mode == "constant" and fill is not None and ("float" in node.dtype() or not fill.any()):
         return relax.op.nn.pad(x, [width for pair in widths for width in pair], pad_value=float(fill.item()))
 

@@ -7,8 +7,8 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ...errors import Error
-from ..network import constant
-from ..table import Node, converter, shape_of
+from ..network import device_constant
+from ..table import Node, converter, value_shape
 from .window import Window, read_window, sizes_attribute, split_padding
 
 
@@ -26,12 +26,12 @@ def _per_channel(node: Node, index: int, shape: tuple[int, ...]) -> relax.Expr:
     if node.shape(index) != (shape[1],):
         raise Error(f"its input {index} has the shape {node.shape(index)}, for {shape[1]} channels")
     target, known = (1, shape[1], *[1] * (len(shape) - 2)), node.known(index)
-    return relax.op.reshape(node.tensor(index), target) if known is None else constant(known.reshape(target))
+    return relax.op.reshape(node.tensor(index), target) if known is None else device_constant(known.reshape(target))
 
 
 def _add_bias(node: Node, result: relax.Expr) -> relax.Expr:
     result = node.emit(result)
-    return relax.op.add(result, _per_channel(node, 2, shape_of(result))) if node.has(2) else result
+    return relax.op.add(result, _per_channel(node, 2, value_shape(result))) if node.has(2) else result
 
 
 @converter("Conv")
@@ -74,7 +74,7 @@ def _conv_transpose(node: Node) -> relax.Expr:
 
 def _product(node: Node, left: relax.Expr, right: relax.Expr) -> relax.Expr:
     result = node.builder.normalize(relax.op.matmul(left, right))
-    return relax.op.zeros(shape_of(result), node.dtype()) if 0 in node.shape(0) else result
+    return relax.op.zeros(value_shape(result), node.dtype()) if 0 in node.shape(0) else result
 
 
 @converter("MatMul", fold=True)
@@ -120,7 +120,7 @@ def _batch_norm(node: Node) -> relax.Expr:
         gamma, beta, mean, variance = (node.constant(index).astype(np.float64) for index in range(1, 5))
         with np.errstate(all="ignore"):
             scale = gamma / np.sqrt(variance + epsilon)
-            factors = [constant(each.reshape(target).astype(dtype)) for each in (scale, beta - mean * scale)]
+            factors = [device_constant(each.reshape(target).astype(dtype)) for each in (scale, beta - mean * scale)]
     else:
         gamma, beta, mean, variance = (relax.op.astype(node.tensor(index), "float32") for index in range(1, 5))
         scale = node.emit(gamma / relax.op.sqrt(variance + node.scalar(epsilon, "float32")))

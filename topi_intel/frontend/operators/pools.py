@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ...errors import Error
-from ..network import constant
+from ..network import device_constant
 from ..table import Node, converter
 from .window import Window, read_window
 
@@ -95,7 +95,7 @@ def _average_pool(node: Node) -> relax.Expr:
         if node.get("count_include_pad"):
             counted = places < size + window.after[axis] + overhang[axis]
         counts = counts[..., None] * counted.sum(axis=1, dtype=np.float32)
-    return relax.op.astype(relax.op.divide(_window_sums(node, node.tensor(0)), constant(counts)), node.dtype())
+    return relax.op.astype(relax.op.divide(_window_sums(node, node.tensor(0)), device_constant(counts)), node.dtype())
 
 
 @converter("LpPool")

@@ -11,8 +11,8 @@ from tvm import relax, te, tirx
 
 from ...compute import quantize
 from ...errors import Error
-from ..network import constant
-from ..table import CONVERTERS, Node, broadcast_element, converter, shape_of
+from ..network import device_constant
+from ..table import CONVERTERS, Node, broadcast_element, converter, value_shape
 
 _MICROSOFT = "com.microsoft"
 _NARROW = ("int4", "uint4", "int2", "uint2")
@@ -22,14 +22,18 @@ _QUANTIZED = ("int8", "uint8", "int16", "uint16")
 def _operand(node: Node, index: int) -> relax.Expr:
     """An input, where constants of fewer than 8 bits become int8."""
     known = node.known(index)
-    return constant(known.astype(np.int8)) if known is not None and str(known.dtype) in _NARROW else node.tensor(index)
+    return (
+        device_constant(known.astype(np.int8))
+        if known is not None and str(known.dtype) in _NARROW
+        else node.tensor(index)
+    )
 
 
 def _parameters(node: Node, scale: int, dtype: str) -> tuple[relax.Expr, relax.Expr]:
     """The scale at an index and the zero point after it, each a scalar where it is one number."""
     zero_point = _operand(node, scale + 1) if node.has(scale + 1) else node.scalar(0, dtype)
     first, second = (
-        node.emit(relax.op.reshape(each, ())) if math.prod(shape_of(each)) == 1 else each
+        node.emit(relax.op.reshape(each, ())) if math.prod(value_shape(each)) == 1 else each
         for each in (_operand(node, scale), zero_point)
     )
     return first, second
@@ -39,8 +43,8 @@ def _linear(
     node: Node, name: str, x: relax.Expr, parameters: Sequence[relax.Expr], axis: int, dtype: str
 ) -> relax.Expr:
     """`quantize` or `dequantize`, with one scale, one for each index of an axis, or one for each block along it."""
-    shape, block = shape_of(x), node.get("block_size", 0)
-    shapes = {shape_of(each) for each in parameters} - {()}
+    shape, block = value_shape(x), node.get("block_size", 0)
+    shapes = {value_shape(each) for each in parameters} - {()}
     axis = node.axis(axis, len(shape)) if shapes else 0
     if not shapes or (not block and shapes == {(shape[axis],)}):
         return node.emit(getattr(relax.op, name)(x, *parameters, axis, dtype))
@@ -48,7 +52,9 @@ def _linear(
         shown = " and ".join(map(str, sorted(shapes)))
         raise Error(f"a scale or zero point of shape {shown} does not fit the axis {axis} of {shape}")
     spread = [
-        relax.op.take(each, constant(np.arange(shape[axis]) // block), axis, "clip") if shape_of(each) else each
+        relax.op.take(each, device_constant(np.arange(shape[axis]) // block), axis, "clip")
+        if value_shape(each)
+        else each
         for each in parameters
     ]
     return _broadcast(node, name, x, list(map(node.emit, spread)), dtype)
@@ -65,7 +71,7 @@ def _broadcast(node: Node, name: str, x: relax.Expr, parameters: Sequence[relax.
         value, step, zero = (broadcast_element(tensor, at) for tensor in tensors)
         return quantize.quantize(value, step, zero, dtype)
 
-    return node.compute(shape_of(x), element, x, node.emit(scale), node.emit(zero_point))
+    return node.compute(value_shape(x), element, x, node.emit(scale), node.emit(zero_point))
 
 
 def _dequantized(node: Node, index: int, axis: int = 1, dtype: str = "float32") -> relax.Expr:

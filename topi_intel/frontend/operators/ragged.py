@@ -5,7 +5,7 @@ from tvm import relax
 
 from ...compute import flatten_and_unpad, pad_and_unflatten
 from ...errors import Error
-from ..network import check_size
+from ...ir import check_size
 from ..table import Node, Value, converter
 
 _DOMAIN = "com.microsoft"

@@ -12,8 +12,9 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ...errors import Error
-from ..network import check_size, constant
-from ..table import Node, Value, converter, shape_of
+from ...ir import check_size
+from ..network import device_constant
+from ..table import Node, Value, converter, value_shape
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
@@ -67,7 +68,7 @@ def _resize(node: Node) -> Value:
         limits = np.iinfo(node.dtype())
         x = relax.op.astype(relax.op.clip(relax.op.round(x), float(limits.min), float(limits.max)), node.dtype())
     for mask in filter(np.any, outside):
-        x = relax.op.where(constant(mask), node.scalar(node.get("extrapolation_value", 0.0)), x)
+        x = relax.op.where(device_constant(mask), node.scalar(node.get("extrapolation_value", 0.0)), x)
     return x
 
 
@@ -129,7 +130,7 @@ def _along(at: Sequence[tirx.Var], axis: _Axis, index: tirx.Expr) -> tuple[tirx.
 
 
 def _resized_shape(x: relax.Expr, axis: _Axis) -> list[int]:
-    return [axis.resized if index == axis.index else size for index, size in enumerate(shape_of(x))]
+    return [axis.resized if index == axis.index else size for index, size in enumerate(value_shape(x))]
 
 
 def _nearest(node: Node, axis: _Axis, places: np.ndarray) -> np.ndarray:
@@ -156,7 +157,7 @@ def _pick(node: Node, x: relax.Expr, shape: Sequence[int], picks: Mapping[_Axis,
         sources |= {axis.index: table(at[axis.index]) for axis, table in zip(tabled, tables, strict=True)}
         return x(*(sources.get(index, own) for index, own in enumerate(at)))
 
-    return node.compute(shape, element, x, *(constant(picks[axis]) for axis in tabled))
+    return node.compute(shape, element, x, *(device_constant(picks[axis]) for axis in tabled))
 
 
 def _taps(node: Node, axis: _Axis, places: np.ndarray, mode: str) -> tuple[np.ndarray, np.ndarray]:
@@ -190,5 +191,5 @@ def _blend(node: Node, x: relax.Expr, axis: _Axis, sources: np.ndarray, weights:
         tap = te.reduce_axis((0, taps), "tap")
         return te.sum(term(tap), tap)
 
-    tables = constant(sources), constant(weights.astype(str(x.ty.dtype)))
+    tables = device_constant(sources), device_constant(weights.astype(str(x.ty.dtype)))
     return node.compute(_resized_shape(x, axis), element, x, *tables)

@@ -8,7 +8,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ...errors import Error
-from ..network import constant
+from ..network import device_constant
 from ..table import Node, Value, converter
 from .indexing import check_indices
 
@@ -82,7 +82,7 @@ def _scatter_nd(node: Node) -> Value:
     if known is not None and node.get("reduction", "none") == "none":  # How PyTorch exports assignment to a slice.
         chosen = np.full(shape[:depth], -1, np.int32)
         chosen[tuple(known.reshape(count, depth).T)] = np.arange(count)
-        return _replace(node, updates, constant(chosen), source)
+        return _replace(node, updates, device_constant(chosen), source)
     return _scatter(node, node.emit(relax.op.reshape(node.tensor(1), (count, depth))), updates, count, hits, source)
 
 

@@ -8,8 +8,8 @@ import onnx
 from tvm import relax, te, tirx
 
 from ...errors import Error
-from ..folding import FREE_GROWTH
-from ..network import check_size, device_dtype
+from ...ir import FREE_GROWTH, check_size
+from ..network import device_dtype
 from ..table import Node, Value, converter
 
 
