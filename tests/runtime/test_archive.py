@@ -101,6 +101,12 @@ def test_a_plan_that_does_not_hold_together_is_refused(saved, change):
         topi_intel.load(saved)
 
 
+def test_a_field_of_the_wrong_type_is_named(saved):
+    archive.write_plan(dataclasses.replace(affine(), buffers=(256, 256.5, 256, 256)), saved)
+    with pytest.raises(Error, match=r"not hold a valid model \(Expected `int`, got `float` - at `\$.buffers\[1\]`"):
+        topi_intel.load(saved)
+
+
 @pytest.mark.parametrize(
     "content, message",
     [

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from tvm import ir, tirx
 
 from ..compute.operand import ceil_div
+from ..ir import Bounds, bounds_of
 from ..lowering.launches import Launch, lower
 from ..target import LANES, Family
 from .memory import Value
@@ -19,31 +18,13 @@ _TURNS = 64
 """Indices that one lane tests."""
 
 
-@dataclass(frozen=True)
-class Bounds:
-    position: int
-    low: int
-    high: int
-    message: str
-
-
-def bounds_of(func: tirx.PrimFunc) -> list[Bounds]:
-    return [Bounds(**entry) for entry in json.loads(str(func.attrs.get("topi_intel.bounds", "[]")))]
-
-
-def _known_within(indices: Value, bounds: Bounds) -> bool:
-    known = indices.content
-    return not indices.size or known is not None and bool(np.all((known >= bounds.low) & (known < bounds.high)))
-
-
 def _test(count: int, dtype: str, bounds: Bounds) -> tirx.PrimFunc:
     """A scheduled function of the indices and a flag, which it sets if one of them is out of range."""
     indices = tirx.decl_buffer((count,), dtype, "indices")
     flag = tirx.decl_buffer((1,), "int32", "flag")
     piece, turn, lane = (tirx.Var(name, "int32") for name in ("piece", "turn", "lane"))
-    # A bound may lie past what the indices' own type holds.
     index = indices[tirx.min((piece * _TURNS + turn) * LANES + lane, count - 1)]
-    limits = np.iinfo(dtype)
+    limits = np.iinfo(dtype)  # A bound may lie past what the indices' own type holds.
     index = index if limits.min <= bounds.low and bounds.high <= limits.max else index.astype("int64")
     low, high = (tirx.const(bound, index.ty.dtype) for bound in (bounds.low, bounds.high))
     body = tirx.IfThenElse(tirx.any(index < low, index >= high), tirx.BufferStore(flag, 1, [0]), None)
@@ -67,7 +48,8 @@ class IndexChecks:
         """The launches that must precede a call, each with its arguments."""
         for bounds in bounds_of(func):
             indices, param = values[bounds.position], func.params[bounds.position]
-            if (indices, bounds.low, bounds.high) in self._tested or _known_within(indices, bounds):
+            known = not indices.size or (indices.content is not None and bounds.hold_for(indices.content))
+            if known or (indices, bounds.low, bounds.high) in self._tested:
                 continue
             self._tested.add((indices, bounds.low, bounds.high))
             flag = Value(np.dtype(np.int32).itemsize, pinned=True)

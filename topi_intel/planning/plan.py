@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import ir, relax
+from tvm import ir
 
-from ..graph.emitter import static_shape
 from ..graph.legalize import JOINS_CHANNELS
-from ..graph.operators import dtype_of
+from ..ir import dtype_of, leaf_types, static_shape
 from ..lowering.launches import Launch
 from ..runtime.plan import Check, Kernel, Plan, Port
 from ..target import Family
@@ -20,7 +19,7 @@ from ..templates.function import Choice
 from .index_checks import IndexChecks
 from .lowering import Lowered, lower_function
 from .memory import Placement, Value, join_in_place
-from .tracing import Trace, tensor_types
+from .tracing import Trace
 
 logger = logging.getLogger("topi_intel")
 
@@ -67,15 +66,14 @@ def make_plan(
         return Kernel(launch.name, launch.source, flops, choice.origin, args, *sizes, *described)
 
     def ports(named: Sequence[tuple[str, str]], types: Sequence[Any], values: Sequence[Value]) -> tuple[Port, ...]:
-        tensors = [relax.Var("port", ty) for ty in types]
         return tuple(
-            Port(name, static_shape(tensor), dtype, dtype_of(tensor), placement.view(value))
-            for (name, dtype), tensor, value in zip(named, tensors, values, strict=True)
+            Port(name, static_shape(ty), dtype, dtype_of(ty), placement.view(value))
+            for (name, dtype), ty, value in zip(named, types, values, strict=True)
         )
 
     kernels = tuple(kernel(*step) for step in steps)
     given = ports(inputs, [param.ty for param in main.params], [trace.values[param] for param in main.params])
-    results = ports(outputs, tensor_types(main.body.body.ty), trace.outputs)
+    results = ports(outputs, leaf_types(main.body.body.ty), trace.outputs)
     extensions = tuple(sorted({name for launch, *_ in steps for name in launch.extensions}))
     checks = tuple(
         Check(placement.view(values[-1]), f"the check of kernel {launch.name} failed", launch.faults)

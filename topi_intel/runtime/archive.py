@@ -17,6 +17,7 @@ import os
 import zipfile
 from typing import IO, Any
 
+import msgspec
 import numpy as np
 
 from .. import __version__
@@ -31,22 +32,38 @@ _CHECKSUM_BYTES = 64
 _ZIP_HEADER_BYTES = 30
 
 
+@dataclasses.dataclass(frozen=True)
+class _Constant:
+    buffer: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Manifest:
+    """A plan whose constants, and whose kernels' sources, are in other members."""
+
+    format: str
+    version: int
+    written_by: str
+    target: str
+    extensions: tuple[str, ...]
+    buffers: tuple[int, ...]
+    constants: tuple[_Constant, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    kernels: tuple[Kernel, ...]
+    checks: tuple[Check, ...]
+
+
 def write_plan(plan: Plan, path: PathLike) -> None:
     sources = {source: f"kernels/{n}.cl" for n, source in enumerate(dict.fromkeys(k.source for k in plan.kernels))}
     constants = {n: np.asarray(array, array.dtype.newbyteorder("<"), "C") for n, array in plan.constants.items()}
-    manifest = {
-        "format": _FORMAT,
-        "version": VERSION,
-        "written_by": __version__,
-        "target": plan.target,
-        "extensions": plan.extensions,
-        "buffers": plan.buffers,
-        "constants": [{"buffer": n, "dtype": a.dtype.name, "shape": a.shape} for n, a in constants.items()],
-        "inputs": plan.inputs,
-        "outputs": plan.outputs,
-        "kernels": [dataclasses.replace(kernel, source=sources[kernel.source]) for kernel in plan.kernels],
-        "checks": plan.checks,
+    stored = vars(plan) | {
+        "constants": tuple(_Constant(n, array.dtype.name, array.shape) for n, array in constants.items()),
+        "kernels": tuple(dataclasses.replace(kernel, source=sources[kernel.source]) for kernel in plan.kernels),
     }
+    manifest = _Manifest(_FORMAT, VERSION, __version__, **stored)
     members: dict[str, Any] = {_MANIFEST: json.dumps(manifest, default=_plain)}
     members |= {name: source for source, name in sources.items()}
     members |= {f"constants/{n}.bin": array.reshape(-1).view(np.uint8).data for n, array in constants.items()}
@@ -128,45 +145,24 @@ def _read(file: IO[bytes], name: str) -> Plan:
         raise Error(f"{name} has been altered or damaged (its checksum does not match); {again}")
     try:
         _require(kind == _FORMAT and version >= 1, "unknown format")
-        plan = _decode(manifest, archive)
+        plan = _decode(msgspec.convert(manifest, _Manifest), archive)
         _validate(plan)
-    except (LookupError, TypeError, ValueError, zipfile.BadZipFile) as error:
+    except (LookupError, TypeError, ValueError, msgspec.ValidationError, zipfile.BadZipFile) as error:
         raise Error(f"{name} does not hold a valid model ({error}); {again}") from error
     return plan
 
 
-def _decode(manifest: dict[str, Any], archive: zipfile.ZipFile) -> Plan:
-    sources = {name: archive.read(name).decode() for name in {kernel["source"] for kernel in manifest["kernels"]}}
+def _decode(manifest: _Manifest, archive: zipfile.ZipFile) -> Plan:
+    sources = {name: archive.read(name).decode() for name in {kernel.source for kernel in manifest.kernels}}
 
-    def constant(buffer: int, dtype: str, shape: list[int]) -> np.ndarray:
-        content = archive.read(f"constants/{buffer}.bin")
-        return np.frombuffer(content, _numeric(dtype).newbyteorder("<")).reshape(shape)
+    def content(constant: _Constant) -> np.ndarray:
+        stored = archive.read(f"constants/{constant.buffer}.bin")
+        return np.frombuffer(stored, _numeric(constant.dtype).newbyteorder("<")).reshape(constant.shape)
 
-    def port(entry: dict[str, Any]) -> Port:
-        return Port(entry["name"], tuple(entry["shape"]), entry["dtype"], entry["stored"], View(**entry["view"]))
-
-    def kernel(entry: dict[str, Any]) -> Kernel:
-        return dataclasses.replace(
-            Kernel(**entry),
-            source=sources[entry["source"]],
-            args=tuple(View(**view) for view in entry["args"]),
-            global_size=tuple(entry["global_size"]),
-            local_size=tuple(entry["local_size"]),
-        )
-
-    def check(entry: dict[str, Any]) -> Check:
-        return Check(View(**entry["view"]), entry["message"], tuple(entry.get("causes", ())))
-
-    return Plan(
-        target=manifest["target"],
-        extensions=tuple(manifest["extensions"]),
-        buffers=tuple(manifest["buffers"]),
-        constants={entry["buffer"]: constant(**entry) for entry in manifest["constants"]},
-        inputs=tuple(map(port, manifest["inputs"])),
-        outputs=tuple(map(port, manifest["outputs"])),
-        kernels=tuple(map(kernel, manifest["kernels"])),
-        checks=tuple(map(check, manifest["checks"])),
-    )
+    fields = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(Plan)}
+    fields["constants"] = {constant.buffer: content(constant) for constant in manifest.constants}
+    fields["kernels"] = tuple(dataclasses.replace(k, source=sources[k.source]) for k in manifest.kernels)
+    return Plan(**fields)
 
 
 def _require(condition: bool, fault: str) -> None:
@@ -181,8 +177,8 @@ def _numeric(name: str) -> np.dtype[Any]:
 
 
 def _validate(plan: Plan) -> None:
-    def counts(*values: Any) -> None:
-        _require(all(type(value) is int and value >= 0 for value in values), "a size is not a whole number")
+    def counts(*values: int) -> None:
+        _require(min(values, default=0) >= 0, "a size is negative")
 
     def inside(view: View, needed: int = 0) -> None:
         counts(view.buffer, view.offset, view.size)
