@@ -5,11 +5,10 @@ Tuned configs were chosen with every technique on, so the others are switched of
 
 from __future__ import annotations
 
-import itertools
-import tempfile
 from functools import partial
 from typing import Any
 
+import cases
 import engines
 import harness
 
@@ -49,12 +48,8 @@ def main() -> None:
     engines.add_case_options(parser)
     parser.add_argument("--log", help="a tuning log to use before the shipped ones")
     args = parser.parse_args()
-    cases = []
-    for network, size in itertools.product(args.networks, args.size):
-        with tempfile.TemporaryDirectory() as folder:
-            cases.append(measure(engines.make_case(network, folder, args.batch, size), args))
-    errors = [report["error"] for case in cases for report in case["without"].values()]
-    harness.finish(args, cases, "\n\n".join(map(as_table, cases)), errors)
+    reports = cases.each(cases.of(args), measure, args)
+    harness.finish(args, reports, "\n\n".join(map(as_table, reports)))
 
 
 if __name__ == "__main__":

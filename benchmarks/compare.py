@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import itertools
-import tempfile
 from functools import partial
 from typing import Any
 
+import cases
 import engines
 import harness
 
@@ -60,12 +59,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=harness.cores(), help="for the peers (default: one a core)")
     parser.add_argument("--log", help="a tuning log for `tuned`, which otherwise has the shipped ones")
     args = parser.parse_args()
-    cases = []
-    for network, size in itertools.product(args.networks, args.size):
-        with tempfile.TemporaryDirectory() as folder:
-            cases.append(measure(engines.make_case(network, folder, args.batch, size), args))
-    errors = [report["error"] for case in cases for report in case["engines"].values()]
-    harness.finish(args, cases, "\n\n".join(map(as_table, cases)), errors)
+    reports = cases.each(cases.of(args), measure, args)
+    harness.finish(args, reports, "\n\n".join(map(as_table, reports)))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ import ctypes
 import ctypes.util
 import itertools
 import sys
-import tempfile
 from functools import partial
 from typing import Any
 
+import cases
 import engines
 import harness
 import numpy as np
@@ -27,11 +27,12 @@ def make_weights(inputs: int, outputs: int) -> np.ndarray:
 
 
 def make_model(rows: int, inputs: int, outputs: int) -> Any:
+    """One layer, named for its number of outputs."""
     from onnx import TensorProto, helper, numpy_helper
 
     graph = helper.make_graph(
         [helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)],
-        "dense",
+        str(outputs),
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, [rows, inputs])],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, [rows, outputs])],
         [numpy_helper.from_array(make_weights(inputs, outputs), "w")],
@@ -78,15 +79,14 @@ def clblast(x: np.ndarray, outputs: int, by_output: bool, device_name: str | Non
     return harness.Engine(run, f"{name} with its shipped parameters, on {device.label}")
 
 
-def measure(rows: int, inputs: int, outputs: int, args: argparse.Namespace) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        case = engines.make_case(make_model(rows, inputs, outputs), folder)
-        makers = {
-            "topi-intel": partial(engines.topi_intel, case, device=args.device, untuned=True),
-            "clblast": partial(clblast, case.inputs["x"], outputs, True, args.device),
-            "clblast, transposed": partial(clblast, case.inputs["x"], outputs, False, args.device),
-        }
-        results = harness.race(makers, args)
+def measure(case: engines.Case, args: argparse.Namespace) -> dict[str, Any]:
+    (rows, inputs), outputs = case.inputs["x"].shape, int(case.name)
+    makers = {
+        "topi-intel": partial(engines.topi_intel, case, device=args.device, untuned=True),
+        "clblast": partial(clblast, case.inputs["x"], outputs, True, args.device),
+        "clblast, transposed": partial(clblast, case.inputs["x"], outputs, False, args.device),
+    }
+    results = harness.race(makers, args)
     ours = results.pop("topi-intel")
     theirs = min(results.values(), key=lambda result: result.seconds)
     return {
@@ -108,15 +108,16 @@ def main() -> None:
     args = parser.parse_args()
     if not ctypes.util.find_library("clblast"):
         sys.exit("CLBlast is not installed; on Debian and Ubuntu: apt install libclblast-dev")
-    cases = [measure(rows, *layer, args) for rows, layer in itertools.product(args.rows, args.layer or LAYERS)]
+    shapes = itertools.product(args.rows, args.layer or LAYERS)
+    reports = cases.each(((make_model(rows, *layer),) for rows, layer in shapes), measure, args)
     header = ["rows", "inputs", "outputs", "ms", "GFLOP/s", "CLBlast ms", "ratio", "error"]
     rows = [
         [*case["shape"], f"{case['topi-intel']['median_ms']:.3f}", f"{case['gflops']:.1f}"]
         + [f"{case['clblast']['median_ms']:.3f}", f"{case['ratio']:.2f}", f"{case['error']:.0e}"]
-        for case in cases
+        for case in reports
     ]
     note = f"Neither is tuned; CLBlast has the better of two weight layouts.\ndevice: {find_device(args.device).label}"
-    harness.finish(args, cases, f"{table(header, rows, '>' * len(header))}\n\n{note}", [c["error"] for c in cases])
+    harness.finish(args, reports, f"{table(header, rows, '>' * len(header))}\n\n{note}")
 
 
 if __name__ == "__main__":

@@ -190,8 +190,14 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def finish(args: argparse.Namespace, cases: Sequence[Mapping[str, Any]], text: str, errors: Sequence[float]) -> None:
-    """Print the report, and fail if any engine's outputs were wrong."""
+def _errors(report: Mapping[str, Any]) -> list[float]:
+    nested = [error for part in report.values() if isinstance(part, Mapping) for error in _errors(part)]
+    return [report.get("error", 0.0), *nested]
+
+
+def finish(args: argparse.Namespace, cases: Sequence[Mapping[str, Any]], text: str) -> None:
+    """Print the report, and fail if an `error` anywhere in it says that an engine's outputs were wrong."""
+    errors = [error for case in cases for error in _errors(case)]
     if args.json:
         print(json.dumps({"hardware": hardware(), "rounds": args.rounds, "cases": cases}, indent=2))
     else:

@@ -82,7 +82,7 @@ def main() -> None:
             batches = {batch: engines.make_case(network, folder, batch, args.size) for batch in args.batches}
             series.append(measure(f"{network} batch", batches, args))
     rows = [row for rows in series for row in rows]
-    harness.finish(args, rows, "\n\n".join(map(as_table, series)), [row["error"] for row in rows])
+    harness.finish(args, rows, "\n\n".join(map(as_table, series)))
 
 
 if __name__ == "__main__":
