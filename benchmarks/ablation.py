@@ -14,11 +14,7 @@ import harness
 
 from topi_intel.text import table
 
-SWITCHES: dict[str, dict[str, bool]] = {
-    "sub-group I/O": {"block_io": False},
-    "fusion": {"fusion": False},
-    "Winograd": {"winograd": False},
-}
+SWITCHES = {"sub-group I/O": "block_io", "fusion": "fusion", "Winograd": "winograd"}
 
 
 def measure(case: engines.Case, args: Any) -> dict[str, Any]:
@@ -26,7 +22,7 @@ def measure(case: engines.Case, args: Any) -> dict[str, Any]:
         "nothing": partial(engines.topi_intel, case, device=args.device, tuning_log=args.log),
         "tuning": partial(engines.topi_intel, case, device=args.device, untuned=True),
     }
-    makers |= {name: partial(engines.without, case, args.device, **off) for name, off in SWITCHES.items()}
+    makers |= {name: partial(engines.without, case, args.device, off) for name, off in SWITCHES.items()}
     results, reports = harness.race(makers, args), {}
     for name, result in results.items():
         baseline = results["tuning" if name in SWITCHES else "nothing"]

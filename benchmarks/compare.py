@@ -22,7 +22,7 @@ def measure(case: engines.Case, args: argparse.Namespace) -> dict[str, Any]:
         "untuned": partial(engines.topi_intel, case, device=args.device, untuned=True),
         "onnxruntime": partial(engines.onnxruntime, case, args.threads),
         "openvino": partial(engines.openvino, case, args.threads),
-        "generic": partial(engines.without, case, args.device, templates=False),
+        "generic": partial(engines.without, case, args.device, "templates"),
     }
     results = harness.race({name: makers[name] for name in args.engines}, args)
     peers = [name for name in PEERS if name in results] or list(results)

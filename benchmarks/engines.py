@@ -72,17 +72,36 @@ def topi_intel(case: Case, **options: Any) -> Engine:
     return Engine(lambda: model.run(case.inputs), describe(model))
 
 
-def without(case: Case, device_name: str | None, *, winograd: bool = True, **switches: bool) -> Engine:
-    """topi-intel, untuned, with a technique switched off. `templates=False` leaves TVM's generic schedules."""
-    from topi_intel import api, frontend
-    from topi_intel.choices import Chooser
-    from topi_intel.graph.pipeline import Switches
-    from topi_intel.runtime import Model, find_device
-    from topi_intel.templates.winograd import WinogradConfig
+def without(case: Case, device_name: str | None, technique: str) -> Engine:
+    """topi-intel, untuned, less one technique: `block_io`, `fusion`, `winograd`, or `templates` and so all of them."""
+    import tvm
+    from tvm import relax, tirx
 
-    device = find_device(device_name)
-    chooser = Chooser(device.family, avoid=frozenset(() if winograd else [WinogradConfig.template]))
-    model = Model(api.build_plan(frontend.load(case.path), chooser, Switches(**switches)), device)
+    from topi_intel import frontend
+    from topi_intel.choices import Chooser
+    from topi_intel.choices.tables import hand_written
+    from topi_intel.graph.kernels.defining import DefineKernels
+    from topi_intel.graph.legalize import Legalize
+    from topi_intel.graph.simplify import Simplify
+    from topi_intel.lowering.block_io import BLOCK_IO
+    from topi_intel.planning.plan import make_plan
+    from topi_intel.runtime import Model, find_device
+    from topi_intel.target import tvm_config
+
+    device, network = find_device(device_name), frontend.load(case.path)
+    family = device.family
+    # Winograd needs constant weights, so this is the best of the other templates.
+    direct = Chooser(family, lambda workload: [hand_written(workload, family, constant_weights=False)])
+    passes = [Legalize(), DefineKernels(direct if technique == "winograd" else Chooser(family), technique != "fusion")]
+    if technique == "block_io":
+        passes.append(tirx.transform.Apply(lambda func: func.with_attr(BLOCK_IO, False)))
+    if technique == "templates":
+        names = "LegalizeOps", "AnnotateTIROpPattern", "FuseOps", "FuseTIR", "DeadCodeElimination"
+        passes = [getattr(relax.transform, name)() for name in names]
+    with tvm.target.Target(tvm_config(family)):
+        module = tvm.transform.Sequential([Simplify(), *passes])(network.module)
+    inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
+    model = Model(make_plan(module, family, inputs, outputs), device)
     return Engine(lambda: model.run(case.inputs), describe(model))
 
 

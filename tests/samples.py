@@ -3,7 +3,6 @@
 import numpy as np
 
 from topi_intel import workloads
-from topi_intel.tuning.reference import reference, sample_inputs, tolerance
 
 _PADDED = workloads.Conv2d((1, 24, 4, 5), (20, 24, 3, 3), padding=1)
 _POINTWISE = workloads.Conv2d((2, 48, 3, 3), (40, 48, 1, 1))
@@ -51,10 +50,14 @@ SAMPLES = {
 }
 
 
+def reference(workload, inputs):
+    return workload.expected(inputs)[0]
+
+
 def inputs_of(workload):
-    return sample_inputs(workload, np.random.default_rng(0))
+    return workload.sample_inputs(np.random.default_rng(0))
 
 
 def assert_right(workload, inputs, result):
     expected = reference(workload, inputs)
-    np.testing.assert_allclose(result, expected, rtol=0, atol=tolerance(workload) * np.abs(expected).max())
+    np.testing.assert_allclose(result, expected, rtol=0, atol=workload.tolerance * np.abs(expected).max())

@@ -11,7 +11,7 @@ import nbformat
 import pytest
 
 import topi_intel
-from topi_intel.templates import TEMPLATES
+from topi_intel import registry
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")])
@@ -65,14 +65,14 @@ def test_examples_run(page, tmp_path):
 
 
 def test_the_reference_names_everything():
-    modules = [getattr(topi_intel, name) for name in ("compute", "onnx_backend", "passes", "workloads")]
+    modules = [getattr(topi_intel, name) for name in ("compute", "onnx_backend", "operators", "passes", "workloads")]
     names = {name for module in (topi_intel, topi_intel.compute.activations, *modules) for name in module.__all__}
     members = [getattr(topi_intel, name) for name in topi_intel.__all__]
     names.update(
         name for member in members if inspect.isfunction(member) for name in inspect.signature(member).parameters
     )
-    classes = [template.config for template in TEMPLATES.values()]
+    classes = [template.config for template in registry.templates().values()]
     classes += [getattr(topi_intel.workloads, name) for name in topi_intel.workloads.__all__]
-    names.update(TEMPLATES, (field.name for kind in classes for field in dataclasses.fields(kind)))
+    names.update(registry.templates(), (field.name for kind in classes for field in dataclasses.fields(kind)))
     code = " ".join(re.findall(r"`([^`]+)`", prose(ROOT / "docs/api.md")))
     assert not names - set(re.findall(r"\w+", code))

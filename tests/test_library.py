@@ -7,10 +7,10 @@ from tvm import relax, s_tir, te, tirx
 
 import topi_intel
 from tests.frontend.models import normal
+from tests.samples import reference
 from tests.test_tvm_build import assert_close, host, module_of  # noqa: F401  (`host` is a fixture)
 from tests.tvm_vm import Machine
 from topi_intel import compute
-from topi_intel.tuning.reference import reference
 from topi_intel.workloads import Conv2d, Dense, GlobalPool, Matmul, Pool2d, Softmax
 
 CONV = Conv2d((1, 20, 6, 6), (24, 20, 3, 3), padding=1)

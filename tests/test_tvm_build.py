@@ -14,13 +14,13 @@ from tvm.relax.frontend.onnx import from_onnx
 
 import topi_intel
 from tests.frontend.models import ints, make_model, node, normal, reference
+from tests.samples import reference as expected_of
 from tests.tvm_vm import PIPELINES, Machine
 from topi_intel import passes
 from topi_intel.choices.log import append
 from topi_intel.choices.records import Record
 from topi_intel.runtime import list_devices
 from topi_intel.target import FAMILIES
-from topi_intel.tuning.reference import reference as expected_of
 from topi_intel.workloads import Conv2d
 
 CONV = Conv2d((1, 16, 5, 5), (16, 16, 3, 3), padding=1)

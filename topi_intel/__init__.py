@@ -18,6 +18,7 @@ __all__ = [
     "declined",
     "load",
     "onnx_backend",
+    "operators",
     "pack_weights",
     "passes",
     "schedule",

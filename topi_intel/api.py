@@ -14,9 +14,10 @@ from tvm import tirx
 from . import frontend, templates
 from .choices import Chooser, Tuned
 from .errors import Error
-from .graph.kernels import kernel_name
-from .graph.pipeline import Switches, to_functions
-from .graph.single import Epilogue, single_module
+from .graph.kernels.single import Epilogue, single_module
+from .graph.kernels.wiring import kernel_name
+from .graph.pipeline import to_functions
+from .ir import dtype_of, leaf_types
 from .planning.plan import make_plan
 from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.plan import Port
@@ -66,34 +67,26 @@ def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[
     return dataclasses.replace(chooser, given={workload: templates.template_of(config).fit(workload, config)})
 
 
-def build_plan(
-    network: frontend.Network,
-    chooser: Chooser,
-    switches: Switches | None = None,
-    precision: str = "float32",
-    *,
-    check: bool = False,
-) -> Plan:
+def build_plan(network: frontend.Network, chooser: Chooser, precision: str = "float32", *, check: bool = False) -> Plan:
     """The plan of an imported network."""
-    switches = switches or Switches()
     inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
-    module = to_functions(chooser, switches, precision)(network.module)
-    return make_plan(module, chooser.family, inputs, outputs, switches.block_io, check)
+    return make_plan(to_functions(chooser, precision)(network.module), chooser.family, inputs, outputs, check=check)
 
 
 def workload_plan(
     workload: Workload,
     chooser: Chooser,
     epilogue: Epilogue | None = None,
-    weight: np.ndarray | None = None,
+    weights: Mapping[str, np.ndarray] | None = None,
     *,
     check: bool = False,
 ) -> Plan:
-    """The plan of one operator on plain arrays. Given `weight`, weights that get packed are a constant."""
-    module = single_module(workload, chooser, epilogue, weight)
+    """The plan of one operator on plain arrays. Given `weights`, those of them that get packed are constants."""
+    module = single_module(workload, chooser, epilogue, weights)
     main = module["main"]
     inputs = [(str(param.name), str(param.ty.dtype)) for param in main.params]
-    return make_plan(module, chooser.family, inputs, [("output", str(main.ret_ty.dtype))], check=check)
+    outputs = [(slot.name, dtype_of(ty)) for slot, ty in zip(workload.results, leaf_types(main.ret_ty), strict=True)]
+    return make_plan(module, chooser.family, inputs, outputs, check=check)
 
 
 def _with_float32_ports(plan: Plan) -> Plan:
@@ -165,7 +158,7 @@ def schedule(
 ) -> tirx.PrimFunc:
     """The workload as a scheduled function of its data, its weights and its result, each in its template's layout."""
     _check_workload(workload)
-    if 0 in (*workload.data, *workload.output):
+    if 0 in (*workload.slots[0].shape, *workload.output):
         raise Error(f"{workload} has no data to move, so there is nothing to schedule; topi_intel.compile runs it")
     family, device = _library_family(target)
     module = single_module(workload, _with_config(_chooser(family, device, None, False), workload, config), epilogue)
@@ -188,7 +181,5 @@ def pack_weights(
         raise Error(f"the weights must be real numbers of shape {shape}, not {array.dtype} of shape {array.shape}")
     family, device = _library_family(target)
     chosen = _with_config(_chooser(family, device, None, False), workload, config).choose(workload).config
-    template, array = templates.template_of(chosen), array.astype(workload.dtype)
-    return np.ascontiguousarray(
-        template.pack_weights(workload, chosen, array) if template.packs_weights(workload) else array
-    )
+    array = array.astype(workload.input_dtype("weight"))
+    return np.ascontiguousarray(templates.template_of(chosen).pack(workload, chosen, "weight", array))

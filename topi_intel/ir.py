@@ -33,6 +33,12 @@ RESHAPES = frozenset({"reshape", "flatten", "expand_dims", "squeeze", "nn.batch_
 BOUNDS = "topi_intel.bounds"
 """The attribute of a PrimFunc that holds its `bounds_attr`."""
 
+JOINS_CHANNELS = "topi_intel.joins_channels"
+"""Function attribute: the result is its inputs one after another along the channels."""
+
+DEQUANTIZES = "topi_intel.dequantizes"
+"""Function attribute: cheap enough to compute at each read, where that saves storing floats."""
+
 
 def check_size(shape: Sequence[int], what: str) -> None:
     """Refuse a tensor that cannot exist, or that 32-bit indices cannot cover."""
@@ -148,3 +154,11 @@ def bounds_attr(bounds: Iterable[Bounds]) -> str:
 def bounds_of(func: tirx.PrimFunc) -> list[Bounds]:
     """The bounds that a function declares for its index parameters."""
     return [Bounds(**each) for each in json.loads(str((func.attrs or {}).get(BOUNDS, "[]")))]
+
+
+def binds_threads(func: tirx.PrimFunc) -> bool:
+    """Whether a user has scheduled a function, which `Schedule` does not record."""
+    loops: list[tirx.For] = []
+    skip = tirx.BufferStore, lambda _: tvm_ffi.WalkResult.SKIP
+    tvm_ffi.structural_walk(func.body, [(tirx.For, loops.append), skip], order="pre")
+    return any(loop.thread_binding is not None for loop in loops)

@@ -12,8 +12,8 @@ from tvm import tirx
 from tvm.ir.transform import Pass
 
 from .choices import Chooser, Tuned
-from .graph import kernels, legalize, scheduling
-from .graph.dispatch import DispatchLibrary
+from .graph import legalize
+from .graph.kernels import defining, scheduling
 from .graph.pipeline import report_choices
 from .graph.simplify import Simplify
 from .lowering.pipeline import finish_kernels, to_kernels
@@ -23,13 +23,12 @@ __all__ = ["Simplify", "Legalize", "DefineKernels", "ApplySchedules", "LowerToKe
 
 
 def Legalize(target: Any) -> Pass:
-    """Turn every operator that no template takes into a call of a TIR function."""
+    """Turn each operator into an anchor if a template takes it, and into a call of a TIR function if none does."""
     scope = tvm.target.Target(tvm_config(family_of(target)))
-    steps = [DispatchLibrary(), legalize.Legalize()]
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with scope:
-            return tvm.transform.Sequential(steps)(module)
+            return legalize.Legalize()(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.Legalize")
 
@@ -40,7 +39,7 @@ def DefineKernels(target: Any, fuse: bool = True) -> Pass:
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         chooser = Chooser(family, Tuned(family))
-        module = kernels.DefineKernels(chooser, fuse)(module)
+        module = defining.DefineKernels(chooser, fuse)(module)
         report_choices(module, chooser)
         return module
 

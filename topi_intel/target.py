@@ -13,9 +13,6 @@ from .errors import Error
 if TYPE_CHECKING:
     from tvm.target import Target
 
-LANES = 16
-"""Work-items in a sub-group, and channels in a block of the packed layout NCHW16c."""
-
 KEY = "intel_graphics"
 
 MATRIX_ENGINES = "matrix_engines"

@@ -7,7 +7,7 @@ import pytest
 from topi_intel import frontend, templates
 from topi_intel.choices import Chooser
 from topi_intel.choices.tuned import Tuned
-from topi_intel.graph.pipeline import Switches, to_functions
+from topi_intel.graph.pipeline import to_functions
 from topi_intel.paths import data_folder
 from topi_intel.target import cpu_family
 from topi_intel.templates.function import Choice
@@ -30,6 +30,6 @@ def test_every_record_is_chosen_on_its_device_and_on_no_other():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", frontend.networks.NAMES)
 def test_a_built_in_network_is_covered(name):
-    module = to_functions(Chooser(FAMILY, Tuned(FAMILY, DEVICE)), Switches())(frontend.load(name).module)
+    module = to_functions(Chooser(FAMILY, Tuned(FAMILY, DEVICE)))(frontend.load(name).module)
     origins = {Choice.of(func).origin for symbol, func in module.functions_items() if symbol.name_hint != "main"}
     assert origins == {"tuned"}

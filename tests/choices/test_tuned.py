@@ -8,6 +8,7 @@ import tvm
 from tvm import relax
 
 import topi_intel
+from tests.samples import reference
 from topi_intel import templates
 from topi_intel.choices import Chooser, Tuned, tuned
 from topi_intel.choices.log import append
@@ -17,7 +18,6 @@ from topi_intel.choices.tuned import History
 from topi_intel.errors import TuningLogWarning
 from topi_intel.graph.pipeline import executable_pipeline
 from topi_intel.target import family_of, tvm_config
-from topi_intel.tuning.reference import reference, sample_inputs
 from topi_intel.workloads import Conv2d
 
 CONV = Conv2d((1, 32, 8, 8), (32, 32, 1, 1))
@@ -117,7 +117,7 @@ def test_a_log_from_another_device_applies_with_a_warning_and_runs(write, intel_
         model = topi_intel.compile(CONV, tuning_log=log, device=intel_device, epilogue=lambda x: x * 2)
     assert "covers 1 of 1 workloads" in caplog.text
     assert [kernel.config for kernel in model.kernels if kernel.origin == "tuned"] == [config.to_json()]
-    inputs = sample_inputs(CONV, np.random.default_rng(0))
+    inputs = CONV.sample_inputs(np.random.default_rng(0))
     np.testing.assert_allclose(model.run(inputs)[0], 2 * reference(CONV, inputs), atol=1e-4)
 
 

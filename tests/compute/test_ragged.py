@@ -8,9 +8,9 @@ from tvm import te
 
 import topi_intel
 from tests.frontend.models import ints, make_model, node, normal
+from tests.samples import reference
 from topi_intel import compute
 from topi_intel.runtime.executor import Executor
-from topi_intel.tuning.reference import reference
 from topi_intel.workloads import INTEGERS, FlattenAndUnpad, PadAndUnflatten, Workload
 
 REPEATS = [11, 0, 7, 7, 3, 11, 7]

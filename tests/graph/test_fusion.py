@@ -170,3 +170,29 @@ def test_computed_indices_feed_a_gather(intel_device):
     feeds = {"x": np.float32([2.5, 0.1, 3.9, 1.0]), "table": normal(4)}
     nodes = [node("Cast", ["x"], ["i"], to=6), node("Gather", ["table", "i"], ["g"]), node("Relu", ["g"], ["y"])]
     run(make_model(nodes, feeds), feeds, intel_device)
+
+
+def stored_bytes(model):
+    return sum(array.nbytes for array in model.plan.constants.values())
+
+
+def test_a_shared_weight_is_stored_once(intel_device):
+    weight = normal(128, 128) / 11
+    nodes = [node("MatMul", [a, w], [b]) for a, w, b in ["xwa", "awb", "bcy"]]
+    feeds = {"x": normal(4, 128)}
+    compiled = run(make_model(nodes, feeds, {"w": weight, "c": weight.copy()}), feeds, intel_device)
+    assert stored_bytes(compiled) == weight.nbytes
+
+
+def test_a_tied_embedding_is_stored_once(intel_device):
+    table = normal(320, 64)
+    nodes = [node("Gather", ["table", "x"], ["rows"]), node("MatMul", ["rows", "head"], ["y"])]
+    feeds = {"x": ints(319, 0, 17)}
+    compiled = run(make_model(nodes, feeds, {"table": table, "head": table.T.copy()}), feeds, intel_device)
+    assert stored_bytes(compiled) == table.nbytes
+
+
+def test_identical_subexpressions_are_computed_once(intel_device):
+    nodes = [node("Softmax", ["x"], ["a"]), node("Softmax", ["x"], ["b"]), node("Mul", ["a", "b"], ["y"])]
+    feeds = {"x": normal(3, 20)}
+    assert templates_of(run(make_model(nodes, feeds, {}), feeds, intel_device)) == ["softmax"]

@@ -5,8 +5,8 @@ import pytest
 
 import topi_intel
 from tests.frontend.models import ints, make_model, node, reference
-from tests.templates.draws import Draw
 from topi_intel.runtime import Executor
+from topi_intel.workloads.draws import Draw
 
 TARGETS = ("intel/cpu", "intel_graphics", "intel/cpu", "intel/portable")
 

@@ -7,9 +7,9 @@ from tvm import relax
 from tvm.relax import op
 
 from tests.frontend.models import normal
-from topi_intel.graph.fold_rewriter import op_name
-from topi_intel.graph.scalar_rules import RULES
+from topi_intel.graph.legalize.scalar_rules import RULES
 from topi_intel.graph.simplify import Simplify
+from topi_intel.ir import op_name
 
 
 def weight(*shape, seed=1):

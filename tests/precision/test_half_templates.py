@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import topi_intel
+from tests.samples import reference
 from topi_intel.compute import activations
-from topi_intel.tuning.reference import reference
 from topi_intel.workloads import Conv2d, Conv2dTranspose, Dense, Elementwise, GlobalPool, Matmul, Pool2d, Softmax
 
 CASES = {

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import topi_intel
-from topi_intel.tuning.reference import reference
+from tests.samples import reference
 from topi_intel.workloads import Conv2d, Conv2dTranspose, Dense, Workload
 
 U8, S8 = dict(dtype="uint8", pad_value=131), dict(dtype="int8", pad_value=-7)

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.templates.draws import DRAWS, Draw, draw_workload
-from topi_intel import templates
+from tests.samples import reference
+from tests.templates.draws import NAMES, draw_workload
+from topi_intel import registry, templates
 from topi_intel.choices.tables import hand_written
 from topi_intel.runtime import Executor
 from topi_intel.target import FAMILIES, cpu_family
 from topi_intel.templates.tiled import SHARING, TileConfig
-from topi_intel.tuning.reference import reference, sample_inputs
+from topi_intel.workloads.draws import Draw
 
 KINDS = [cpu_family(8), FAMILIES["intel/xe-lp"], cpu_family(16), FAMILIES["intel/portable"], FAMILIES["intel/xe2"]]
 EVERY_FAMILY = [*FAMILIES.values(), cpu_family(8)]
@@ -20,7 +21,7 @@ EVERY_FAMILY = [*FAMILIES.values(), cpu_family(8)]
 
 def draw_config(name, workload, family, draw):
     """A config of the space, or a legal one beside it, as a log from another release may hold."""
-    template = templates.TEMPLATES[name]
+    template = registry.templates()[name]
     config = draw.one(*(template.space(workload, family) or [template.config()]))
     if isinstance(config, TileConfig):
         other = dataclasses.replace(
@@ -31,7 +32,7 @@ def draw_config(name, workload, family, draw):
 
 
 def check(name, seed, device):
-    number = list(DRAWS).index(name)
+    number = NAMES.index(name)
     draw, family = Draw(seed, number), KINDS[(seed + number) % len(KINDS)]
     workload = draw_workload(name, draw)
     config = draw_config(name, workload, family, draw)
@@ -39,7 +40,7 @@ def check(name, seed, device):
     model = topi_intel.compile(
         workload, config=config, target=family, epilogue=lambda x: x * 0.5 + 1, check=seed % 2 == 0
     )
-    inputs = sample_inputs(workload, draw.rng)
+    inputs = workload.sample_inputs(draw.rng)
     executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
     (result,) = executor.run(inputs)
     np.testing.assert_allclose(
@@ -53,28 +54,21 @@ def check(name, seed, device):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_few_draws(name, seed, intel_device):
     check(name, seed, intel_device)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2, 17))
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", NAMES)
 def test_many_draws(name, seed, intel_device):
     check(name, seed, intel_device)
 
 
-def test_every_template_is_drawn():
-    assert set(templates.TEMPLATES) - set(DRAWS) == {
-        "flatten_and_unpad",
-        "pad_and_unflatten",
-    }  # tests/compute has those
-
-
 @pytest.mark.parametrize("family", EVERY_FAMILY, ids=lambda family: family.table)
 def test_every_workload_has_a_legal_hand_written_config(family):
-    workloads = [draw_workload(name, Draw(seed, 99)) for name in DRAWS for seed in range(10)]
+    workloads = [draw_workload(name, Draw(seed, 99)) for name in NAMES for seed in range(10)]
     kinds = topi_intel.workloads
     workloads += [
         kinds.Conv2d((1, 3, 8, 4000), (8, 3, 1, 5), dilation=(1, 900)),

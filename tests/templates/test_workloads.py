@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.templates.draws import DRAWS, Draw, draw_workload
+from tests.templates.draws import NAMES, draw_workload
 from topi_intel import templates
 from topi_intel.workloads import Conv2d, Dense, Matmul, Pool2d, Softmax, Workload
+from topi_intel.workloads.draws import Draw
 
 CONV = Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1)
 
@@ -17,7 +18,7 @@ def test_spellings_of_one_workload_are_equal():
     assert (CONV.output, CONV.flops) == ((1, 64, 56, 56), 2 * 64 * 64 * 9 * 56 * 56)
 
 
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", NAMES)
 def test_workloads_and_configs_survive_json(name):
     workload = draw_workload(name, Draw(0))
     config = topi_intel.configs(workload, "intel/cpu")[-1]

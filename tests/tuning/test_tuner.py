@@ -11,6 +11,7 @@ import onnxruntime
 import pytest
 
 import topi_intel
+from tests.samples import reference
 from tests.tuning.networks import FIRST, small_network
 from tests.tuning.processes import kill_and_see_children_follow, started, wait_until
 from topi_intel import templates
@@ -21,7 +22,6 @@ from topi_intel.runtime import Kernel, find_device
 from topi_intel.target import family_of
 from topi_intel.tuning import building, tuner
 from topi_intel.tuning.bench import Batch, LocalBench
-from topi_intel.tuning.reference import reference, sample_inputs
 from topi_intel.workloads import Conv2d, Conv2dTranspose, Dense, Elementwise, GlobalPool, Matmul, Pool2d, Softmax
 
 DENSE = Dense((8, 32), (32, 32))
@@ -80,7 +80,7 @@ def test_bad_kernels_become_failed_records_and_the_search_goes_on(bench, monkeyp
 
     model = topi_intel.compile(DENSE, device="cpu", tuning_log=log)
     assert [kernel.config for kernel in model.kernels if kernel.origin == "tuned"] == [decision.config.to_json()]
-    inputs = sample_inputs(DENSE, np.random.default_rng(1))
+    inputs = DENSE.sample_inputs(np.random.default_rng(1))
     np.testing.assert_allclose(model.run(inputs)[0], reference(DENSE, inputs), atol=1e-4)
 
 

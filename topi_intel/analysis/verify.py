@@ -12,7 +12,7 @@ from tvm import relax
 
 from .. import frontend
 from ..errors import Error
-from ..graph.scalar_rules import RULES
+from ..graph.legalize.scalar_rules import RULES
 from ..runtime.plan import Port
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}

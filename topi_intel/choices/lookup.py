@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from .. import templates
@@ -23,18 +23,20 @@ class Chooser:
     """Measured configs of a workload, best first."""
     given: Mapping[Workload, Config] = field(default_factory=dict)
     """Legal configs that go before all others."""
-    avoid: frozenset[str] = frozenset()
-    """Templates to do without."""
+    packs_ahead: bool = False
+    """Whether to choose as if all weights were constants, because packing them is no part of a run."""
 
-    def choose(self, workload: Workload, avoid: Collection[str] = ()) -> Choice:
+    def choose(self, workload: Workload, constant_weights: bool = True) -> Choice:
         """The choice for a workload."""
         if workload in self.given:
             return Choice(workload, self.given[workload])
-        avoid = self.avoid.union(avoid)
+        constant_weights |= self.packs_ahead
         for config in self.tuned(workload):
-            if config.template not in avoid and templates.illegal(workload, config, self.family) is None:
-                return Choice(workload, templates.template_of(config).fit(workload, config), "tuned")
-        return Choice(workload, hand_written(workload, self.family, avoid))
+            template = templates.template_of(config)
+            usable = constant_weights or not template.needs_constant_weights
+            if usable and templates.illegal(workload, config, self.family) is None:
+                return Choice(workload, template.fit(workload, config), "tuned")
+        return Choice(workload, hand_written(workload, self.family, constant_weights))
 
     def report(self, origins: Iterable[tuple[Workload, str]]) -> None:
         """Tell the user how much of a model the logs covered, from each kernel's workload and origin."""

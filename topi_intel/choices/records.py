@@ -9,6 +9,7 @@ from typing import Annotated, Any, Final, Literal
 
 import msgspec
 
+from .. import registry
 from ..errors import Error
 from ..templates import Config, config_from_json
 from ..workloads import Workload
@@ -73,12 +74,12 @@ _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _workload(text: bytes) -> Workload:
+def _workload(text: bytes, _revision: int) -> Workload:
     return Workload.from_json(_decode_object(text))
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _config(text: bytes) -> Config:
+def _config(text: bytes, _revision: int) -> Config:
     return config_from_json(_decode_object(text))
 
 
@@ -93,7 +94,8 @@ def decode(text: bytes) -> Record:
     """The record in a line. An `Error` says why there is none."""
     try:
         line = _decode_line(text)
-        workload, config = _workload(bytes(line.workload)), _config(bytes(line.config))
+        revision = registry.revision()
+        workload, config = _workload(bytes(line.workload), revision), _config(bytes(line.config), revision)
     except (msgspec.DecodeError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise _diagnosis(text, error) from None
     if (line.seconds is None) == (line.failure is None) or (line.final and line.seconds is None):

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,13 +53,14 @@ def estimate(workload: Workload, config: Config, rate: float, family: Family) ->
     return effort.flops / (rate * filled) + effort.traffic * family.flops_per_byte
 
 
-def hand_written(workload: Workload, family: Family, avoid: Collection[str] = ()) -> Config:
+def hand_written(workload: Workload, family: Family, constant_weights: bool = True) -> Config:
     """The listed config with the least estimated time; of equals, the earliest."""
     times: dict[Config, float] = {}
     for template, refusal in templates.candidates(workload).items():
-        if refusal is not None or template.name in avoid:
+        if refusal or template.lacks(family) or (template.needs_constant_weights and not constant_weights):
             continue
-        for entry in _entries(family.table).get(template.name, ()):
+        listed = _entries(family.table).get(template.name)
+        for entry in listed or [Entry(*pair) for pair in template.defaults(family).items()]:
             config = template.fit(workload, entry.config)
             if config not in times and template.misfit(workload, config, family) is None:
                 times[config] = estimate(workload, config, entry.rate, family)

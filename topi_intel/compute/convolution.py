@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from tvm import te
 
 from ..errors import Error
-from ..target import LANES
 from ..workloads import Conv2d
 from .layout import Finish, flat_output, packed_output
-from .operand import Expr, Operand, Weights, ceil_div, packed_shape
+from .operand import BLOCK, Expr, Operand, Weights, ceil_div, packed_shape
 from .product import Product, Span, Tile, block_depth, pack_weights
 from .words import Dot, as_words, per_word
 
@@ -22,7 +21,7 @@ def _inputs(conv: Conv2d) -> int:
 
 def pitch_of(conv: Conv2d) -> int:
     """Input channels of a pixel that lie side by side in memory, and so in a line."""
-    return LANES // per_word(conv.dtype)
+    return BLOCK // per_word(conv.dtype)
 
 
 def read_input(conv: Conv2d, data: Operand, image: Expr, group: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
@@ -128,7 +127,7 @@ def pack_plane_weights(weight: Weights, blocks: int) -> Weights:
     """OIHW as (block tile, channel, kernel row, kernel column, block, lane)."""
     outputs, *taps = weight.shape
     packed = pack_weights(weight.reshape((outputs, 1, taps[0], taps[1] * taps[2])), blocks)
-    return packed.reshape((packed.shape[0], *taps, blocks, LANES))
+    return packed.reshape((packed.shape[0], *taps, blocks, BLOCK))
 
 
 def by_planes(
@@ -164,7 +163,7 @@ def conv2d(conv: Conv2d, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
         axes = dict(step=steps, kernel_row=conv.kernel[0], tap=conv.kernel[1], k=depth)
         step, kernel_row, tap, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
         y, x = row * conv.stride[0] + kernel_row * conv.dilation[0], column * conv.stride[1] + tap * conv.dilation[1]
-        value = read_input(conv, source, image, 0, step * LANES + k, y, x)
+        value = read_input(conv, source, image, 0, step * BLOCK + k, y, x)
         return te.sum(value * weight(block, step, kernel_row, tap, k, lane), axis=over)
 
     return te.compute(packed_shape(conv.output), element, name="conv2d")
@@ -173,4 +172,4 @@ def conv2d(conv: Conv2d, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
 def pack_conv2d_weights(weight: te.Tensor) -> te.Tensor:
     """OIHW as (output block, input block, row, column, input channel, output channel)."""
     packed = pack_weights(Operand.of(weight), 1)
-    return te.compute((*packed.shape[:5], LANES), lambda *i: packed.read(*i[:5], 0, i[5]), name="packed_weight")
+    return te.compute((*packed.shape[:5], BLOCK), lambda *i: packed.read(*i[:5], 0, i[5]), name="packed_weight")

@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
-from ..target import LANES
-from .operand import Expr, Operand, let, packed_shape
+from .operand import BLOCK, Expr, Operand, let, packed_shape
 
 OUTPUT = "output"
 """The name of the last stage."""
@@ -24,7 +23,7 @@ def unchanged(value: Expr, _index: Sequence[Expr]) -> Expr:
 def _masked(value: Expr, index: Sequence[Expr], channels: int, finish: Finish) -> Expr:
     """Lanes past the channel count hold zero in memory, whatever the epilogue makes of them."""
     value = finish(value, index)
-    if channels % LANES == 0:
+    if channels % BLOCK == 0:
         return value
     return let(value, lambda known: tirx.Select(index[1] < channels, known, tirx.const(0, known.ty.dtype)))
 
@@ -33,7 +32,7 @@ def packed_output(shape: Sequence[int], value: Callable[..., Expr], finish: Fini
     """NCHW16c, from `value(image, channel_block, row, column, lane)`."""
 
     def element(image: Expr, channel_block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
-        index = (image, channel_block * LANES + lane, row, column)
+        index = (image, channel_block * BLOCK + lane, row, column)
         return _masked(value(image, channel_block, row, column, lane), index, shape[1], finish)
 
     return te.compute(packed_shape(shape), element, name=OUTPUT)
@@ -44,10 +43,10 @@ def flat_output(shape: Sequence[int], value: Callable[..., Expr], finish: Finish
     batch, blocks, height, width, _ = packed_shape(shape)
 
     def element(image: Expr, channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
-        index = (image, channel_block * LANES + lane, pixel // width, pixel % width)
+        index = (image, channel_block * BLOCK + lane, pixel // width, pixel % width)
         return _masked(value(image, channel_block, pixel, lane), index, shape[1], finish)
 
-    return te.compute((batch, blocks, height * width, LANES), element, name=OUTPUT)
+    return te.compute((batch, blocks, height * width, BLOCK), element, name=OUTPUT)
 
 
 def tiled_output(
@@ -61,7 +60,7 @@ def tiled_output(
 
     def element(*index: Expr) -> Expr:
         image, channel_block, row, column, lane = place(*index)
-        return _masked(value(*index), (image, channel_block * LANES + lane, row, column), channels, finish)
+        return _masked(value(*index), (image, channel_block * BLOCK + lane, row, column), channels, finish)
 
     return te.compute(tuple(loops), element, name=OUTPUT)
 
@@ -75,7 +74,7 @@ def pack(data: te.Tensor) -> te.Tensor:
     """NCHW to NCHW16c."""
     plain = Operand.of(data)
     return packed_output(
-        plain.shape, lambda n, block, y, x, lane: plain.clamped(n, block * LANES + lane, y, x), unchanged
+        plain.shape, lambda n, block, y, x, lane: plain.clamped(n, block * BLOCK + lane, y, x), unchanged
     )
 
 

@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 
 from tvm import te
 
-from ..target import LANES
 from ..workloads import Dense, Matmul
 from .layout import OUTPUT, Finish
-from .operand import Expr, Operand, ceil_div, unravel
+from .operand import BLOCK, Expr, Operand, ceil_div, unravel
 from .product import Product, Span, Tile, block_depth
 from .words import Dot, as_words, per_word
 
@@ -20,7 +19,7 @@ def matrix_product(workload: Dense | Matmul, tile: Tile) -> Product:
     *batch, rows, columns = workload.output
     steps, depth = block_depth(ceil_div(workload.data[-1], per_word(workload.dtype)))
     places = (math.prod(batch), Span(rows, tile.pixels).count)
-    return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * LANES + depth, dot=Dot.of(workload))
+    return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth, dot=Dot.of(workload))
 
 
 def _matrix_of(operand: Operand, workload: Dense | Matmul, matrix: Expr) -> list[Expr]:
@@ -42,13 +41,13 @@ def _multiply(
 
     def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, position: Expr) -> Expr:
         matrix, row_tile = place
-        row = rows.start(row_tile) + position // LANES
-        return data.guarded(*_matrix_of(data, workload, matrix), row, step * LANES + position % LANES)
+        row = rows.start(row_tile) + position // BLOCK
+        return data.guarded(*_matrix_of(data, workload, matrix), row, step * BLOCK + position % BLOCK)
 
-    result = matrix_product(workload, tile).define(line, lambda row, _, k: row * LANES + k, weight, zero_points)
+    result = matrix_product(workload, tile).define(line, lambda row, _, k: row * BLOCK + k, weight, zero_points)
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
-        value = rows.find(row, lambda index, offset: result((matrix, index), column // LANES, offset, column % LANES))
+        value = rows.find(row, lambda index, offset: result((matrix, index), column // BLOCK, offset, column % BLOCK))
         return finish(value, (*unravel(matrix, batch), row, column))
 
     return te.compute((math.prod(batch), height, width), element, name=OUTPUT)
@@ -61,12 +60,23 @@ def dense(
     return _multiply(workload, tile, as_words(data), lambda _, *index: weight(*index), finish, zero_points)
 
 
+def unpacked_weights(workload: Dense, packed: Operand) -> Operand:
+    """Packed float weights, read as (outputs, inputs)."""
+    *_, depth, blocks, _ = packed.shape
+
+    def read(output: Expr, k: Expr) -> Expr:
+        block = output // BLOCK
+        return packed.read(block // blocks, k // depth, 0, 0, k % depth, block % blocks, output % BLOCK)
+
+    return Operand(workload.weight, packed.dtype, read, workload.weight)
+
+
 def matmul(workload: Matmul, tile: Tile, data: Operand, weight: Operand, finish: Finish) -> te.Tensor:
     """`data @ weight`, both read in place."""
 
     def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, *index: Expr) -> Expr:
         _, _, k, block, lane = index
-        column = (block_tile * tile.blocks + block) * LANES + lane
-        return weight.guarded(*_matrix_of(weight, workload, place[0]), step * LANES + k, column)
+        column = (block_tile * tile.blocks + block) * BLOCK + lane
+        return weight.guarded(*_matrix_of(weight, workload, place[0]), step * BLOCK + k, column)
 
     return _multiply(workload, tile, data, weights, finish)

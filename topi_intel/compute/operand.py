@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 import numpy as np
 from tvm import te, tirx
 
-from ..target import LANES
+BLOCK = 16
+"""Channels in a block of the packed layout NCHW16c. A template with a lane for each runs on sub-groups of that size."""
 
 Expr = Any
 """A scalar TVM expression, or a Python number that stands for one."""
@@ -30,7 +31,7 @@ def round_up(count: int, size: int) -> int:
 def packed_shape(shape: Sequence[int]) -> Shape:
     """The NCHW16c shape of NCHW data."""
     batch, channels, height, width = shape
-    return (batch, ceil_div(channels, LANES), height, width, LANES)
+    return (batch, ceil_div(channels, BLOCK), height, width, BLOCK)
 
 
 def unravel(offset: Expr, shape: Sequence[int]) -> list[Expr]:
@@ -82,8 +83,8 @@ class Operand:
         shape = stored if shape is None else tuple(shape)
         if len(stored) == len(shape):
             return Operand(shape, str(tensor.dtype), lambda *index: tensor(*index), stored)
-        limits = (shape[0], stored[1] * LANES, *shape[2:])
-        return Operand(shape, str(tensor.dtype), lambda n, c, y, x: tensor(n, c // LANES, y, x, c % LANES), limits)
+        limits = (shape[0], stored[1] * BLOCK, *shape[2:])
+        return Operand(shape, str(tensor.dtype), lambda n, c, y, x: tensor(n, c // BLOCK, y, x, c % BLOCK), limits)
 
     def clamped(self, *index: Expr) -> Expr:
         """The nearest element that is safe to read."""

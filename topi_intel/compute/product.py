@@ -15,8 +15,7 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
-from ..target import LANES
-from .operand import Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
+from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
 from .words import Dot
 
 HALF_TERMS = 160
@@ -89,7 +88,7 @@ class Product:
 
     @property
     def block_tiles(self) -> int:
-        return ceil_div(self.channels, self.tile.blocks * LANES)
+        return ceil_div(self.channels, self.tile.blocks * BLOCK)
 
     @property
     def terms(self) -> int:
@@ -110,12 +109,12 @@ class Product:
         """
         tile, rank = self.tile, len(self.places)
         lines = te.compute(
-            (*self.places, self.groups, self.steps, self.rows, round_up(self.line, LANES)),
+            (*self.places, self.groups, self.steps, self.rows, round_up(self.line, BLOCK)),
             lambda *index: line(index[:rank], *index[rank:]),
             name="line",
         )
         weights = te.compute(
-            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.depth, self.blocks, LANES),
+            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.depth, self.blocks, BLOCK),
             lambda *index: weight(index[:rank], *index[rank:]),
             name="weights",
         )
@@ -139,7 +138,7 @@ class Product:
             own = weights(*place, block_tile, step, row, tap, k, block, lane)
             return te.sum((self.dot or operator.mul)(shared.astype(adds), own.astype(adds)), axis=over)
 
-        outer, inner = (*self.places, self.block_tiles, tile.split), (tile.pixels, self.blocks, LANES)
+        outer, inner = (*self.places, self.block_tiles, tile.split), (tile.pixels, self.blocks, BLOCK)
         sums = te.compute((*outer, segments, *inner), add_up, name="sums")
 
         def total(*index: Expr) -> Expr:
@@ -161,21 +160,21 @@ class Product:
 
             if zero_points is None:
                 return added(block)
-            return added(block) - added(tile.blocks) * zero_points.clamped(channel_block * LANES + lane).astype(dtype)
+            return added(block) - added(tile.blocks) * zero_points.clamped(channel_block * BLOCK + lane).astype(dtype)
 
         return result
 
 
-def block_depth(channels: int, pitch: int = LANES) -> tuple[int, int]:
+def block_depth(channels: int, pitch: int = BLOCK) -> tuple[int, int]:
     """Input channels as (steps, depth): blocks of `pitch`, or one shorter block."""
     return ceil_div(channels, pitch), min(channels, pitch)
 
 
-def pack_weights(weight: Weights, blocks: int, pitch: int = LANES) -> Weights:
+def pack_weights(weight: Weights, blocks: int, pitch: int = BLOCK) -> Weights:
     """OIHW as (block tile, step, row, tap, k, block, lane): the order in which a tile reads them."""
     outputs, inputs, height, width = weight.shape
     steps, depth = block_depth(inputs, pitch)
-    outputs = round_up(outputs, blocks * LANES)
+    outputs = round_up(outputs, blocks * BLOCK)
     weight = zero_padded(weight, (outputs, steps * depth, height, width))
-    weight = weight.reshape((outputs // (blocks * LANES), blocks, LANES, steps, depth, height, width))
+    weight = weight.reshape((outputs // (blocks * BLOCK), blocks, BLOCK, steps, depth, height, width))
     return weight.transpose((0, 3, 5, 6, 4, 1, 2))

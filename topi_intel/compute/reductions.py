@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
-from ..target import LANES
 from ..workloads import GlobalPool, Softmax
 from .layout import OUTPUT, Finish, packed_output
-from .operand import Expr, Operand, Shape, ceil_div, packed_shape
+from .operand import BLOCK, Expr, Operand, Shape, ceil_div, packed_shape
 from .windows import maximum
 
 
@@ -33,10 +32,10 @@ def global_pool(pool: GlobalPool, split: int, data: Operand, finish: Finish) -> 
     rows = ceil_div(height, split)
 
     def pixel(column: Expr, image: Expr, block: Expr, part: Expr, row: Expr, lane: Expr) -> Expr:
-        return data.guarded(image, block * LANES + lane, part * rows + row, column, fill=neutral).astype("float32")
+        return data.guarded(image, block * BLOCK + lane, part * rows + row, column, fill=neutral).astype("float32")
 
-    lines = _reduce("line", (batch, blocks, split, rows, LANES), width, fold, pixel)
-    sums = _reduce("sums", (batch, blocks, split, LANES), rows, fold, lambda row, *i: lines(*i[:3], row, i[3]))
+    lines = _reduce("line", (batch, blocks, split, rows, BLOCK), width, fold, pixel)
+    sums = _reduce("sums", (batch, blocks, split, BLOCK), rows, fold, lambda row, *i: lines(*i[:3], row, i[3]))
     parts = te.compute(sums.shape, lambda *index: sums(*index), name="parts") if split > 1 else sums
 
     def value(image: Expr, block: Expr, _row: Expr, _column: Expr, lane: Expr) -> Expr:
@@ -56,13 +55,13 @@ def lane_axis(softmax: Softmax) -> int:
 def softmax(workload: Softmax, data: Operand, finish: Finish) -> te.Tensor:
     """exp(x - max) / sum. Where lanes run along the softmax's own axis, they pool their maxima and their sums."""
     shape, axis, wide = workload.data, workload.axis, lane_axis(workload)
-    blocked = [ceil_div(extent, LANES) if index == wide else extent for index, extent in enumerate(shape)]
+    blocked = [ceil_div(extent, BLOCK) if index == wide else extent for index, extent in enumerate(shape)]
     steps = blocked.pop(axis)
-    places = (*blocked, LANES)
+    places = (*blocked, BLOCK)
 
     def element(step: Expr, *place: Expr) -> Expr:
         index = [*place[:axis], step, *place[axis:-1]]
-        index[wide] = index[wide] * LANES + place[-1]
+        index[wide] = index[wide] * BLOCK + place[-1]
         value = data.clamped(*index).astype("float32")
         return tirx.Select(index[wide] < shape[wide], value, tirx.const(-math.inf, "float32"))
 
@@ -71,16 +70,16 @@ def softmax(workload: Softmax, data: Operand, finish: Finish) -> te.Tensor:
             return _reduce(name, places, steps, fold, value)
         own = _reduce(f"lane_{name}", places, steps, fold, value)
         shared = te.compute(places, lambda *place: own(*place), name=f"shared_{name}")
-        return _reduce(name, places, LANES, fold, lambda lane, *place: shared(*place[:-1], lane))
+        return _reduce(name, places, BLOCK, fold, lambda lane, *place: shared(*place[:-1], lane))
 
     peak = over_axis("peak", maximum, element)
     total = over_axis("total", te.sum, lambda step, *place: tirx.exp(element(step, *place) - peak(*place)))
 
     def value(index: Sequence[Expr]) -> Expr:
-        place = [at // LANES if number == wide else at for number, at in enumerate(index) if number != axis]
-        place.append(index[wide] % LANES)
+        place = [at // BLOCK if number == wide else at for number, at in enumerate(index) if number != axis]
+        place.append(index[wide] % BLOCK)
         return (tirx.exp(data.clamped(*index).astype("float32") - peak(*place)) / total(*place)).astype(workload.dtype)
 
     if workload.packed:
-        return packed_output(shape, lambda n, block, y, x, lane: value((n, block * LANES + lane, y, x)), finish)
+        return packed_output(shape, lambda n, block, y, x, lane: value((n, block * BLOCK + lane, y, x)), finish)
     return te.compute(shape, lambda *index: finish(value(index), index), name=OUTPUT)

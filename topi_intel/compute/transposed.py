@@ -12,10 +12,9 @@ from collections.abc import Sequence
 
 from tvm import te, tirx
 
-from ..target import LANES
 from ..workloads import Conv2dTranspose
 from .layout import Finish, tiled_output
-from .operand import Expr, Operand, Weights, ceil_div, choose, packed_shape
+from .operand import BLOCK, Expr, Operand, Weights, ceil_div, choose, packed_shape
 from .product import Product, Tile, block_depth
 
 
@@ -44,7 +43,7 @@ def phases_product(conv: Conv2dTranspose, tile: Tile) -> Product:
     steps, depth = block_depth(conv.group_inputs)
     places = (batch, height, ceil_div(width, conv.stride[1] * tile.pixels), conv.stride[1])
     taps = math.prod(ceil_div(conv.kernel[axis], _spacing(conv, axis)) for axis in range(2))
-    return Product(tile, places, channels, steps, taps, 1, depth, (tile.pixels - 1) * LANES + depth, conv.groups)
+    return Product(tile, places, channels, steps, taps, 1, depth, (tile.pixels - 1) * BLOCK + depth, conv.groups)
 
 
 def output_place(conv: Conv2dTranspose, *index: Expr) -> list[Expr]:
@@ -64,10 +63,10 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
     def line(place: Sequence[Expr], group: Expr, step: Expr, number: Expr, position: Expr) -> Expr:
         image, row, column_tile, _ = place
         kernel_row, down, kernel_column, right = taps(place, number)
-        channel = step * LANES + position % LANES
+        channel = step * BLOCK + position % BLOCK
         real = [kernel_row < conv.kernel[0], kernel_column < conv.kernel[1]]
         real += [channel < conv.group_inputs] if conv.groups > 1 else []
-        y, x = row // conv.stride[0] + down, column_tile * tile.pixels + position // LANES + right
+        y, x = row // conv.stride[0] + down, column_tile * tile.pixels + position // BLOCK + right
         return data.guarded(image, group * conv.group_inputs + channel, y, x, where=real)
 
     def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, number: Expr, _: Expr, *rest: Expr) -> Expr:
@@ -75,11 +74,11 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
         row, column = tirx.min(kernel_row, conv.kernel[0] - 1), tirx.min(kernel_column, conv.kernel[1] - 1)
         return weight(block_tile, step, row, column, *rest)
 
-    result = phases_product(conv, tile).define(line, lambda pixel, _, k: pixel * LANES + k, weights)
+    result = phases_product(conv, tile).define(line, lambda pixel, _, k: pixel * BLOCK + k, weights)
 
     def value(image: Expr, block: Expr, row: Expr, column: Expr, phase: Expr, lane: Expr) -> Expr:
         return result((image, row, column // tile.pixels, phase), block, column % tile.pixels, lane)
 
     *outer, width, _ = packed_shape(conv.output)
-    loops = (*outer, ceil_div(width, stride), stride, LANES)
+    loops = (*outer, ceil_div(width, stride), stride, BLOCK)
     return tiled_output(loops, conv.output[1], functools.partial(output_place, conv), value, finish)

@@ -7,10 +7,9 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
-from ..target import LANES
 from ..workloads import Conv2d, Conv2dTranspose, Pool2d
 from .layout import Finish, packed_output
-from .operand import Expr, Operand, Shape, Weights, ceil_div, packed_shape, round_up, zero_padded
+from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, packed_shape, round_up, zero_padded
 from .product import HALF_TERMS, Span
 from .words import WORD, Dot, in_words, per_word, word
 
@@ -46,9 +45,9 @@ def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr],
     def line(*index: Expr) -> Expr:
         image, block, row, column_tile, step, kernel_row, position, lane = index
         y = row * stride[0] + kernel_row * (per_word(window.dtype) * window.dilation[0])
-        return read(image, block * LANES + lane, step, y, columns.start(column_tile) * stride[1] + position)
+        return read(image, block * BLOCK + lane, step, y, columns.start(column_tile) * stride[1] + position)
 
-    lines = te.compute((*places, depth, rows, line_length(window, pixels), LANES), line, name="line")
+    lines = te.compute((*places, depth, rows, line_length(window, pixels), BLOCK), line, name="line")
 
     def add_up(image: Expr, block: Expr, row: Expr, column_tile: Expr, pixel: Expr, lane: Expr) -> Expr:
         axes = dict(step=depth, kernel_row=rows, tap=window.kernel[1])
@@ -58,7 +57,7 @@ def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr],
         )
         return fold(value, block, step, kernel_row, tap, lane, over)
 
-    sums = te.compute((*places, pixels, LANES), add_up, name="sums")
+    sums = te.compute((*places, pixels, BLOCK), add_up, name="sums")
     return lambda n, block, y, x, lane: columns.find(x, lambda tile, pixel: sums(n, block, y, tile, pixel, lane))
 
 
@@ -67,8 +66,8 @@ def pack_lane_weights(weight: Weights) -> Weights:
     if str(weight.dtype) == "int8":
         weight = in_words(weight.transpose((0, 2, 1, 3))).transpose((0, 2, 1, 3))
     outputs, *rest = weight.shape
-    padded = zero_padded(weight, (round_up(outputs, LANES), *rest))
-    return padded.reshape((ceil_div(outputs, LANES), LANES, *rest)).transpose((0, 2, 3, 4, 1))
+    padded = zero_padded(weight, (round_up(outputs, BLOCK), *rest))
+    return padded.reshape((ceil_div(outputs, BLOCK), BLOCK, *rest)).transpose((0, 2, 3, 4, 1))
 
 
 def lanewise_conv(
@@ -119,7 +118,7 @@ def _lanewise_bytes(
         term = dot(value, weight(block, step, row, tap, lane))
         if zero_points is not None:
             ones = word([(row * WORD + byte < height).astype("int8") for byte in range(WORD)])
-            term -= dot(value, ones) * zero_points.clamped(block * LANES + lane).astype("int32")
+            term -= dot(value, ones) * zero_points.clamped(block * BLOCK + lane).astype("int32")
         return te.sum(term, axis=over)
 
     return packed_output(conv.output, _slide(conv, pixels, conv.group_inputs, read, fold), finish)

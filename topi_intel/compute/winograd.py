@@ -16,11 +16,10 @@ from typing import Any
 import numpy as np
 from tvm import te, tirx
 
-from ..target import LANES
 from ..workloads import Conv2d
 from .convolution import read_input
 from .layout import Finish, tiled_output
-from .operand import Expr, Operand, Weights, ceil_div, choose, round_up, unravel
+from .operand import BLOCK, Expr, Operand, Weights, ceil_div, choose, round_up, unravel
 from .product import Product, Tile, block_depth, pack_weights
 
 # Points whose magnitudes straddle 1 keep the transforms well scaled: these give F(4×4) a quarter of the rounding
@@ -86,7 +85,7 @@ def winograd_product(conv: Conv2d, size: int, tile: Tile) -> Product:
     """For each position in the patch, a tile is consecutive patches, across rows and images."""
     steps, depth = block_depth(conv.data[1])
     places = ((size + 2) ** 2, ceil_div(math.prod(patch_grid(conv, size)), tile.pixels))
-    return Product(tile, places, conv.output[1], steps, 1, 1, depth, (tile.pixels - 1) * LANES + depth)
+    return Product(tile, places, conv.output[1], steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth)
 
 
 def transform_weights(weight: Weights, size: int, blocks: int) -> Weights:
@@ -121,10 +120,10 @@ def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -
     def patch(patch_tile: Expr, step: Expr, pixel: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
         # Patches that only fill up the last tile lie in an image past the batch, and read zeros.
         image, row, column = unravel(patch_tile * pixels + pixel, grid)
-        value = read_input(conv, data, image, 0, step * LANES + lane, row * size + y, column * size + x)
+        value = read_input(conv, data, image, 0, step * BLOCK + lane, row * size + y, column * size + x)
         return value.astype("float32")
 
-    patches = te.compute((*outer, span, span, LANES), patch, name="patch")
+    patches = te.compute((*outer, span, span, BLOCK), patch, name="patch")
     across = te.compute(
         patches.shape,
         lambda *i: _forward(size, i[4], [patches(*i[:4], x, i[5]) for x in range(span)]),
@@ -135,7 +134,7 @@ def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -
         column = [across(patch_tile, step, pixel, row, x, lane) for row in range(span)]
         return _forward(size, y, column).astype(data.dtype)
 
-    return te.compute((outer[0], span, span, *outer[1:], LANES), down, name="transformed")
+    return te.compute((outer[0], span, span, *outer[1:], BLOCK), down, name="transformed")
 
 
 def output_place(conv: Conv2d, size: int, tile: Tile, *index: Expr) -> list[Expr]:
@@ -154,16 +153,16 @@ def winograd(
 
     def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, at: Expr) -> Expr:
         position, patch_tile = place
-        return transformed(patch_tile, position // span, position % span, step, at // LANES, at % LANES)
+        return transformed(patch_tile, position // span, position % span, step, at // BLOCK, at % BLOCK)
 
     result = product.define(
         line,
-        pick=lambda pixel, _, k: pixel * LANES + k,
+        pick=lambda pixel, _, k: pixel * BLOCK + k,
         weight=lambda place, block_tile, step, _, __, *rest: weight(place[0], block_tile, step, *rest),
     )
-    blocks = round_up(ceil_div(conv.output[1], LANES), tile.blocks)
+    blocks = round_up(ceil_div(conv.output[1], BLOCK), tile.blocks)
     products = te.compute(
-        (product.places[1], blocks, span * span, tile.pixels, LANES),
+        (product.places[1], blocks, span * span, tile.pixels, BLOCK),
         lambda patch_tile, block, position, pixel, lane: result((position, patch_tile), block, pixel, lane),
         name="products",
     )
@@ -173,9 +172,9 @@ def winograd(
     def fetch(patch_tile: Expr, block: Expr, pixel: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
         return products(patch_tile, block, y * span + x, pixel, lane).astype("float32")
 
-    fetched = te.compute((*outer, span, span, LANES), fetch, name="fetched")
+    fetched = te.compute((*outer, span, span, BLOCK), fetch, name="fetched")
     narrowed = te.compute(
-        (*outer, span, size, LANES),
+        (*outer, span, size, BLOCK),
         lambda *i: _backward(size, i[4], [fetched(*i[:4], x, i[5]) for x in range(span)]),
         name="narrowed",
     )
@@ -185,4 +184,4 @@ def winograd(
         return _backward(size, y, [narrowed(*patch, row, x, lane) for row in range(span)]).astype(data.dtype)
 
     place = functools.partial(output_place, conv, size, tile)
-    return tiled_output((*outer, size, size, LANES), conv.output[1], place, value, finish)
+    return tiled_output((*outer, size, size, BLOCK), conv.output[1], place, value, finish)

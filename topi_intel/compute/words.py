@@ -13,9 +13,8 @@ import numpy as np
 from tvm import tirx
 
 from ..lowering.words import WORD, dot, word
-from ..target import LANES
 from ..workloads import BYTES, Conv2d, Dense, Workload
-from .operand import Expr, Operand, Weights, ceil_div, round_up, zero_padded
+from .operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, zero_padded
 
 
 def per_word(dtype: str) -> int:
@@ -78,13 +77,13 @@ def _with_ones(weight: Weights, rows: int) -> Weights:
     tiles = ceil_div(weight.shape[0], rows)
     rest: tuple[int, ...] = weight.shape[1:]
     tiled = zero_padded(weight, (tiles * rows, *rest)).reshape((tiles, rows, *rest))
-    shape = (tiles, rows + LANES, *rest)
+    shape = (tiles, rows + BLOCK, *rest)
     if isinstance(tiled, Operand):
         read = tiled.guarded
         tiled = Operand(shape, tiled.dtype, lambda *index: read(*index, fill=1), shape)
     else:
-        tiled = np.concatenate([tiled, np.ones((tiles, LANES, *rest), tiled.dtype)], axis=1)
-    return tiled.reshape((tiles * (rows + LANES), *rest))
+        tiled = np.concatenate([tiled, np.ones((tiles, BLOCK, *rest), tiled.dtype)], axis=1)
+    return tiled.reshape((tiles * (rows + BLOCK), *rest))
 
 
 def weight_words(workload: Workload, weight: Weights, blocks: int) -> tuple[Weights, int]:
@@ -92,7 +91,7 @@ def weight_words(workload: Workload, weight: Weights, blocks: int) -> tuple[Weig
     kind = Dot.of(workload)
     if kind is None:
         return weight, blocks
-    return in_words(_with_ones(weight, blocks * LANES) if kind.asymmetric else weight), blocks + kind.asymmetric
+    return in_words(_with_ones(weight, blocks * BLOCK) if kind.asymmetric else weight), blocks + kind.asymmetric
 
 
 def in_words(weight: Weights) -> Weights:

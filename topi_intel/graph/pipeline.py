@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import tvm
@@ -12,34 +11,18 @@ from ..choices import Chooser, Tuned
 from ..errors import Error
 from ..target import family_of, tvm_config
 from ..templates.function import Choice
-from .dispatch import DispatchLibrary
-from .half import ToHalf
-from .half_range import CheckConstants
-from .kernels import DefineKernels
+from .kernels.defining import DefineKernels
+from .kernels.scheduling import ApplySchedules
 from .legalize import Legalize
-from .scheduling import ApplySchedules
+from .precision.half import ToHalf
+from .precision.half_range import CheckConstants
 from .simplify import Simplify
 
 
-@dataclass(frozen=True)
-class Switches:
-    """Techniques that a benchmark can turn off, to show what each is worth."""
-
-    templates: bool = True
-    """Off, TVM's own fusion and generic schedules take everything."""
-    fusion: bool = True
-    block_io: bool = True
-
-
-def to_functions(chooser: Chooser, switches: Switches, precision: str = "float32") -> tvm.transform.Pass:
+def to_functions(chooser: Chooser, precision: str = "float32") -> tvm.transform.Pass:
     """From operators to calls of unscheduled functions."""
-    passes = relax.transform
-    if switches.templates:
-        legalize = [CheckConstants(), Legalize(), ToHalf(switches.fusion)] if precision == "float16" else [Legalize()]
-        steps = [*legalize, DefineKernels(chooser, switches.fusion)]
-    else:
-        steps = [passes.LegalizeOps(), passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
-    sequence = tvm.transform.Sequential([Simplify(), DispatchLibrary(), *steps])
+    legalize = [CheckConstants(), Legalize(), ToHalf()] if precision == "float16" else [Legalize()]
+    sequence = tvm.transform.Sequential([Simplify(), *legalize, DefineKernels(chooser)])
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):
@@ -65,7 +48,7 @@ def executable_pipeline() -> tvm.transform.Pass:
         generic = relax.backend.gpu_generic
         ending = [*generic.dataflow_lower_passes(target), *generic.finalize_passes(target)]
         chooser = Chooser(family, Tuned(family))
-        module = to_functions(chooser, Switches())(module)
+        module = to_functions(chooser)(module)
         report_choices(module, chooser)
         return tvm.transform.Sequential([ApplySchedules(family), *ending])(module)
 

@@ -98,13 +98,12 @@ def lower(
     family: Family,
     *,
     stages: Sequence[str] = (),
-    block_io: bool = True,
     check: bool = False,
 ) -> Program:
     """Lower a scheduled function of static shape. `stages` name its launches, where it has several."""
     target = tvm.target.Target(tvm_config(family), host="c")
     module = tvm.IRModule({name: func.with_attr("global_symbol", name)})
-    module = to_kernels(block_io)(tirx.transform.BindTarget(target)(module))
+    module = to_kernels()(tirx.transform.BindTarget(target)(module))
 
     slots = {param: index for index, param in enumerate(module[name].params)}
     workspaces: list[int] = []

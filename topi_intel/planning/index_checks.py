@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from tvm import ir, tirx
 
-from ..compute.operand import ceil_div
+from ..compute.operand import BLOCK, ceil_div
 from ..ir import Bounds, bounds_of
 from ..lowering.launches import Launch, lower
-from ..target import LANES, Family
+from ..target import Family
 from .memory import Value
 
 _TURNS = 64
@@ -23,13 +23,13 @@ def _test(count: int, dtype: str, bounds: Bounds) -> tirx.PrimFunc:
     indices = tirx.decl_buffer((count,), dtype, "indices")
     flag = tirx.decl_buffer((1,), "int32", "flag")
     piece, turn, lane = (tirx.Var(name, "int32") for name in ("piece", "turn", "lane"))
-    index = indices[tirx.min((piece * _TURNS + turn) * LANES + lane, count - 1)]
+    index = indices[tirx.min((piece * _TURNS + turn) * BLOCK + lane, count - 1)]
     limits = np.iinfo(dtype)  # A bound may lie past what the indices' own type holds.
     index = index if limits.min <= bounds.low and bounds.high <= limits.max else index.astype("int64")
     low, high = (tirx.const(bound, index.ty.dtype) for bound in (bounds.low, bounds.high))
     body = tirx.IfThenElse(tirx.any(index < low, index >= high), tirx.BufferStore(flag, 1, [0]), None)
-    body = tirx.For(turn, 0, min(_TURNS, ceil_div(count, LANES)), tirx.ForKind.SERIAL, body)
-    for var, extent, tag in ((lane, LANES, "threadIdx.x"), (piece, ceil_div(count, _TURNS * LANES), "blockIdx.x")):
+    body = tirx.For(turn, 0, min(_TURNS, ceil_div(count, BLOCK)), tirx.ForKind.SERIAL, body)
+    for var, extent, tag in ((lane, BLOCK, "threadIdx.x"), (piece, ceil_div(count, _TURNS * BLOCK), "blockIdx.x")):
         thread = tirx.IterVar(ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag)
         body = tirx.AttrStmt(thread, "thread_extent", extent, body)
     return tirx.PrimFunc([indices, flag], body)

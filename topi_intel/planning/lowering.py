@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tvm import s_tir, tirx
 
-from ..graph.scheduling import scheduled
+from ..graph.kernels.scheduling import scheduled
 from ..lowering.launches import Program, lower
 from ..target import Family
 from ..templates import template_of
@@ -23,19 +23,17 @@ class Lowered:
     flops: tuple[int, ...]
 
 
-def lower_function(
-    name: str, func: tirx.PrimFunc, family: Family, block_io: bool = True, check: bool = False
-) -> Lowered:
+def lower_function(name: str, func: tirx.PrimFunc, family: Family, check: bool = False) -> Lowered:
     """Schedule and lower one function of a module."""
     choice = Choice.of(func)
     name = re.sub(r"[^A-Za-z0-9]+", "_", name)
     if choice is None:
-        program = lower(scheduled(func, family), f"generic_{name}", family, block_io=block_io, check=check)
+        program = lower(scheduled(func, family), f"generic_{name}", family, check=check)
         flops, main = int(s_tir.analysis.estimate_tir_flops(func.body)), 0
     else:
         stages = template_of(choice.config).stages(choice.config)
         name = f"k_{name}" if name.isalpha() else name
-        program = lower(scheduled(func, family), name, family, stages=stages, block_io=block_io, check=check)
+        program = lower(scheduled(func, family), name, family, stages=stages, check=check)
         flops, main = (
             0 if choice.copies else choice.workload.flops,
             stages.index("product") if "product" in stages else 0,

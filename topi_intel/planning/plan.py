@@ -10,8 +10,7 @@ import numpy as np
 import tvm
 from tvm import ir
 
-from ..graph.legalize import JOINS_CHANNELS
-from ..ir import dtype_of, leaf_types, static_shape
+from ..ir import JOINS_CHANNELS, dtype_of, leaf_types, static_shape
 from ..lowering.launches import Launch
 from ..runtime.plan import Check, Kernel, Plan, Port
 from ..target import Family
@@ -29,7 +28,6 @@ def make_plan(
     family: Family,
     inputs: Sequence[tuple[str, str]],
     outputs: Sequence[tuple[str, str]],
-    block_io: bool = True,
     check: bool = False,
 ) -> Plan:
     """Lower each function that `main` calls, and place its values. Inputs and outputs are (name, caller's type)."""
@@ -45,7 +43,7 @@ def make_plan(
     lowered: dict[ir.GlobalVar, Lowered] = dict.fromkeys(symbol for symbol, _ in calls)  # type: ignore[assignment]
     for done, symbol in enumerate(lowered):
         logger.info("Compiling %s", symbol.name_hint, extra={"progress": (done + 1, len(lowered))})
-        lowered[symbol] = lower_function(symbol.name_hint, module[symbol], family, block_io, check)
+        lowered[symbol] = lower_function(symbol.name_hint, module[symbol], family, check)
 
     steps: list[tuple[Launch, int, Choice | None, list[Value]]] = []
     index_checks = IndexChecks(family)

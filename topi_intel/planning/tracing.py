@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,7 @@ class Trace:
 
     def __init__(self, main: relax.Function) -> None:
         self.values: dict[relax.Expr, Any] = {param: _new_value(param.ty, pinned=True) for param in main.params}
+        self._constants: dict[Hashable, list[Value]] = collections.defaultdict(list)
         self.calls: list[tuple[ir.GlobalVar, list[Value]]] = []
         for block in main.body.blocks:
             for binding in block.bindings:
@@ -40,11 +43,21 @@ class Trace:
         for output in self.outputs:
             output.pinned = True
 
+    def _constant(self, array: np.ndarray) -> Value:
+        """Constants with the same bytes are stored once, as those of a file that repeats a shared weight."""
+        raw = array.reshape(-1).view(np.uint8)
+        alike = self._constants[array.shape, array.dtype.str, raw[:: max(1, raw.size // 256) | 1].tobytes()]
+        for value in alike:
+            if np.array_equal(np.asarray(value.content).reshape(-1).view(np.uint8), raw):
+                return value
+        alike.append(Value(array.nbytes, array, pinned=True))
+        return alike[-1]
+
     def evaluate(self, expr: relax.Expr) -> Any:
         if expr in self.values:
             return self.values[expr]
         if (array := array_of(expr)) is not None:
-            return self.values.setdefault(expr, Value(array.nbytes, array, pinned=True))
+            return self.values.setdefault(expr, self._constant(array))
         if isinstance(expr, relax.Tuple):
             return [self.evaluate(part) for part in expr.fields]
         if isinstance(expr, relax.TupleGetItem):

@@ -59,7 +59,7 @@ class _Manifest:
 def write_plan(plan: Plan, path: PathLike) -> None:
     sources = {source: f"kernels/{n}.cl" for n, source in enumerate(dict.fromkeys(k.source for k in plan.kernels))}
     constants = {n: np.asarray(array, array.dtype.newbyteorder("<"), "C") for n, array in plan.constants.items()}
-    stored = vars(plan) | {
+    stored: dict[str, Any] = vars(plan) | {
         "constants": tuple(_Constant(n, array.dtype.name, array.shape) for n, array in constants.items()),
         "kernels": tuple(dataclasses.replace(kernel, source=sources[kernel.source]) for kernel in plan.kernels),
     }

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
-from tvm import s_tir, te
+from tvm import s_tir
 
 from ..compute.layout import Finish
-from ..compute.operand import Expr, Operand, Weights
+from ..compute.operand import BLOCK, Expr, Operand, Weights, ceil_div
 from ..errors import Error
 from ..target import Family
 from ..workloads import Workload
@@ -63,6 +64,14 @@ class Template(Generic[W, C]):
 
     config: type[C]
     operators: ClassVar[tuple[type[Workload], ...]]
+    requires: ClassVar[frozenset[str]] = frozenset()
+    """The features that a family must have."""
+    lanes: ClassVar[tuple[int, ...]] = (BLOCK,)
+    """The sub-group sizes that it can be scheduled for. A family must have one of them."""
+    packed: ClassVar[bool] = False
+    """Whether the first input and the first result are NCHW16c."""
+    needs_constant_weights: ClassVar[bool] = False
+    """Whether packing its weights on every run would cost more than the template saves."""
 
     @property
     def name(self) -> str:
@@ -76,9 +85,21 @@ class Template(Generic[W, C]):
         """Why no config of this template can run the workload."""
         return None
 
+    def lacks(self, family: Family) -> str | None:
+        """Why no config of this template can run on the family."""
+        if missing := self.requires - family.features:
+            return f"{family.name} has no {', '.join(sorted(missing))}"
+        if not set(self.lanes) & set(family.lanes):
+            return f"{family.name} has no sub-groups of {' or '.join(map(str, self.lanes))} lanes"
+        return None
+
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         """The values that the search tries for each knob."""
-        raise NotImplementedError
+        return {}
+
+    def defaults(self, family: Family) -> Mapping[C, float]:
+        """Configs to choose from where `schedules/` lists none, each with its speed as a share of the peak."""
+        return {self.config(): 0.01}
 
     def fit(self, workload: W, config: C) -> C:
         """The config cut down to the workload, such that configs with the same code become equal."""
@@ -94,7 +115,7 @@ class Template(Generic[W, C]):
 
     def effort(self, workload: W, config: C) -> Effort:
         """What the config costs."""
-        raise NotImplementedError
+        return Effort(max(workload.flops, 1), threads=ceil_div(math.prod(workload.output), BLOCK))
 
     def space(self, workload: W, family: Family) -> list[C]:
         """The configs to search."""
@@ -105,22 +126,25 @@ class Template(Generic[W, C]):
 
     def reads_packed(self, workload: W) -> bool:
         """Whether the data should arrive as NCHW16c. Either layout gives the right result."""
-        return True
+        return self.packed
 
     def writes_packed(self, workload: W) -> bool:
-        """Whether the result is NCHW16c."""
-        return True
+        """Whether the first result is NCHW16c."""
+        return self.packed
 
-    def packs_weights(self, workload: W) -> bool:
-        """Whether the second input goes through `pack_weights`."""
-        return "weight" in workload.inputs
+    def pack(self, workload: W, config: C, slot: str, weight: Weights) -> Weights:
+        """The values of a slot whose role is `weight`, in the layout that `define` reads."""
+        return weight
 
-    def pack_weights(self, workload: W, config: C, weight: Weights) -> Weights:
-        """The weights in the layout that `define` reads."""
-        raise NotImplementedError
+    def unpacked(self, workload: W, config: C, slot: str, packed: Operand) -> Operand | None:
+        """The inverse of `pack`, if there is a cheap one. Other readers of the weights then need no second copy."""
+        return None
 
-    def define(self, workload: W, config: C, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        """The TE definition. Its result may merge neighbouring axes of the output, or follow `stored_at`."""
+    def define(self, workload: W, config: C, inputs: Sequence[Operand], finish: Finish) -> Any:
+        """The TE definition: a tensor, or a list with one for each result.
+
+        The first may merge neighbouring axes of the output, or follow `stored_at`.
+        """
         raise NotImplementedError
 
     def stored_at(self, workload: W, config: C, index: Sequence[Expr]) -> Sequence[Expr] | None:

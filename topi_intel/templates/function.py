@@ -15,8 +15,8 @@ from ..compute.layout import OUTPUT
 from ..compute.operand import Shape, packed_shape, unravel
 from ..target import Family
 from ..workloads import Workload
-from . import config_from_json, template_of
 from .base import Config
+from .lookup import config_from_json, template_of
 
 ANNOTATION = "topi_intel.choice"
 
@@ -68,13 +68,13 @@ def _split_axes(index: Sequence[Any], merged: Shape, shape: Shape) -> list[Any]:
     return places
 
 
-def _stored_as(func: tirx.PrimFunc, choice: Choice, shape: Shape) -> tirx.PrimFunc:
+def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape) -> tirx.PrimFunc:
     """The function with its result in the true shape, while its loops keep the shape that suits their tiles.
 
     TVM infers wrong or wide regions through `//` and `%`, so a definition iterates as it will be tiled, and only its
     store is translated.
     """
-    old = func.params[-1]
+    old = func.params[position]
     loops = tuple(map(int, old.shape))
     if loops == shape:
         return func
@@ -99,12 +99,16 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, shape: Shape) -> tirx.PrimFu
         return tirx.BufferRegion(new, [ir.Range.from_min_extent(at, 1) for at in place([r.min for r in node.region])])
 
     body = tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), (ir.TensorRegion, region)])
-    return tirx.PrimFunc([*func.params[:-1], new], body, func.ret_type, func.attrs)
+    return tirx.PrimFunc(
+        [new if param.same_as(old) else param for param in func.params], body, func.ret_type, func.attrs
+    )
 
 
-def make_function(choice: Choice, inputs: Sequence[te.Tensor], result: te.Tensor, shape: Shape) -> tirx.PrimFunc:
-    """The unscheduled function of a template's definition. It carries its choice, and stores a result of `shape`."""
-    func = _stored_as(te.create_prim_func([*inputs, result]), choice, shape)
+def make_function(
+    choice: Choice, inputs: Sequence[te.Tensor], results: Sequence[te.Tensor], shape: Shape
+) -> tirx.PrimFunc:
+    """The unscheduled function of a template's definition. It carries its choice. Its first result has `shape`."""
+    func = _stored_as(te.create_prim_func([*inputs, *results]), choice, len(inputs), shape)
     sch = s_tir.Schedule(func, enable_check=False)
     sch.annotate(sch.get_sblock(OUTPUT), ANNOTATION, choice.dumps())
     return sch.mod["main"].without_attr("global_symbol")

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from tvm import s_tir
 
-from ..compute.operand import ceil_div, round_up
+from ..compute.operand import BLOCK, ceil_div, round_up
 from ..compute.product import Product, Tile, largest_divisor
 from ..compute.words import term_size
 from ..lowering.prefetch import PREFETCH
-from ..target import LANES, Family
+from ..target import Family
 from .base import Config, Effort, Template, W
 from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
 
@@ -42,7 +42,7 @@ class TileConfig(Config):
     share: str = field(default="shuffle", metadata={"choices": SHARING})
     """How lanes get the inputs: from each other's registers, from local memory that holds a line or the tile's whole
     patch, or each straight from global memory."""
-    unroll: int = LANES
+    unroll: int = BLOCK
     """Input channels in the body of the innermost loop."""
     split: int = 1
     """Sub-groups that each take a part of the sum."""
@@ -77,6 +77,8 @@ T = TypeVar("T", bound=TileConfig)
 class Tiled(Template[W, T]):
     """Base of the templates that accumulate a tile of pixels by channel blocks in registers."""
 
+    packed = True
+
     def product(self, workload: W, config: T) -> Product:
         """The product's extents."""
         raise NotImplementedError
@@ -99,7 +101,7 @@ class Tiled(Template[W, T]):
     def fit(self, workload: W, config: T) -> T:
         pixels = min(config.pixels, self.most_pixels(workload, config))
         product = self.product(workload, dataclasses.replace(config, pixels=pixels))
-        blocks = ceil_div(product.channels // product.groups, LANES)
+        blocks = ceil_div(product.channels // product.groups, BLOCK)
         blocks = min(blocks, config.blocks) if product.groups == 1 else largest_divisor(blocks, config.blocks)
         config = dataclasses.replace(
             config,
@@ -119,12 +121,12 @@ class Tiled(Template[W, T]):
             return "share=direct would test the padding at every product"
         if config.share == "patch" and product.groups > 1:
             return "share=patch needs all output channels to read the same inputs"
-        if config.split * LANES > family.work_group:
+        if config.split * BLOCK > family.work_group:
             return f"split={config.split} needs a work-group of more than {family.work_group}"
         lines = product.steps * product.rows if config.share == "patch" else config.split
         in_memory = config.share in ("line", "patch") or (config.share == "shuffle" and not family.sub_groups)
-        memory = in_memory * lines * round_up(product.line, LANES) * size
-        memory += (config.split > 1) * config.split * product.blocks * config.pixels * LANES * 4
+        memory = in_memory * lines * round_up(product.line, BLOCK) * size
+        memory += (config.split > 1) * config.split * product.blocks * config.pixels * BLOCK * 4
         if memory > family.local_memory:
             return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
         registers = self.effort(workload, config).registers + (GPU_SPARE if family.gpu else 0)
@@ -135,7 +137,7 @@ class Tiled(Template[W, T]):
     def promising(self, workload: W, config: T, family: Family) -> bool:
         # Too few accumulators cannot hide the latency of a multiply-add.
         product = self.product(workload, config)
-        possible = min(self.most_pixels(workload, config), 16) * min(ceil_div(product.channels, LANES), 4)
+        possible = min(self.most_pixels(workload, config), 16) * min(ceil_div(product.channels, BLOCK), 4)
         enough = config.blocks * config.pixels >= min(possible // 2, 8, family.registers // 2)
         needless = config.split > 1 and self.effort(workload, config).threads > 4 * family.threads
         # A CPU gains from an order of tiles or a shorter loop only where one sub-group does the tiles in turn.
@@ -146,15 +148,15 @@ class Tiled(Template[W, T]):
         product, size = self.product(workload, config), term_size(workload.dtype)
         tiles = math.prod(product.places) * product.block_tiles
         sums = product.blocks * config.pixels
-        line = ceil_div(product.line, LANES) if config.share == "shuffle" and product.line > LANES else 0.5
+        line = ceil_div(product.line, BLOCK) if config.share == "shuffle" and product.line > BLOCK else 0.5
         registers = (sums + product.blocks + line) * size / 4 + (sums if size < 4 else 0)
         weights = product.block_tiles * _weight_bytes(product, workload.dtype)
         threads = tiles * config.split // (_gang(product, config, workload.dtype) if config.in_turn else 1)
-        flops = 2 * tiles * sums * LANES * product.terms
+        flops = 2 * tiles * sums * BLOCK * product.terms
         if config.split > 1:
-            flops += SPLIT_FLOPS * tiles * config.split * sums * LANES
+            flops += SPLIT_FLOPS * tiles * config.split * sums * BLOCK
         if config.share in ("line", "patch"):
-            flops += STAGING_FLOPS * threads * product.steps * product.rows * round_up(product.line, LANES)
+            flops += STAGING_FLOPS * threads * product.steps * product.rows * round_up(product.line, BLOCK)
         return Effort(flops, threads, weights, registers)
 
     def schedule_tiles(self, sch: s_tir.Schedule, nest: Nest, workload: W, config: T, family: Family) -> None:
@@ -168,7 +170,7 @@ class Tiled(Template[W, T]):
         reductions = multiply(sch, block_tile, config, family, patch=outer[-1])
         passes = math.prod(extent(sch, loop) for loop in nest.places)
         if config.in_turn and not family.gpu and 1 < passes <= PREFETCH_PASSES:
-            ahead = gang * product.terms * config.blocks * LANES
+            ahead = gang * product.terms * config.blocks * BLOCK
             sch.annotate(reductions[0][1], PREFETCH, [ahead, passes])
 
         bind_lanes(sch, nest.lane)
@@ -196,7 +198,7 @@ def multiply(
 
 def _weight_bytes(product: Product, dtype: str) -> int:
     """The weights of one block tile."""
-    return product.terms * product.blocks * LANES * term_size(dtype)
+    return product.terms * product.blocks * BLOCK * term_size(dtype)
 
 
 def _gang(product: Product, config: TileConfig, dtype: str) -> int:
@@ -238,7 +240,7 @@ def _share_inputs(sch: s_tir.Schedule, config: TileConfig, loop: Loop) -> None:
         return
     position = place(sch, line, loop, "warp" if config.share == "shuffle" else "shared")[-1]
     # The line is defined up to a whole number of pieces, so all lanes load the last piece too.
-    piece, lane = sch.split(position, [None, LANES], disable_predication=True)
+    piece, lane = sch.split(position, [None, BLOCK], disable_predication=True)
     unroll(sch, piece)
     bind_lanes(sch, lane)
 

@@ -1,4 +1,4 @@
-"""Depthwise convolution and pooling: lanes share nothing, and each slides its own window along a row."""
+"""The sliding window of depthwise convolution and pooling: lanes share nothing, and each slides along a row."""
 
 from __future__ import annotations
 
@@ -8,17 +8,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tvm import s_tir, te
+from tvm import s_tir
 
 from ..compute import windows
-from ..compute.layout import OUTPUT, Finish
-from ..compute.operand import Operand, Weights, ceil_div, packed_shape
+from ..compute.layout import OUTPUT
+from ..compute.operand import BLOCK, ceil_div, packed_shape
 from ..compute.product import largest_divisor
-from ..compute.transposed import as_oihw
-from ..target import LANES, Family
-from ..workloads import Conv2d, Conv2dTranspose, Pool2d
+from ..target import Family
 from .base import Config, Effort, Template
-from .conv2d import straddles
 from .steps import bind_lanes, launch, place, unroll
 from .tiled import GPU_SPARE
 
@@ -36,16 +33,6 @@ class WindowConfig(Config):
     """Tiles that a sub-group does in turn."""
 
 
-@dataclass(frozen=True)
-class LanewiseConfig(WindowConfig):
-    template = "conv2d_lanewise"
-
-
-@dataclass(frozen=True)
-class PoolConfig(WindowConfig):
-    template = "pool2d"
-
-
 V = TypeVar("V", bound=windows.Windowed)
 K = TypeVar("K", bound=WindowConfig)
 
@@ -55,7 +42,11 @@ def _tiles(workload: windows.Windowed, pixels: int) -> int:
     return batch * blocks * height * ceil_div(width, pixels)
 
 
-class _Window(Template[V, K]):
+class Window(Template[V, K]):
+    """Base of the templates whose lanes each slide a window."""
+
+    packed = True
+
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return dict(pixels=(1, 2, 3, 4, 5, 6, 7, 8, 14), repeat=(1,) if family.gpu else (8, 32, 128))
 
@@ -74,7 +65,7 @@ class _Window(Template[V, K]):
 
     def effort(self, workload: V, config: K) -> Effort:
         tiles, line = _tiles(workload, config.pixels), windows.line_length(workload, config.pixels)
-        flops = 2 * tiles * config.pixels * LANES * math.prod(workload.kernel)
+        flops = 2 * tiles * config.pixels * BLOCK * math.prod(workload.kernel)
         return Effort(flops, tiles // config.repeat, registers=config.pixels + (line if line <= LONGEST_LINE else 1))
 
     def schedule(self, sch: s_tir.Schedule, workload: V, config: K, family: Family) -> None:
@@ -96,31 +87,3 @@ class _Window(Template[V, K]):
         bind_lanes(sch, lane)
         launch(sch, [*places, column_tile], config.repeat)
         sch.decompose_reduction(sums, step)
-
-
-class Lanewise(_Window[Conv2d | Conv2dTranspose, LanewiseConfig]):
-    """Depthwise convolution, and any whose groups are too narrow for the lanes to share inputs."""
-
-    config = LanewiseConfig
-    operators = (Conv2d, Conv2dTranspose)
-
-    def declines(self, workload: Conv2d | Conv2dTranspose) -> str | None:
-        return None if straddles(workload) else "its lanes can share their inputs"
-
-    def pack_weights(self, workload: Conv2d | Conv2dTranspose, config: LanewiseConfig, weight: Weights) -> Weights:
-        return windows.pack_lane_weights(as_oihw(workload, weight) if isinstance(workload, Conv2dTranspose) else weight)
-
-    def define(
-        self, workload: Conv2d | Conv2dTranspose, config: LanewiseConfig, inputs: Sequence[Operand], finish: Finish
-    ) -> te.Tensor:
-        return windows.lanewise_conv(workload, config.pixels, inputs[0], inputs[1].read, finish, *inputs[2:])
-
-
-class Pool(_Window[Pool2d, PoolConfig]):
-    """Max and average pooling."""
-
-    config = PoolConfig
-    operators = (Pool2d,)
-
-    def define(self, workload: Pool2d, config: PoolConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return windows.pool2d(workload, config.pixels, inputs[0], finish)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
+from .. import registry
 from ..errors import Error
 from ..processes import Child, Failure, Pool, cores
 from ..runtime import Plan
@@ -83,7 +85,8 @@ class LocalBench:
         except OSError as error:
             raise Error(f"cannot make a temporary folder: {error}; make room, or set TMPDIR") from error
         self._runner = Child(running.prepare, self._scratch)
-        self._builders = Pool(min(cores(), _MOST_BUILDERS), building.prepare, self._scratch)
+        prepare = functools.partial(building.prepare, registry.additions())
+        self._builders = Pool(min(cores(), _MOST_BUILDERS), prepare, self._scratch)
         self._known: dict[tuple[bytes, int], float | Failure] = {}
         self._built: set[str] = set()
         try:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Sequence
+from typing import Any
 
 import pyopencl as cl
 
-from .. import api
+from .. import api, registry
 from ..analysis import gpu_compiler
 from ..choices import Chooser
 from ..processes import Failure
@@ -21,15 +22,16 @@ from .running import inputs_of
 _SPILL_SIZE = 0x4109
 
 
-def prepare() -> None:
-    """Having this to call makes a new process import TVM before its first job is on the clock."""
+def prepare(additions: Sequence[Any]) -> None:
+    """Make a new process know the user's operators. It thereby imports TVM before its first job is on the clock."""
+    registry.adopt(additions)
 
 
 def lower(workload: Workload, config: Config, family: Family) -> Plan:
     """A candidate on plain arrays, with the weights of `inputs_of` packed as a constant."""
     try:
         chooser = Chooser(family, given={workload: config})
-        return api.workload_plan(workload, chooser, weight=inputs_of(workload).get("weight"))
+        return api.workload_plan(workload, chooser, weights=inputs_of(workload))
     except Exception as error:
         raise Failure("build", f"{type(error).__name__}: {error}") from error
 

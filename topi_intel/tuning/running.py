@@ -15,7 +15,6 @@ from ..runtime import Executor, Kernel, Plan, find_device, ports
 from ..runtime.plan import View
 from ..target import Family, family_of
 from ..workloads import Workload
-from .reference import reference, sample_inputs, tolerance
 
 _HOPELESS = 1.5
 """A candidate this many times slower than the best is not timed further."""
@@ -51,12 +50,12 @@ def prepare() -> None:
 @functools.lru_cache(maxsize=16)
 def inputs_of(workload: Workload) -> dict[str, np.ndarray]:
     """The same in every process."""
-    return sample_inputs(workload, np.random.default_rng(0))
+    return workload.sample_inputs(np.random.default_rng(0))
 
 
 @functools.lru_cache(maxsize=16)
-def _expected(workload: Workload) -> np.ndarray:
-    return reference(workload, inputs_of(workload))
+def _expected(workload: Workload) -> list[np.ndarray]:
+    return workload.expected(inputs_of(workload))
 
 
 def _touch(view: View, sink: int) -> Kernel:
@@ -109,7 +108,7 @@ def trial(index: int, workload: Workload, plan: Plan, best: float | None, evict:
     plan = _for_trial(plan, warmed=evict > 0)
     executor = Executor(plan, index, poison=True, guard=True)
     outputs = executor.run({port.name: inputs_of(workload)[port.name] for port in plan.inputs})
-    _check(executor, outputs, [_expected(workload)], tolerance(workload))
+    _check(executor, outputs, _expected(workload), workload.tolerance)
 
     own = [kernel.workload == workload.to_json() for kernel in plan.kernels]
     samples: list[float] = []

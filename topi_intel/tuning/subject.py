@@ -15,7 +15,6 @@ from ..runtime import Plan
 from ..target import Family
 from ..templates import Config
 from ..workloads import FLOATS, Workload
-from .reference import tolerance
 from .running import inputs_of
 
 _NETWORK_TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
@@ -59,15 +58,15 @@ class Subject:
     def tolerance(self, plan: Plan) -> float:
         """How far the outputs of two of its plans may differ, as a share of the largest."""
         if isinstance(self._source, Workload):
-            return 2 * tolerance(self._source)
-        exact = all(tolerance(workload) < _NETWORK_TOLERANCES["float32"] for workload in self.layers(plan))
+            return 2 * self._source.tolerance
+        exact = all(workload.tolerance < _NETWORK_TOLERANCES["float32"] for workload in self.layers(plan))
         return _NETWORK_TOLERANCES["float32" if exact and self._precision == "float32" else "float16"]
 
     def plan(self, family: Family, choices: Mapping[Workload, Config]) -> Plan:
         """The plan that a log with these choices would give."""
         chooser = Chooser(family, lambda workload: [choices[workload]] if workload in choices else [])
         if isinstance(self._source, Workload):
-            return api.workload_plan(self._source, chooser, weight=inputs_of(self._source).get("weight"))
+            return api.workload_plan(self._source, chooser, weights=inputs_of(self._source))
         return api.build_plan(self._source, chooser, precision=self._precision)
 
     def layers(self, plan: Plan) -> dict[Workload, Layer]:

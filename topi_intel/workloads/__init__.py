@@ -8,7 +8,7 @@ from .base import BYTES as BYTES
 from .base import FLOATS as FLOATS
 from .base import INTEGERS as INTEGERS
 from .base import Shape as Shape
-from .base import Workload
+from .base import Slot, Workload
 from .convolution import Conv2d, Conv2dTranspose
 from .elementwise import Elementwise
 from .matrices import Dense, Matmul
@@ -26,6 +26,7 @@ __all__ = [
     "Matmul",
     "PadAndUnflatten",
     "Pool2d",
+    "Slot",
     "Softmax",
     "Workload",
 ]

@@ -1,16 +1,20 @@
-"""What all workloads have: checked fields, and a form for logs."""
+"""What all workloads have: checked fields, slots, a reference, and a form for logs."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
+import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from .. import registry
 from ..errors import Error
+from .draws import Draw
 
 Shape = tuple[int, ...]
 if TYPE_CHECKING:
@@ -22,7 +26,26 @@ FLOATS = ("float32", "float16")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 BYTES = ("int8", "uint8")
 """Types of the data of a quantised `Conv2d` or `Dense`. Its weights are int8 and its result is int32."""
-_QUANTIZED_FIELDS = ("pad_value", "asymmetric")
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One input or result of an operator, and what the passes may do with it."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    role: Literal["data", "weight", "parameter", "index"] = "data"
+    """A template packs a `weight`, at compile time if it is a constant. It reads the others as they lie."""
+    through: Literal["nothing", "pixels", "moves", "formulas"] = "nothing"
+    """What the kernel may compute as it reads, so that it is never stored: moves that keep each pixel's channels,
+    any move, or any elementwise formula."""
+    dequantizes: bool = False
+    """Whether the kernel may read bytes, and dequantise each as it goes."""
+    narrows: bool = False
+    """Whether float16 gains enough to convert it. Else the operator runs in float16 only if its data comes so."""
+    bounds: tuple[int, int, str] | None = None
+    """For an index: the least value, one past the greatest, and the error of a run that gives another."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +53,8 @@ class Workload:
     """Base of the operators that have a schedule template."""
 
     operator: ClassVar[str]
+    _unwritten: ClassVar[tuple[str, ...]] = ()
+    """Fields that logs hold only where they are not zero."""
     if TYPE_CHECKING:
         data: Shape = dataclasses.field(init=False)
 
@@ -37,28 +62,75 @@ class Workload:
         def dtype(self) -> str: ...
 
     @property
+    def slots(self) -> tuple[Slot, ...]:
+        """The inputs, in order. The first is the one that may be packed as NCHW16c."""
+        return (Slot("data", self.data, self.dtype),)
+
+    @property
+    def results(self) -> tuple[Slot, ...]:
+        """The results, in order. The first is `output`, and takes the epilogue."""
+        return (Slot("output", self.output, self.output_dtype),)
+
+    @property
     def inputs(self) -> dict[str, Shape]:
-        """The operator's inputs by name, in order."""
-        return {"data": self.data}
+        """The inputs' shapes by name, in order."""
+        return {slot.name: slot.shape for slot in self.slots}
 
     def input_dtype(self, name: str) -> str:
         """The type of one of `inputs`."""
-        return "int8" if name != "data" and self.dtype in BYTES else self.dtype
+        return {slot.name: slot.dtype for slot in self.slots}[name]
 
     @property
     def output_dtype(self) -> str:
-        """The result's type, before any epilogue."""
-        return "int32" if "weight" in self.inputs and self.dtype in BYTES else self.dtype
+        """The first result's type, before any epilogue."""
+        return self.dtype
 
     @property
     def output(self) -> Shape:
-        """The result's shape."""
+        """The first result's shape."""
         return self.data
 
     @property
     def flops(self) -> int:
         """Operations of the direct algorithm, a multiply-add counting as two."""
         raise NotImplementedError
+
+    def reference(self, *args: Any, **inputs: Any) -> Any:
+        """The result in numpy, or a tuple of several. It is given each slot by name, floats as float64."""
+        raise NotImplementedError(f"{type(self).__name__} has no reference")
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        """A small random workload, for property tests. It may raise `Error`, and is then drawn again."""
+        raise NotImplementedError(f"{cls.__name__} has no examples")
+
+    def expected(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
+        """Each result of `reference`, on arrays of the slots' own types."""
+        arrays = {slot.name: np.asarray(inputs[slot.name]) for slot in self.slots}
+        results = self.reference(**{n: a.astype(np.float64) if a.dtype.kind == "f" else a for n, a in arrays.items()})
+        return [np.asarray(result) for result in (results if isinstance(results, tuple) else [results])]
+
+    def sample_inputs(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """A random array for each slot."""
+        return {slot.name: self._sample(slot, rng).astype(slot.dtype) for slot in self.slots}
+
+    def _sample(self, slot: Slot, rng: np.random.Generator) -> np.ndarray:
+        if slot.bounds is not None:
+            return rng.integers(slot.bounds[0], max(slot.bounds[1], slot.bounds[0] + 1), slot.shape)
+        if np.dtype(slot.dtype).kind != "f":
+            return rng.integers({"bool": 2, "int8": 256, "uint8": 256}.get(slot.dtype, 100), size=slot.shape)
+        # Weights are scaled so that results stay near 1, however long the sum.
+        terms = max(1, self.flops / 2 / max(1, math.prod(self.output))) if slot.name == "weight" else 1
+        return np.asarray(rng.standard_normal(slot.shape, np.float32) / np.float32(math.sqrt(terms)))
+
+    @property
+    def tolerance(self) -> float:
+        """The error that a right kernel stays within, as a share of the largest result."""
+        return {"float32": 1e-4, "float16": 1e-2}.get(self.dtype, 0.0)
+
+    def for_layout(self, packed: bool) -> Workload:
+        """The workload that runs in this one's place, once it is known whether its first input comes as NCHW16c."""
+        return self
 
     def at_precision(self, precision: str) -> Workload:
         """The workload that runs in this one's place. Only float32 gives way to float16."""
@@ -67,24 +139,24 @@ class Workload:
     def to_json(self) -> dict[str, Any]:
         """The form that tuning logs and saved models hold."""
         fields = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
-        fields = {name: value for name, value in fields.items() if value or name not in _QUANTIZED_FIELDS}
+        fields = {name: value for name, value in fields.items() if value or name not in self._unwritten}
         return {"operator": self.operator, **fields}
 
     @staticmethod
     def from_json(record: Mapping[str, Any]) -> Workload:
         """The inverse of `to_json`."""
-        fields = dict(record)
+        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
         name = fields.pop("operator", None)
-        if not isinstance(name, str) or name not in _OPERATORS:
-            raise Error(f"unknown operator {name!r}")
+        if not isinstance(name, str) or (kind := registry.workload(name)) is None:
+            raise Error(f"unknown operator {name!r}; install or import the package that defines it")
         try:
-            return _OPERATORS[name](**fields)
+            return kind(**fields)
         except TypeError as error:
             raise Error(f"bad fields for {name}: {error}") from None
 
     def __init_subclass__(cls) -> None:
         if "operator" in vars(cls):
-            _OPERATORS[cls.operator] = cls
+            registry.add_workload(cls)
 
     def _require(self, holds: bool, problem: str) -> None:
         if not holds:
@@ -119,9 +191,32 @@ class Workload:
         self._numbers("padding", 4, least=0, spread=True)
 
 
-_OPERATORS: dict[str, type[Workload]] = {}
-
-
 def span(taps: int, dilation: int) -> int:
     """The inputs from a window's first tap to its last."""
     return (taps - 1) * dilation + 1
+
+
+def product_slots(workload: Any, through: Literal["pixels", "moves"], asymmetric: bool) -> tuple[Slot, ...]:
+    """Data and weights to pack. Those of bytes are int8, and may have a zero point for each output."""
+    dtype = "int8" if workload.dtype in BYTES else workload.dtype
+    data = Slot("data", workload.data, workload.dtype, through=through, narrows=True)
+    weight = Slot("weight", workload.weight, dtype, "weight", "moves", narrows=True)
+    return (data, weight, Slot("weight_zero_point", workload.weight[:1], dtype, "parameter"))[: 2 + asymmetric]
+
+
+def centred(weight: np.ndarray, zero_points: np.ndarray | None) -> np.ndarray:
+    """Weights in float64, less each output's zero point."""
+    return np.asarray((weight.astype(np.float64).T - (0 if zero_points is None else zero_points)).T)
+
+
+def taps(window: Any, data: np.ndarray, fill: float) -> Iterator[tuple[int, int, np.ndarray]]:
+    """For each kernel position, the inputs that all outputs see there."""
+    (top, left, _, _), (_, _, height, width) = window.padding, window.output
+    spans = [
+        size * step + k * d
+        for size, step, k, d in zip((height, width), window.stride, window.kernel, window.dilation, strict=True)
+    ]
+    padded = np.pad(data, [(0, 0), (0, 0), (top, spans[0]), (left, spans[1])], constant_values=fill)
+    for y, x in itertools.product(*map(range, window.kernel)):
+        shifted = padded[:, :, y * window.dilation[0] :: window.stride[0], x * window.dilation[1] :: window.stride[1]]
+        yield y, x, shifted[:, :, :height, :width]

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import numpy as np
 
-from .base import BYTES, FLOATS, Shape, Sizes, Workload, span
+from .base import BYTES, FLOATS, Shape, Sizes, Slot, Workload, centred, product_slots, span, taps
+from .draws import CHANNELS, Draw
 
 
 @dataclass(frozen=True)
 class _Convolution(Workload):
+    _dtypes: ClassVar[tuple[str, ...]] = FLOATS
     data: Shape
     weight: Shape
     stride: Sizes = 1
@@ -23,7 +27,7 @@ class _Convolution(Workload):
     def __post_init__(self) -> None:
         self._window()
         self._numbers("weight", 4)
-        self._one_of("dtype", FLOATS + BYTES if isinstance(self, Conv2d) else FLOATS)
+        self._one_of("dtype", self._dtypes)
         whole = isinstance(self.groups, int | np.integer) and self.groups >= 1
         self._require(whole, f"groups must be a whole number of at least 1, not {self.groups!r}")
         object.__setattr__(self, "groups", int(self.groups))
@@ -33,8 +37,8 @@ class _Convolution(Workload):
         self._require(min(self.output) >= 1, f"the kernel {self.kernel} leaves no output from data {self.data}")
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {"data": self.data, "weight": self.weight}
+    def slots(self) -> tuple[Slot, ...]:
+        return product_slots(self, "pixels", asymmetric=False)
 
     @property
     def kernel(self) -> Shape:
@@ -57,6 +61,8 @@ class Conv2d(_Convolution):
     """A 2-D convolution. `weight` is (outputs, inputs of a group, height, width)."""
 
     operator = "conv2d"
+    _dtypes = FLOATS + BYTES
+    _unwritten = ("pad_value", "asymmetric")
     pad_value: int = 0
     """What the padding of int8 or uint8 data holds: its zero point."""
     asymmetric: bool = False
@@ -71,8 +77,12 @@ class Conv2d(_Convolution):
         object.__setattr__(self, "pad_value", int(self.pad_value) if any(self.padding) else 0)
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return super().inputs | ({"weight_zero_point": self.weight[:1]} if self.asymmetric else {})
+    def slots(self) -> tuple[Slot, ...]:
+        return product_slots(self, "pixels", self.asymmetric)
+
+    @property
+    def output_dtype(self) -> str:
+        return "int32" if self.dtype in BYTES else self.dtype
 
     @property
     def output(self) -> Shape:
@@ -85,6 +95,25 @@ class Conv2d(_Convolution):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.output) * math.prod(self.weight[1:])
+
+    def reference(self, data: np.ndarray, weight: np.ndarray, weight_zero_point: np.ndarray | None = None) -> Any:
+        weight = centred(weight, weight_zero_point).reshape(self.groups, self.group_outputs, -1, *self.kernel)
+        grouped = (data.shape[0], self.groups, self.group_inputs, -1)
+        seen = taps(self, data.astype(np.float64), self.pad_value)
+        total = sum(np.ascontiguousarray(weight[..., y, x]) @ inputs.reshape(grouped) for y, x, inputs in seen)
+        return np.reshape(total, self.output)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        kind, window = draw.one("any", "any", "first", "3×3"), draw.window()
+        if kind == "first":
+            inputs = draw.between(1, 4)
+            return cls(draw.image(inputs), (draw.one(*CHANNELS), inputs, *draw.between(1, 7, 2)), **window)
+        if kind == "3×3":
+            inputs = draw.one(16, 24, 64)
+            return cls(draw.image(inputs), (draw.one(16, 35, 48), inputs, 3, 3), padding=window["padding"])
+        groups, inputs, outputs, *kernel = _draw_weight(draw)
+        return cls(draw.image(groups * inputs), (groups * outputs, inputs, *kernel), groups=groups, **window)
 
 
 @dataclass(frozen=True)
@@ -111,3 +140,28 @@ class Conv2dTranspose(_Convolution):
     @property
     def flops(self) -> int:
         return 2 * math.prod(self.data) * math.prod(self.weight[1:])
+
+    def reference(self, data: np.ndarray, weight: np.ndarray) -> Any:
+        (batch, _, height, width), (top, left, bottom, right) = data.shape, self.padding
+        full = np.zeros((*self.output[:2], self.output[2] + top + bottom, self.output[3] + left + right))
+        weight = weight.reshape(self.groups, self.group_inputs, self.group_outputs, *self.kernel).swapaxes(1, 2)
+        data = data.reshape(batch, self.groups, self.group_inputs, -1)
+        for y, x in itertools.product(*map(range, self.kernel)):
+            reached = full[:, :, y * self.dilation[0] :: self.stride[0], x * self.dilation[1] :: self.stride[1]]
+            products = np.ascontiguousarray(weight[..., y, x]) @ data
+            reached[:, :, :height, :width] += products.reshape(batch, -1, height, width)
+        return full[:, :, top : top + self.output[2], left : left + self.output[3]]
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        groups, inputs, outputs, *kernel = _draw_weight(draw)
+        data, weight = draw.image(groups * inputs), (groups * inputs, outputs, *kernel)
+        return cls(data, weight, groups=groups, output_padding=draw.between(0, 1, 2), **draw.window())
+
+
+def _draw_weight(draw: Draw) -> Shape:
+    """Groups, one group's inputs and outputs, and a kernel."""
+    depthwise, narrow = (draw.one(*CHANNELS), 1, draw.one(1, 1, 2)), (draw.between(2, 5), *draw.between(1, 9, 2))
+    wide = (draw.between(2, 3), draw.one(3, 16, 20), draw.one(16, 32))
+    whole = (1, draw.one(*CHANNELS), draw.one(1, *CHANNELS))
+    return (*draw.one(depthwise, narrow, wide, whole, whole), *draw.one((1, 1), (3, 3), draw.between(1, 5, 2)))

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from .base import FLOATS, INTEGERS, Shape, Workload
+from .draws import Draw
 
 
 @dataclass(frozen=True)
@@ -25,3 +29,10 @@ class Elementwise(Workload):
     @property
     def flops(self) -> int:
         return math.prod(self.data)
+
+    def reference(self, data: np.ndarray) -> Any:
+        return data
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        return cls(*draw.tensor())

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from .base import BYTES, FLOATS, Shape, Workload
+from .base import BYTES, FLOATS, Shape, Slot, Workload, centred, product_slots
+from .draws import Draw
 
 
 @dataclass(frozen=True)
@@ -15,10 +17,6 @@ class _Matrices(Workload):
     data: Shape
     weight: Shape
     dtype: str = "float32"
-
-    @property
-    def inputs(self) -> dict[str, Shape]:
-        return {"data": self.data, "weight": self.weight}
 
     @property
     def flops(self) -> int:
@@ -30,12 +28,17 @@ class Dense(_Matrices):
     """`data @ weight.T`, for data (rows, inputs) and weight (outputs, inputs). The weights are packed."""
 
     operator = "dense"
+    _unwritten = ("asymmetric",)
     asymmetric: bool = False
     """Whether int8 weights have a zero point for each output. Those are a third input."""
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return super().inputs | ({"weight_zero_point": self.weight[:1]} if self.asymmetric else {})
+    def slots(self) -> tuple[Slot, ...]:
+        return product_slots(self, "moves", self.asymmetric)
+
+    @property
+    def output_dtype(self) -> str:
+        return "int32" if self.dtype in BYTES else self.dtype
 
     def __post_init__(self) -> None:
         self._numbers("data", 2)
@@ -47,6 +50,14 @@ class Dense(_Matrices):
     @property
     def output(self) -> Shape:
         return (self.data[0], self.weight[0])
+
+    def reference(self, data: np.ndarray, weight: np.ndarray, weight_zero_point: np.ndarray | None = None) -> Any:
+        return data @ centred(weight, weight_zero_point).T
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Dense:
+        inputs = draw.one(1, 7, 16, 50, 128)
+        return cls((draw.one(1, 3, 20), inputs), (draw.one(1, 10, 32, 70), inputs))
 
 
 @dataclass(frozen=True)
@@ -67,3 +78,17 @@ class Matmul(_Matrices):
     @property
     def output(self) -> Shape:
         return (*np.broadcast_shapes(self.data[:-2], self.weight[:-2]), self.data[-2], self.weight[-1])
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        # Through a transposition, the second matrix would lose its block reads.
+        data = Slot("data", self.data, self.dtype, through="moves", narrows=True)
+        return data, Slot("weight", self.weight, self.dtype, narrows=True)
+
+    def reference(self, data: np.ndarray, weight: np.ndarray) -> Any:
+        return data @ weight
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        dense, (left, right) = Dense.examples(draw), draw.one(((), ()), ((2,), (2,)), ((2, 1), (3,)), ((), (2,)))
+        return cls((*left, *dense.data), (*right, *dense.weight[::-1]))

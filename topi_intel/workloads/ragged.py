@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from .base import FLOATS, INTEGERS, Shape, Sizes, Workload
+from .base import FLOATS, INTEGERS, Shape, Sizes, Slot, Workload
+from .draws import Draw
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,13 @@ class Ragged(Workload):
         self._require(self.rows < 2**31, f"{self.rows} padded rows are past what 32-bit indices reach")
 
     @property
-    def inputs(self) -> dict[str, Shape]:
-        return {"data": self.data, "indices": (self.count,)}
-
-    def input_dtype(self, name: str) -> str:
-        return self.index_dtype if name == "indices" else self.dtype
+    def slots(self) -> tuple[Slot, ...]:
+        error = (
+            f"an index of {type(self).__name__} is out of range; for the {' × '.join(map(str, self.dims))} "
+            f"padded rows, give indices from 0 to {self.rows - 1}"
+        )
+        indices = Slot("indices", (self.count,), self.index_dtype, "index", bounds=(0, self.rows, error))
+        return Slot("data", self.data, self.dtype), indices
 
     @property
     def rows(self) -> int:
@@ -82,6 +85,13 @@ class FlattenAndUnpad(Ragged):
     def output(self) -> Shape:
         return (self.count, *self.data[2:])
 
+    def reference(self, data: np.ndarray, indices: np.ndarray) -> Any:
+        return data.reshape(self.rows, self.width)[indices].reshape(self.output)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        return cls((*draw.between(1, 5, 2), draw.one(3, 16, 37)), draw.between(1, 9))
+
 
 @dataclass(frozen=True)
 class PadAndUnflatten(Ragged):
@@ -109,3 +119,12 @@ class PadAndUnflatten(Ragged):
     @property
     def output(self) -> Shape:
         return (*self.dims, *self.data[1:])
+
+    def reference(self, data: np.ndarray, indices: np.ndarray) -> Any:
+        padded = np.zeros((self.rows, self.width), data.dtype)
+        np.add.at(padded, indices, data.reshape(self.count, self.width))
+        return padded.reshape(self.output)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        return cls((draw.between(1, 9), draw.one(3, 16, 37)), draw.between(1, 5, 2))

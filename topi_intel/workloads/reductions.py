@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
+from typing import Any
 
-from .base import FLOATS, Shape, Sizes, Workload, span
+import numpy as np
+
+from .base import FLOATS, Shape, Sizes, Slot, Workload, span, taps
+from .draws import CHANNELS, Draw
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,29 @@ class Pool2d(Workload):
     def flops(self) -> int:
         return math.prod((*self.output, *self.kernel))
 
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (Slot("data", self.data, self.dtype, through="pixels", dequantizes=True),)
+
+    def reference(self, data: np.ndarray) -> Any:
+        if self.kind == "max":
+            return np.max([seen for *_, seen in taps(self, data, -np.inf)], axis=0)
+        counted, window = np.ones((1, 1, *data.shape[2:])), self
+        if self.count_include_pad:
+            top, left, bottom, right = self.padding
+            counted = np.pad(counted, [(0, 0), (0, 0), (top, bottom), (left, right)], constant_values=1)
+            window = Pool2d(counted.shape, self.kernel, "avg", self.stride, 0, self.dilation, self.ceil_mode)
+        counts = np.sum([seen for *_, seen in taps(window, counted, 0)], axis=0)
+        total = sum(seen for *_, seen in taps(self, data, 0))
+        return total / np.maximum(counts[:, :, : self.output[2], : self.output[3]], 1)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        kernel, window = draw.between(1, 4, 2), draw.window()
+        window["padding"] = tuple(draw.between(0, size - 1) for size in kernel * 2)
+        flags = dict(ceil_mode=draw.one(False, True), count_include_pad=draw.one(False, True))
+        return cls(draw.image(draw.one(3, *CHANNELS)), kernel, draw.one("max", "avg"), **flags, **window)
+
 
 @dataclass(frozen=True)
 class GlobalPool(Workload):
@@ -71,6 +99,17 @@ class GlobalPool(Workload):
     def flops(self) -> int:
         return math.prod(self.data)
 
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (Slot("data", self.data, self.dtype, through="pixels", dequantizes=True),)
+
+    def reference(self, data: np.ndarray) -> Any:
+        return getattr(data, {"avg": "mean"}.get(self.kind, self.kind))((2, 3), keepdims=True)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        return cls(draw.image(draw.one(*CHANNELS)), draw.one("avg", "max", "sum"))
+
 
 @dataclass(frozen=True)
 class Softmax(Workload):
@@ -92,3 +131,19 @@ class Softmax(Workload):
     @property
     def flops(self) -> int:
         return 5 * math.prod(self.data)
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (Slot("data", self.data, self.dtype, dequantizes=True),)
+
+    def for_layout(self, packed: bool) -> Workload:
+        return dataclasses.replace(self, packed=self.packed or packed)
+
+    def reference(self, data: np.ndarray) -> Any:
+        powers = np.exp(data - data.max(self.axis, keepdims=True))
+        return powers / powers.sum(self.axis, keepdims=True)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        shape, packed = draw.tensor()
+        return cls(shape, draw.between(0, len(shape) - 1), packed)

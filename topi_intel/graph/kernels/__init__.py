@@ -1,0 +1,1 @@
+"""From anchors and formulas to kernels: fusion, layouts, packed weights, definitions and schedules."""

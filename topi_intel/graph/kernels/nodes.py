@@ -1,0 +1,96 @@
+"""The bindings of a legalised function, as the fuser sees them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import tvm
+from tvm import relax, tirx
+
+from ...ir import DEQUANTIZES, JOINS_CHANNELS, Bounds, bounds_of, is_reshape, op_name, shape_of
+from ...operators.anchors import NAME, anchored
+from ...workloads import Workload
+from .formula import Formula, formula_of
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One binding: an anchor, a formula, a reshape, or something that is passed on as it is."""
+
+    binding: relax.Binding
+    inputs: tuple[relax.Expr, ...]
+    workload: Workload | None = None
+    swapped: tuple[str, ...] = ()
+    others: tuple[relax.Var, ...] = ()
+    """An anchor's results after the first."""
+    formula: Formula | None = None
+    bounds: tuple[Bounds, ...] = ()
+    """Of the inputs that are indices."""
+    reshapes: bool = False
+    joins_channels: bool = False
+    dequantizes: bool = False
+
+    @property
+    def var(self) -> relax.Var:
+        return self.binding.var
+
+    @property
+    def results(self) -> tuple[relax.Var, ...]:
+        return (self.var, *self.others)
+
+
+def anchor_node(call: relax.Call, results: Sequence[relax.Var]) -> Node:
+    """The node of an anchor whose results have these variables."""
+    found = anchored(call)
+    assert found is not None
+    slots = enumerate(found.workload.slots)
+    bounds = tuple(Bounds(position, *slot.bounds) for position, slot in slots if slot.bounds)
+    binding = relax.VarBinding(results[0], call)
+    return Node(binding, found.args, found.workload, found.swapped, tuple(results[1:]), bounds=bounds)
+
+
+def _passed_on(binding: relax.Binding) -> Node:
+    return Node(binding, tuple(relax.analysis.free_vars(binding.value)))
+
+
+def _call_node(binding: relax.Binding, func: tirx.PrimFunc, formula: Formula | None) -> Node:
+    inputs = tuple(binding.value.args[1].fields)
+    if formula is None or any(shape_of(arg) is None for arg in inputs):
+        return _passed_on(binding)
+    marks = dict(joins_channels=JOINS_CHANNELS in func.attrs, dequantizes=DEQUANTIZES in func.attrs)
+    return Node(binding, inputs, formula=formula, bounds=tuple(bounds_of(func)), **marks)  # type: ignore[arg-type]
+
+
+def read_nodes(module: tvm.IRModule, bindings: Iterable[relax.Binding], outputs: Iterable[relax.Var]) -> list[Node]:
+    """The bindings, classified. Each result of an anchor gets a variable, and their tuple exists only if it is read."""
+    bindings, formula = list(bindings), functools.cache(lambda symbol: formula_of(module[symbol]))
+    items: dict[tuple[relax.Expr, int], relax.Var] = {}
+    for binding in bindings:
+        if isinstance(binding, relax.VarBinding) and isinstance(binding.value, relax.TupleGetItem):
+            items.setdefault((binding.value.tuple_value, binding.value.index), binding.var)
+    nodes: list[Node] = []
+    named: set[relax.Var] = set()
+    tuples: set[relax.Var] = set()
+    for binding in bindings:
+        var, value = binding.var, binding.value
+        if var in named:
+            continue
+        if op_name(value) == NAME and isinstance(value.ty, relax.TupleType):
+            results = [items.get((var, i), relax.Var("result", ty)) for i, ty in enumerate(value.ty.fields)]
+            nodes += [anchor_node(value, results), _passed_on(relax.VarBinding(var, relax.Tuple(results)))]
+            named.update(results)
+            tuples.add(var)
+        elif not isinstance(binding, relax.VarBinding) or shape_of(var) is None:
+            nodes.append(_passed_on(binding))
+        elif op_name(value) == NAME:
+            nodes.append(anchor_node(value, [var]))
+        elif is_reshape(value):
+            nodes.append(Node(binding, (value.args[0],), reshapes=True))
+        elif op_name(value) == "call_tir" and len(value.args) == 2 and hasattr(value.args[1], "fields"):
+            nodes.append(_call_node(binding, module[value.args[0]], formula(value.args[0])))
+        else:
+            nodes.append(_passed_on(binding))
+    tuples.difference_update(outputs, *(node.inputs for node in nodes))
+    return [node for node in nodes if node.var not in tuples]

@@ -1,0 +1,87 @@
+"""`LegalizeOps` rules that give Relax's activations our formulas. TVM's own turn NaN into a number, or overflow."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tvm import ir, relax, te, tirx
+
+from ...compute import activations
+
+__all__ = ["RULES"]
+
+Rule = Callable[[relax.BlockBuilder, relax.Call], relax.Expr]
+
+
+def _number(value: Any) -> Any:
+    return value.value if isinstance(value, tirx.IntImm | tirx.FloatImm) else value
+
+
+def _unary(formula: Callable[..., tirx.Expr], *attributes: str) -> Rule:
+    """A rule for `formula(x, *the call's further arguments, *its named attributes)`."""
+
+    def rule(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        def define(x: te.Tensor, *parameters: Any) -> te.Tensor:
+            return te.compute(x.shape, lambda *at: formula(x(*at), *parameters), name=formula.__name__)
+
+        parameters = [*call.args[1:], *(getattr(call.attrs, name) for name in attributes)]
+        return builder.call_te(define, call.args[0], *map(_number, parameters), primfunc_name_hint=formula.__name__)
+
+    return rule
+
+
+def _widened(name: str) -> Rule:
+    """TVM can print these functions for float32 only."""
+
+    def formula(x: tirx.Expr) -> tirx.Expr:
+        return getattr(tirx, name)(x.astype("float32")).astype(str(tirx.convert(x).ty.dtype))
+
+    formula.__name__ = name
+    return _unary(formula)
+
+
+def _prelu(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    def prelu(x: te.Tensor, slope: te.Tensor) -> te.Tensor:
+        shared = _number(slope.shape[0]) == 1
+        axis = int(call.attrs.axis)
+        return te.compute(x.shape, lambda *at: activations.prelu(x(*at), slope(0 if shared else at[axis])), "prelu")
+
+    return builder.call_te(prelu, *call.args)
+
+
+def _binary(formula: Callable[[tirx.Expr, tirx.Expr], tirx.Expr]) -> Rule:
+    def element(operand: Any, at: tuple[tirx.Expr, ...]) -> tirx.Expr:
+        if not isinstance(operand, te.Tensor):
+            return operand
+        trailing = at[len(at) - len(operand.shape) :]
+        return operand(*(0 if _number(size) == 1 else i for i, size in zip(trailing, operand.shape, strict=True)))
+
+    def define(shape: list[tirx.Expr], *operands: Any) -> te.Tensor:
+        return te.compute(shape, lambda *at: formula(*(element(x, at) for x in operands)), name=formula.__name__)
+
+    def rule(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        # Both formulas are symmetric, and need no test for NaN on a literal second operand.
+        x, y = reversed(call.args) if isinstance(call.args[0], ir.GenericConst) else call.args
+        if isinstance(y, ir.GenericConst) and y.ty.ndim == 0:
+            y = tirx.const(y.value.numpy().item(), str(y.ty.dtype))
+        return builder.call_te(define, call.ty.shape, x, y, primfunc_name_hint=formula.__name__)
+
+    return rule
+
+
+RULES: dict[str, Rule] = {
+    "relax.clip": _unary(activations.clip),
+    "relax.erf": _unary(activations.erf),
+    "relax.maximum": _binary(activations.maximum),
+    "relax.minimum": _binary(activations.minimum),
+    "relax.nn.gelu": _unary(activations.gelu),
+    "relax.nn.gelu_tanh": _unary(activations.gelu_tanh),
+    "relax.nn.leakyrelu": _unary(activations.leaky_relu, "alpha"),
+    "relax.nn.prelu": _prelu,
+    "relax.nn.relu": _unary(activations.relu),
+    "relax.nn.selu": _unary(activations.selu),
+    "relax.nn.silu": _unary(activations.swish),
+    "relax.nn.softplus": _unary(activations.softplus, "beta", "threshold"),
+    "relax.sigmoid": _unary(activations.sigmoid),
+    "relax.tanh": _unary(activations.tanh),
+    **{f"relax.{name}": _widened(name) for name in ("acos", "acosh", "asin", "asinh", "atan", "atanh", "tan")},
+}

@@ -1,0 +1,201 @@
+"""Half precision: which values of a float32 graph become float16.
+
+Operators with a template run in float16, and values cross memory in it. Formulas still compute in float32 between
+their loads and their one store, and operators without a template stay in float32 altogether. So no square, exponential
+or long sum is ever held in a type that ends at 65504.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, relax, tirx
+
+from ...errors import Error
+from ...ir import JOINS_CHANNELS, array_of, bindings_of, constant, dtype_of, shape_of, static_shape
+from ...operators.anchors import anchor
+from ...templates.lookup import candidates
+from ...workloads import FLOATS, Workload
+from ..kernels.fusion import Group, group_nodes
+from ..kernels.nodes import Node, read_nodes
+from .half_range import narrowed_weight
+
+WIDE, HALF = FLOATS
+
+
+def _is(value: relax.Expr, dtype: str) -> bool:
+    return shape_of(value) is not None and dtype_of(value) == dtype
+
+
+def _aliases(node: Node) -> bool:
+    return node.reshapes or isinstance(node.binding.value, relax.Var | relax.Tuple)
+
+
+def _in_half(workload: Workload) -> Workload:
+    """The workload in float16, if it has that form and a template takes it."""
+    try:
+        narrow = workload.at_precision(HALF)
+    except (Error, TypeError):
+        return workload
+    return narrow if None in candidates(narrow).values() else workload
+
+
+def _kept_wide(groups: Sequence[Group]) -> set[relax.Expr]:
+    """Values that a generic kernel reads, or that decide an integer, where one rounding could change the result."""
+    wide: set[relax.Expr] = set()
+    for group in reversed(groups):
+        last = group.nodes[-1]
+        if _aliases(last):
+            exact = last.var in wide
+        else:
+            exact = not (group.anchor or last.formula) or dtype_of(last.var) not in FLOATS
+        if exact:
+            members = (*group.nodes, *group.views.values()) if group.anchor is last else group.nodes
+            wide.update(arg for node in members if node.workload is None or node is last for arg in node.inputs)
+    return wide
+
+
+def _retyped(func: tirx.PrimFunc, dtypes: Sequence[str]) -> tirx.PrimFunc:
+    """A formula's function with parameters of other types. It converts at each load and at its store."""
+    new = {
+        old: tirx.decl_buffer(old.shape, dtype, old.name)
+        for old, dtype in zip(func.params, dtypes, strict=True)
+        if dtype != str(old.dtype)
+    }
+
+    def load(node: ir.TensorLoad) -> ir.Expr:
+        buffer = new.get(node.source)
+        return node if buffer is None else tirx.BufferLoad(buffer, node.indices).astype(str(node.source.dtype))
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        buffer = new.get(node.buffer)
+        return node if buffer is None else tirx.BufferStore(buffer, node.value.astype(str(buffer.dtype)), node.indices)
+
+    def region(node: ir.TensorRegion) -> ir.TensorRegion:
+        return tirx.BufferRegion(new[node.source], node.region) if node.source in new else node
+
+    body = tvm_ffi.structural_map(
+        func.body, [(ir.TensorLoad, load), (tirx.BufferStore, store), (ir.TensorRegion, region)]
+    )
+    func = tirx.PrimFunc([new.get(param, param) for param in func.params], body, func.ret_type, func.attrs)
+    return func if len(set(dtypes)) == 1 else func.without_attr(JOINS_CHANNELS)
+
+
+class _Narrower:
+    """Rebuilds a function group by group."""
+
+    def __init__(self, builder: relax.BlockBuilder, module: tvm.IRModule, wide: set[relax.Expr]) -> None:
+        self.builder, self.module, self.wide = builder, module, wide
+        self.bindings: list[relax.Binding] = []
+        self.new: dict[relax.Expr, relax.Expr] = {}
+        self.narrowed: dict[relax.Expr, relax.Expr] = {}
+
+    def parameter(self, old: relax.Var) -> relax.Var:
+        if _is(old, WIDE) and old not in self.wide:
+            self.new[old] = relax.Var(old.name, relax.TensorType(static_shape(old), HALF))
+        return self.value(old)
+
+    def value(self, old: relax.Expr) -> relax.Expr:
+        if isinstance(old, relax.Tuple):
+            return relax.Tuple([self.value(field) for field in old.fields])
+        return self.new.get(old, old)
+
+    def group(self, group: Group) -> None:
+        last = group.nodes[-1]
+        for view in reversed(group.views.values()):
+            if view.formula is None:
+                self._replace(view.var, relax.op.reshape(self.value(view.inputs[0]), static_shape(view.var)))
+            else:
+                # What is computed as it is read never reaches memory, so it gains nothing from rounding.
+                stays = not (view.formula.moves or view.dequantizes)
+                self._formula(view, not stays and self._any_half(view.inputs))
+        for node in group.nodes:
+            if node.workload is not None:
+                self._anchor(node, node.workload)
+            elif node.formula is not None:
+                inputs = (arg for member in group.nodes for arg in member.inputs)
+                self._formula(node, node is last and node.var not in self.wide and self._any_half(inputs))
+            elif node.reshapes:
+                self._replace(node.var, relax.op.reshape(self.value(node.inputs[0]), static_shape(node.var)))
+            elif _aliases(node):
+                self._replace(node.var, self.value(node.binding.value))
+            else:
+                self.bindings.append(node.binding)
+        for var in (last.var, *(group.anchor.others if group.anchor else ())):
+            if var in self.wide and _is(var, WIDE) and var in self.new:
+                self.bindings.append(relax.VarBinding(var, self._cast(self.new.pop(var), WIDE)))
+
+    def _any_half(self, values: Iterable[relax.Expr]) -> bool:
+        return any(_is(self.value(value), HALF) for value in values)
+
+    def _bind(self, value: relax.Expr) -> relax.Var:
+        value = self.builder.normalize(value)
+        self.bindings.append(relax.VarBinding(relax.Var("half", value.ty), value))
+        return self.bindings[-1].var
+
+    def _replace(self, var: relax.Var, value: relax.Expr) -> None:
+        """A value that keeps its type keeps its variable, so that generic calls need no rewriting."""
+        value = self.builder.normalize(value)
+        if tvm_ffi.structural_equal(value.ty, var.ty):
+            self.bindings.append(relax.VarBinding(var, value))
+        else:
+            self.new[var] = self._bind(value)
+
+    def _cast(self, value: relax.Expr, dtype: str) -> relax.Expr:
+        call = self.builder.normalize(relax.op.astype(value, dtype))
+        return self.builder.normalize(call.op.get_attr("FLegalize")(self.builder, call))
+
+    def _anchor(self, node: Node, workload: Workload) -> None:
+        args = [self.value(arg) for arg in node.inputs]
+        if any(
+            slot.narrows or (slot.role == "data" and _is(arg, HALF))
+            for slot, arg in zip(workload.slots, args, strict=True)
+        ):
+            workload = _in_half(workload)
+        for index, (slot, arg) in enumerate(zip(workload.slots, args, strict=True)):
+            if dtype_of(arg) == slot.dtype:
+                continue
+            array = array_of(arg)
+            if array is None:
+                args[index] = self._bind(self._cast(arg, slot.dtype))
+                continue
+            if arg not in self.narrowed:
+                self.narrowed[arg] = constant(narrowed_weight(array, workload.operator))
+            args[index] = self.narrowed[arg]
+        call = anchor(workload, *args, shape=static_shape(node.var), swapped=node.swapped)
+        if not node.others:
+            self._replace(node.var, call)
+            return
+        results = self._bind(call)
+        for index, var in enumerate(node.results):
+            self._replace(var, relax.TupleGetItem(results, index))
+
+    def _formula(self, node: Node, narrow: bool) -> None:
+        symbol, args = node.binding.value.args[0], [self.value(arg) for arg in node.inputs]
+        dtype = HALF if narrow and _is(node.var, WIDE) else dtype_of(node.var)
+        dtypes = [*map(dtype_of, args), dtype]
+        if dtypes != [*map(dtype_of, node.inputs), dtype_of(node.var)]:
+            symbol = self.builder.add_func(_retyped(self.module[symbol], dtypes), symbol.name_hint)
+        self._replace(node.var, relax.call_tir(symbol, args, relax.TensorType(static_shape(node.var), dtype)))
+
+
+def ToHalf() -> tvm.transform.Pass:
+    """Narrow what `Legalize` left. `main`'s inputs and outputs narrow too, and the host converts them."""
+
+    def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        module = relax.transform.ToNonDataflow()(module)
+        main, builder = module["main"], relax.BlockBuilder(module)
+        nodes = read_nodes(module, bindings_of(main), relax.analysis.free_vars(main.body.body))
+        groups = group_nodes(nodes, relax.analysis.free_vars(main.body.body))
+        narrower = _Narrower(builder, module, _kept_wide(groups))
+        params = [narrower.parameter(param) for param in main.params]
+        for group in groups:
+            narrower.group(group)
+        body = builder.normalize(relax.SeqExpr([relax.BindingBlock(narrower.bindings)], narrower.value(main.body.body)))
+        builder.update_func(module.get_global_var("main"), relax.Function(params, body, None, main.is_pure, main.attrs))
+        return builder.get()
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.ToHalf")

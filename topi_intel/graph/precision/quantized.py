@@ -1,0 +1,80 @@
+"""The pass that finds the int8 products of a quantised graph, and keeps the tensors between them as bytes."""
+
+from __future__ import annotations
+
+import collections
+import logging
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from ...ir import dtype_of, op_name, shape_of
+from ...workloads import BYTES
+from ..rewriter import Rewriter, rewrite
+from ..simplify import Simplify
+from ..simplify.canonical import canonical
+from ..simplify.constants import fold_constants
+from . import quantized_rules as rules
+from .quantized_products import Declined, integer_product, is_quantized
+from .sums import SUMS
+
+logger = logging.getLogger("topi_intel")
+
+_INTEGERS = (*BYTES, "int16", "uint16")
+_READ_BYTES = ("nn.avg_pool2d", "mean", "sum")
+"""Their templates dequantise as they read, which loses nothing."""
+
+
+class _Spreader(Rewriter):
+    """Gives each reader a `dequantize` of its own, which can then go into the reader's kernel."""
+
+    def substitute(self, value: relax.Expr) -> relax.Expr:
+        value = super().substitute(value)
+        source = self.producer(value)
+        return self.emit(source) if op_name(source) == "dequantize" else value
+
+
+def _holds_integers(module: tvm.IRModule) -> bool:
+    functions = (func for func in module.functions.values() if isinstance(func, relax.Function))
+    calls = (binding.value for func in functions for block in func.body.blocks for binding in block.bindings)
+    return any(
+        op_name(call) == "dequantize"
+        or any(str(getattr(each.ty, "dtype", "")) in _INTEGERS for each in (call, *call.args))
+        for call in calls
+        if op_name(call)
+    )
+
+
+def Quantized() -> tvm.transform.Pass:
+    """Replace quantised products by integer ones, and report those that no template takes. Follows `Simplify`."""
+
+    def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
+        if not _holds_integers(module):
+            return module
+        declined: collections.Counter[str] = collections.Counter()
+
+        def product(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
+            name = op_name(call)
+            if name not in SUMS or not any(is_quantized(rewriter, arg) for arg in call.args):
+                return None
+            kind, reason = dtype_of(call), "there is no int8 template for it"
+            if name in ("nn.conv2d", "matmul"):
+                try:
+                    return integer_product(rewriter, call)
+                except Declined as error:
+                    reason = str(error)
+            elif "float" not in kind or name in _READ_BYTES:
+                return None
+            declined[f"{name.removeprefix('nn.')} giving {shape_of(call)}, in {kind}: {reason}"] += 1
+            return None
+
+        moves = rules.move_integers, rules.fold_quantize, rules.quantize_early, rules.pool_bytes
+        module = rewrite(module, lambda: Rewriter(module, (fold_constants, canonical, *moves, product)))
+        module = rewrite(module, lambda: _Spreader(module, (fold_constants, rules.fold_dequantize)))
+        if declined:
+            lines = "".join(f"\n  {what}" + f" ({count} times)" * (count > 1) for what, count in declined.items())
+            logger.warning("These quantised operators do not run in int8:%s", lines)
+        return Simplify(share=False)(module)
+
+    return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.Quantized")

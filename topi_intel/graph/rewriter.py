@@ -1,0 +1,119 @@
+"""One linear walk over a dataflow block, which offers each call to a list of rules."""
+
+from collections.abc import Callable, Sequence
+
+from tvm import ir, relax, tirx
+
+from ..ir import op_name
+
+Rule = Callable[["Rewriter", relax.Call], relax.Expr | None]
+
+
+class Rewriter:
+    """Rebuilds a block. A rule sees a call on rebuilt arguments, and gives an `emit`ted replacement or None."""
+
+    def __init__(self, module: ir.IRModule, rules: Sequence[Rule] = ()) -> None:
+        self._builder = relax.BlockBuilder(module)
+        self._module = module
+        self._rules = rules
+        self._rebuilt: dict[relax.Var, relax.Expr] = {}
+        self._producers: dict[relax.Var, relax.Expr] = {}
+        # What moves and casts of each constant gave.
+        self.folded: dict[relax.Expr, list[tuple[relax.Call, relax.Expr]]] = {}
+        # Values that are only another layout of a 4-D NCHW one: that one, and the source of each of its axes.
+        self.views: dict[relax.Var, tuple[relax.Expr, tuple[int | None, ...]]] = {}
+
+    def producer(self, value: relax.Expr) -> relax.Expr | None:
+        return self._producers.get(value) if isinstance(value, relax.Var) else None
+
+    def function(self, call: relax.Call) -> tirx.PrimFunc | None:
+        """The function that a `call_tir` calls on a tuple of tensors."""
+        direct = op_name(call) == "call_tir" and isinstance(call.args[1], relax.Tuple)
+        return self._module[call.args[0]] if direct else None
+
+    def emit(self, value: relax.Expr) -> relax.Expr:
+        """A variable, constant or tuple for `value`, whose operands are such already. The rules apply to it too."""
+        if isinstance(value, relax.TupleGetItem) and isinstance(value.tuple_value, relax.Tuple):
+            return value.tuple_value.fields[value.index]
+        value = self._builder.normalize(value)
+        if isinstance(value, relax.Var | relax.Tuple | relax.ShapeExpr | ir.GenericConst):
+            return value
+        if op_name(value):
+            for rule in self._rules:
+                if (replacement := rule(self, value)) is not None:
+                    return replacement
+        variable = self._builder.emit(value)
+        self._producers[variable] = value
+        return variable
+
+    def substitute(self, value: relax.Expr) -> relax.Expr:
+        if isinstance(value, relax.Var):
+            return self._rebuilt.get(value, value)
+        if isinstance(value, relax.Tuple):
+            return relax.Tuple([self.substitute(field) for field in value.fields])
+        if isinstance(value, relax.TupleGetItem):
+            return relax.TupleGetItem(self.substitute(value.tuple_value), value.index)
+        if isinstance(value, relax.Call) and not ir.is_prim_expr(value):
+            return self.with_arguments(value, [self.substitute(argument) for argument in value.args])
+        return value
+
+    def with_arguments(self, call: relax.Call, arguments: Sequence[relax.Expr]) -> relax.Call:
+        return relax.Call(self.substitute(call.op), arguments, attrs=call.attrs, ty_args=call.ty_args)
+
+    def rebuild(self, binding: relax.VarBinding) -> relax.Expr:
+        return self.emit(self.substitute(binding.value))
+
+    def run(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
+        self._builder._begin_dataflow_block()
+        for binding in block.bindings:
+            if isinstance(binding, relax.MatchCast):
+                value = self.emit(self.substitute(binding.value))
+                self._builder.emit_normalized(relax.MatchCast(binding.var, value, binding.ty))
+            elif not _holds_tensors(binding.var.ty):
+                # Types may name a shape's or a scalar's variable, so it stays.
+                value = self._builder.normalize(self.substitute(binding.value))
+                self._builder.emit_normalized(relax.VarBinding(binding.var, value))
+                self._producers[binding.var] = value
+            else:
+                value = self._rebuilt[binding.var] = self.rebuild(binding)
+                if not isinstance(binding.var, relax.DataflowVar):  # The rest of the function knows it by this name.
+                    self._builder.emit_normalized(relax.VarBinding(binding.var, value))
+        return self._builder._end_block()
+
+
+def _holds_tensors(kind: ir.Type) -> bool:
+    return isinstance(kind, relax.TensorType | relax.TupleType)
+
+
+def rewrite(module: ir.IRModule, rewriter: Callable[[], Rewriter]) -> ir.IRModule:
+    """Run a new rewriter over each dataflow block, in branches and local functions too, and drop what goes unused."""
+
+    def body(sequence: relax.SeqExpr) -> relax.SeqExpr:
+        blocks = [type(block)([*map(nested, block.bindings)]) for block in sequence.blocks]
+        blocks = [rewriter().run(block) if isinstance(block, relax.DataflowBlock) else block for block in blocks]
+        return relax.SeqExpr(blocks, sequence.body)
+
+    def nested(binding: relax.Binding) -> relax.Binding:
+        return with_bodies(binding, body)
+
+    result = module.clone()
+    for name, function in module.functions_items():
+        if isinstance(function, relax.Function):
+            rebuilt = relax.BlockBuilder(module).normalize(body(function.body))
+            result[name] = relax.analysis.remove_all_unused(with_body(function, rebuilt))
+    return result
+
+
+def with_body(function: relax.Function, body: relax.SeqExpr) -> relax.Function:
+    """The same function with another body."""
+    return relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+
+
+def with_bodies(binding: relax.Binding, body: Callable[[relax.SeqExpr], relax.SeqExpr]) -> relax.Binding:
+    """A binding whose branches, or whose local function, have gone through `body`."""
+    value = binding.value
+    if isinstance(value, relax.If):
+        return relax.VarBinding(binding.var, relax.If(value.cond, body(value.true_branch), body(value.false_branch)))
+    if isinstance(value, relax.Function):
+        return relax.VarBinding(binding.var, with_body(value, body(value.body)))
+    return binding

@@ -1,0 +1,97 @@
+"""1-D and channels-last convolutions and pools, rewritten as the 2-D NCHW ones that have templates.
+
+The step back to the user's layout moves down past elementwise operators, so that these still fuse, and it cancels
+against the next layer's step in.
+"""
+
+from tvm import relax
+
+from ...ir import op_name, shape_of
+from ..rewriter import Rewriter
+
+# For each axis of a 4-D tensor, the axis of the user's tensor that it is; None for an added one of size 1.
+Axes = tuple[int | None, ...]
+
+_WINDOWS = {
+    f"nn.{name.format(rank)}": getattr(relax.op.nn, name.format(2))
+    for name in ("conv{}d", "conv{}d_transpose", "max_pool{}d", "avg_pool{}d", "adaptive_avg_pool{}d")
+    for rank in (1, 2)
+}
+_ELEMENTWISE = frozenset(
+    {"abs", "add", "astype", "clip", "divide", "erf", "exp", "log", "maximum", "minimum", "multiply", "negative"}
+    | {"power", "rsqrt", "sigmoid", "sqrt", "square", "subtract", "tanh"}
+    | {"nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.relu", "nn.selu", "nn.silu", "nn.softplus"}
+)
+_UNCHANGED: Axes = (0, 1, 2, 3)
+
+
+def _axes(layout: str, wanted: str) -> Axes | None:
+    """None for a layout with blocked axes."""
+    if not set(layout) <= set(wanted):
+        return None
+    return tuple(layout.index(letter) if letter in layout else None for letter in wanted)
+
+
+def _to_4d(rewriter: Rewriter, value: relax.Expr, axes: Axes) -> relax.Expr:
+    if isinstance(value, relax.Var) and value in rewriter.views and rewriter.views[value][1] == axes:
+        return rewriter.views[value][0]
+    order = [axis for axis in axes if axis is not None]
+    shape = shape_of(value)
+    assert shape is not None
+    shape = (1,) * (len(order) - len(shape)) + shape
+    value = rewriter.emit(relax.op.permute_dims(rewriter.emit(relax.op.reshape(value, shape)), order))
+    return rewriter.emit(relax.op.reshape(value, [1 if axis is None else shape[axis] for axis in axes]))
+
+
+def _from_4d(rewriter: Rewriter, value: relax.Expr, axes: Axes) -> relax.Expr:
+    order = [axis for axis in axes if axis is not None]
+    shape = [size for size, axis in zip(value.ty.shape.values, axes, strict=True) if axis is not None]
+    result = rewriter.emit(relax.op.reshape(value, shape))
+    result = rewriter.emit(relax.op.permute_dims(result, [order.index(axis) for axis in range(len(order))]))
+    if axes != _UNCHANGED and isinstance(result, relax.Var):
+        rewriter.views[result] = (value, axes)
+    return result
+
+
+def window_as_nchw(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
+    name, attrs = op_name(call), call.attrs
+    if name not in _WINDOWS or any(shape_of(value) is None for value in (call, *call.args)):
+        return None
+    if "conv" in name:
+        layouts = [(attrs.data_layout, "NCHW"), (attrs.kernel_layout, "IOHW" if "transpose" in name else "OIHW")]
+    else:
+        layouts = [(attrs.layout, "NCHW")]
+    found = [_axes(*pair) for pair in (*layouts, (attrs.out_layout, "NCHW"))]
+    axes = [each for each in found if each is not None]
+    if len(axes) < len(found) or all(each == _UNCHANGED for each in axes):
+        return None
+
+    options = {key: getattr(attrs, key) for key in ("groups", "ceil_mode", "count_include_pad") if hasattr(attrs, key)}
+    if "conv" in name:
+        options["out_dtype"] = str(call.ty.dtype)
+    flat = call.ty.ndim == 3
+    for key, neutral in (("pool_size", 1), ("output_size", 1), ("strides", 1), ("dilation", 1), ("output_padding", 0)):
+        if getattr(attrs, key, None) is not None:
+            options[key] = [neutral] * flat + [int(size) for size in getattr(attrs, key)]
+    if hasattr(attrs, "padding"):
+        padding = [int(size) for size in attrs.padding]
+        options["padding"] = [0, padding[0], 0, padding[1]] if flat else padding
+    operands = [_to_4d(rewriter, value, each) for value, each in zip(call.args, axes[:-1], strict=True)]
+    return _from_4d(rewriter, rewriter.emit(_WINDOWS[name](*operands, **options)), axes[-1])
+
+
+def elementwise_before_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
+    if not rewriter.views or op_name(call) not in _ELEMENTWISE or (shape := shape_of(call)) is None:
+        return None
+    for source in call.args:
+        if isinstance(source, relax.Var) and source in rewriter.views and shape_of(source) == shape:
+            axes = rewriter.views[source][1]
+            break
+    else:
+        return None
+    tensors = [isinstance(value.ty, relax.TensorType) and value.ty.ndim != 0 for value in call.args]
+    pairs = list(zip(call.args, tensors, strict=True))
+    if any(tensor and shape_of(value) is None for value, tensor in pairs):
+        return None
+    operands = [_to_4d(rewriter, value, axes) if tensor else value for value, tensor in pairs]
+    return _from_4d(rewriter, rewriter.emit(rewriter.with_arguments(call, operands)), axes)

@@ -1,0 +1,11 @@
+"""The built-in operators, a file for each family, and what it takes to add another. See docs/adding-an-operator.md."""
+
+from ..compute.layout import OUTPUT, packed_output
+from ..compute.operand import Operand
+from ..templates import Config, Template
+from ..templates.base import Effort
+from . import convolution, elementwise, matrices, ragged, reductions  # noqa: F401
+from .anchors import anchor
+from .matching import matcher, template
+
+__all__ = ["OUTPUT", "Config", "Effort", "Operand", "Template", "anchor", "matcher", "packed_output", "template"]

@@ -1,0 +1,77 @@
+"""Any formula that gives each element independently: arithmetic, activations, and all that moves data."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, te
+
+from ..compute.layout import OUTPUT, Finish, packed_output, plain_output
+from ..compute.operand import BLOCK, Operand, ceil_div, packed_shape
+from ..target import Family
+from ..templates.base import Config, Effort, Template
+from ..templates.steps import bind_lanes, launch, unroll
+from ..workloads import Elementwise
+from .matching import template
+
+
+@dataclass(frozen=True)
+class ElementwiseConfig(Config):
+    template = "elementwise"
+    repeat: int = 1
+    """Blocks of 16 elements that a sub-group does in turn."""
+
+
+def _row(workload: Elementwise) -> int:
+    """Blocks along the innermost loop. A plain tensor is one long row."""
+    return workload.data[3] if workload.packed else ceil_div(math.prod(workload.data), BLOCK)
+
+
+@template
+class ElementwiseTemplate(Template[Elementwise, ElementwiseConfig]):
+    """Lanes are the channels of a block, or 16 neighbours in a plain tensor."""
+
+    config = ElementwiseConfig
+    operators = (Elementwise,)
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return dict(repeat=(1, 2, 4, 8) if family.gpu else (1, 16, 64, 256))
+
+    def fit(self, workload: Elementwise, config: ElementwiseConfig) -> ElementwiseConfig:
+        return ElementwiseConfig(ceil_div(_row(workload), ceil_div(_row(workload), config.repeat)))
+
+    def reads_packed(self, workload: Elementwise) -> bool:
+        return workload.packed
+
+    def writes_packed(self, workload: Elementwise) -> bool:
+        return workload.packed
+
+    def effort(self, workload: Elementwise, config: ElementwiseConfig) -> Effort:
+        rows = math.prod(packed_shape(workload.data)[:3]) if workload.packed else 1
+        return Effort(workload.flops, rows * ceil_div(_row(workload), config.repeat))
+
+    def define(
+        self, workload: Elementwise, config: ElementwiseConfig, inputs: Sequence[Operand], finish: Finish
+    ) -> te.Tensor:
+        (data,) = inputs
+        if workload.packed:
+            return packed_output(data.shape, lambda n, c, y, x, lane: data.clamped(n, c * BLOCK + lane, y, x), finish)
+        return plain_output(data, finish)
+
+    def schedule(self, sch: s_tir.Schedule, workload: Elementwise, config: ElementwiseConfig, family: Family) -> None:
+        output = sch.get_sblock(OUTPUT)
+        loops = list(sch.get_loops(output)) or [sch.add_unit_loop(output)]
+        if workload.packed:
+            *rows, column, lane = loops
+            piece, turn = sch.split(column, [None, config.repeat])
+        else:
+            rows = []
+            piece, turn, lane = sch.split(sch.fuse(*loops), [None, config.repeat, BLOCK])
+        sch.reorder(lane, turn)
+        if config.repeat <= (8 if family.gpu else 1):
+            unroll(sch, turn)
+        bind_lanes(sch, lane)
+        launch(sch, [*rows, piece])

@@ -1,0 +1,52 @@
+"""Which templates and configs a workload can have."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from .. import registry
+from ..errors import Error
+from ..target import Family
+from ..workloads import Workload
+from .base import Config, Template
+
+
+def template_of(config: Config) -> Template[Any, Any]:
+    """The template that a config belongs to."""
+    return registry.templates()[config.template]
+
+
+def candidates(workload: Workload) -> dict[Template[Any, Any], str | None]:
+    """The templates of the workload's operator, each with its reason to decline, or None."""
+    return {t: t.declines(workload) for t in registry.templates().values() if isinstance(workload, t.operators)}
+
+
+def space(workload: Workload, family: Family) -> list[Config]:
+    """The search space, over all templates that take the workload."""
+    willing = [template for template, reason in candidates(workload).items() if reason is None]
+    willing = [template for template in willing if template.lacks(family) is None]
+    return [config for template in willing for config in template.space(workload, family)]
+
+
+def illegal(workload: Workload, config: Config, family: Family) -> str | None:
+    """Why a config, once fitted to the workload, cannot be used for it on the family."""
+    template = template_of(config)
+    if not isinstance(workload, template.operators):
+        return f"{template.name} is not a template for {workload.operator}"
+    reason = template.declines(workload) or template.lacks(family)
+    reason = reason or template.misfit(workload, template.fit(workload, config), family)
+    return reason and f"{template.name} declines: {reason}"
+
+
+def config_from_json(record: Mapping[str, Any]) -> Config:
+    """The inverse of `Config.to_json`. A knob that is left out takes its default."""
+    knobs, known = dict(record), registry.templates()
+    name = knobs.pop("template", None)
+    if not isinstance(name, str) or name not in known:
+        raise Error(f"unknown template {name!r}, which is not installed or not imported; there are {', '.join(known)}")
+    kind = known[name].config
+    if unknown := sorted(set(knobs) - set(kind.__dataclass_fields__) | set(knobs) & {"template"}):
+        raise Error(f"{name} has no knob {', '.join(map(repr, unknown))}")
+    config: Config = kind(**knobs)
+    return config
