@@ -1,7 +1,5 @@
 """The first pass: an inference graph made as small and as plain as it can be, in time linear in its size."""
 
-from collections.abc import Callable
-
 from tvm import ir, relax
 
 from ..rewriter import Rewriter, rewrite
