@@ -267,6 +267,20 @@ def test_pipelines_refuse_another_target():
         tvm.compile(module_of(main=([CONV.data], conv_relu)), "opencl", **PIPELINES)
 
 
+def test_the_tir_pipeline_need_not_be_named(host):
+    module = module_of(main=([(1, 10)], lambda _, x: relax.op.nn.softmax(x)))
+    (result,) = Machine(module, host, tir_pipeline="default")(x := normal(1, 10))
+    assert_close(result, np.exp(x) / np.exp(x).sum())
+
+
+def test_a_plain_build_gets_the_lowering_or_an_error():
+    """As MetaSchedule's builder makes it."""
+    func = topi_intel.schedule(CONV, target="intel_graphics")
+    assert "intel_reqd_sub_group_size(16)" in tirx.build(func, "intel_graphics").imports[0].inspect_source()
+    with pytest.raises(topi_intel.Error, match="tir_pipeline"):
+        tirx.build(func, "opencl")
+
+
 def test_importing_tvm_loads_little_and_registers_all():
     script = """
 import json, sys, tvm

@@ -20,7 +20,7 @@ from .graph.pipeline import to_functions
 from .ir import dtype_of, leaf_types
 from .planning.plan import make_plan
 from .runtime import Device, Model, Plan, check_limits, find_device
-from .runtime.plan import Port
+from .runtime.plan import Count, Port
 from .target import KEY, Family, family_of
 from .templates import Config
 from .templates.function import Choice, apply_schedule
@@ -70,7 +70,12 @@ def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[
 def build_plan(network: frontend.Network, chooser: Chooser, precision: str = "float32", *, check: bool = False) -> Plan:
     """The plan of an imported network."""
     inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
-    return make_plan(to_functions(chooser, precision)(network.module), chooser.family, inputs, outputs, check=check)
+    outputs += [("count", "int32")] * len(network.counted)
+    plan = make_plan(to_functions(chooser, precision)(network.module), chooser.family, inputs, outputs, check=check)
+    results = list(plan.outputs[: len(network.outputs)])
+    for (index, axis), count in zip(network.counted, plan.outputs[len(results) :], strict=True):
+        results[index] = dataclasses.replace(results[index], count=Count(axis, count.view))
+    return dataclasses.replace(plan, outputs=tuple(results))
 
 
 def workload_plan(

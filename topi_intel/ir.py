@@ -36,6 +36,9 @@ BOUNDS = "topi_intel.bounds"
 JOINS_CHANNELS = "topi_intel.joins_channels"
 """Function attribute: the result is its inputs one after another along the channels."""
 
+ROUTINE = "topi_intel.routine"
+"""Function attribute: made by `compute.routines`. Its loops may depend on the data."""
+
 DEQUANTIZES = "topi_intel.dequantizes"
 """Function attribute: cheap enough to compute at each read, where that saves storing floats."""
 

@@ -109,7 +109,7 @@ def test_a_mistake_gets_one_message_and_changes_no_file(command, arguments, mess
 
 @pytest.mark.parametrize(
     "arguments",
-    ["", "run", "compile resnet18", "run a --input-shape 1,3", "run a --input-shape x=1,-3", "bench a --repeats 0"],
+    ["", "run", "compile resnet18", "run a --image b --image c", "run a --input-shape x=1,-3", "bench a --repeats 0"],
 )
 def test_wrong_usage(command, arguments):
     status, out, err = command(*arguments.split())

@@ -1,5 +1,7 @@
 """FlattenAndUnpad and PadAndUnflatten: as workloads, as ONNX operators and as TE definitions."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import tvm
@@ -113,11 +115,13 @@ def test_each_is_the_others_gradient_on_many_rows():
 def test_an_index_out_of_range(workload, tmp_path):
     topi_intel.compile(workload).save(tmp_path / "model.tpi")
     model, data = topi_intel.load(tmp_path / "model.tpi"), normal(*workload.data)
-    executor = Executor(model.plan, guard=True)
+    unchecked = tuple(dataclasses.replace(port, ranges=()) for port in model.inputs)
+    executor = Executor(dataclasses.replace(model.plan, inputs=unchecked), guard=True)
     for index in (12, -1, 2**31, 2**32 + 1, -(2**32) + 1, 2**63 - 1, -(2**63)):
         with pytest.raises(topi_intel.Error, match="out of range.* 0 to 11"):
-            executor.run([data, ints(0, 5, index)])
-        # The bad index is as good as absent.
+            model.run([data, ints(0, 5, index)])
+        # To the kernels, the bad index is as good as absent.
+        executor.run([data, ints(0, 5, index)])
         left = executor.read(model.outputs[0].view, np.float32).reshape(-1, 16)
         assert np.count_nonzero(left.any(axis=1)) == 2 and not executor.damaged_buffers()
     inputs = {"data": data, "indices": ints(0, 5, 11)}

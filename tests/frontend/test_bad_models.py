@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import helper
 
+import topi_intel
 from tests.frontend.models import ints, make_model, node, normal
 from topi_intel import Error
 from topi_intel.frontend import load
@@ -79,6 +80,20 @@ def test_external_data_outside_the_folder(tmp_path, external, way):
     relocate({"parent": "../w.bin", "absolute": str(outside), "link": "link.bin"}[way])
     with pytest.raises(Error, match="outside the model's folder"):
         load(path)
+
+
+def test_external_data_in_a_hugging_face_cache(tmp_path, external):
+    blobs, snapshot = external[0].parent.rename(tmp_path / "blobs"), tmp_path / "snapshots" / "main"
+    snapshot.mkdir(parents=True)
+    for name, blob in (("m.onnx", "a1"), ("w.bin", "b2")):
+        (blobs / name).rename(blobs / blob)
+        (snapshot / name).symlink_to(f"../../blobs/{blob}")
+    (y,) = topi_intel.compile(snapshot / "m.onnx").run([np.zeros((2, 300))])
+    np.testing.assert_array_equal(y[0], normal(300))
+    (blobs / "b2").rename(tmp_path / "b2")
+    (blobs / "b2").symlink_to("../b2")
+    with pytest.raises(Error, match="outside the model's folder"):
+        load(snapshot / "m.onnx")
 
 
 def test_external_data_that_cannot_be_read(external):

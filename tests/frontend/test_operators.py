@@ -1,10 +1,13 @@
 """Our converters on attributes that ONNX's own cases leave out, against ONNX Runtime. One model holds many nodes."""
 
 import itertools
+import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import topi_intel
 from tests.frontend.models import assert_matches, ints, make_model, node, normal
 
 
@@ -140,3 +143,56 @@ def test_scalars_keep_every_digit():
     edge = np.float32(0.123456789)
     x = floats(np.nextafter(edge, -1), edge, np.nextafter(edge, 1))
     check({"x": x}, ("Equal", ["x", edge], {}), ("Greater", ["x", edge], {}))
+
+
+def test_nearest_resize_takes_a_near_tie_for_a_tie():
+    check({"x": np.arange(20, dtype=np.float32)}, ("Resize", ["x", "", "", ints(26)], {}))
+
+
+def test_windows_that_hang_over_the_image():
+    dilated = {"kernel_shape": [2, 2, 2], "strides": [3, 3, 3], "dilations": [2, 2, 2], "count_include_pad": 1}
+    check(
+        {"x": normal(1, 3, 7, 7), "ones": np.ones((1, 1, 4, 4, 4), np.float32)},
+        ("AveragePool", ["ones"], {**dilated, "ceil_mode": 1}),
+        ("AveragePool", ["x"], {"kernel_shape": [1280, 1280], "strides": [1280, 1280], "ceil_mode": 1}),
+        ("MaxPool", ["x"], {"kernel_shape": [40, 30], "pads": [30, 20, 5, 8], "strides": [2, 3]}, 2),
+    )
+
+
+def test_roi_align_samples_by_each_regions_size():
+    boxes = floats([0, 0, 18, 14], [3.3, 2.1, 5, 30], [-6, -6, 4, 4], [5, 5, 5, 5])
+    inputs, bins = ["x", "boxes", "images"], {"output_height": 3, "output_width": 2, "spatial_scale": 0.5}
+    check(
+        {"x": normal(2, 3, 8, 10), "boxes": boxes, "images": ints(1, 0, 1, 0)},
+        ("RoiAlign", inputs, bins),
+        ("RoiAlign", inputs, {**bins, "mode": "max", "coordinate_transformation_mode": "output_half_pixel"}),
+    )
+
+
+def test_bytes_wrap_around_inside_an_expression():
+    feeds = {"a": np.int8([100, -100, 3, 7]), "b": np.int8([100, -100, 4, -9])}
+    nodes = [
+        node("Add", ["a", "b"], ["sum"]),
+        node("Less", ["sum", "a"], ["less"]),
+        node("Where", ["less", "sum", "b"], ["chosen"]),
+        node("Max", ["chosen", "sum"], ["y"]),
+        node("Trilu", ["rows"], ["upper"]),
+        node("Mul", ["a", "column"], ["rows"]),
+    ]
+    a, b, column = *feeds.values(), np.int8([[3], [-2]])
+    y, upper = topi_intel.compile(make_model(nodes, feeds, {"column": column}, ["y", "upper"])).run(feeds)
+    np.testing.assert_array_equal(y, np.maximum(np.where(a + b < a, a + b, b), a + b), strict=True)
+    np.testing.assert_array_equal(upper, np.triu(a * column), strict=True)
+
+
+def test_whole_quotients_are_exact_where_division_is_by_the_reciprocal():
+    """The source is edited to divide as Intel's GPU compiler does."""
+    y = np.repeat(np.arange(1, 257, dtype=np.float32), 16)
+    x = y * np.tile(np.arange(16, dtype=np.float32), 256)
+    nodes = [node("Div", ["x", "y"], ["q"]), node("Floor", ["q"], ["whole"]), node("Div", ["x", "c"], ["by41"])]
+    plan = topi_intel.compile(make_model(nodes, {"x": x, "y": y}, {"c": np.float32(41)}, ["whole", "by41"])).plan
+    kernels = [replace(k, source=re.sub(r" / (\w+)\)", r" * (1.0f / \1))", k.source)) for k in plan.kernels]
+    assert any("(1.0f / " in kernel.source for kernel in kernels)
+    whole, by41 = topi_intel.Model(replace(plan, kernels=tuple(kernels))).run([x, y])
+    np.testing.assert_array_equal(whole, x / y)
+    np.testing.assert_array_equal(by41, x / np.float32(41))

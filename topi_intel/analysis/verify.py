@@ -11,9 +11,11 @@ import tvm
 from tvm import relax
 
 from .. import frontend
+from ..compute.routines import in_sequence
 from ..errors import Error
 from ..graph.legalize.scalar_rules import RULES
 from ..runtime.plan import Port
+from ..runtime.ports import filled
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 """How far an output may be from the reference, as a share of the reference's largest magnitude."""
@@ -27,20 +29,27 @@ def reference(
     Kernels share only the importer and the activations' formulas with this: no folding, layout, fusion or template.
     """
     logging.getLogger("topi_intel").info("computing the reference")
-    module = frontend.load(source, input_shapes).module
+    network = frontend.load(source, input_shapes)
+    module = network.module
     types = [str(param.ty.dtype) for param in module["main"].params]
     target, passes = tvm.target.Target("llvm"), relax.transform
     with target:
         steps = [passes.DecomposeOpsForInference(), relax.backend.DispatchSortScan(), passes.LegalizeOps(RULES)]
         module = tvm.transform.Sequential(steps)(module)
+    module = tvm.tirx.transform.Apply(in_sequence)(module)
     machine = relax.VirtualMachine(tvm.compile(module, target, relax_pipeline="default_build"), tvm.cpu())
     arrays = (np.asarray(array, dtype, "C") for array, dtype in zip(inputs, types, strict=True))
     results = machine["main"](*map(tvm.runtime.tensor, arrays))
-    return [result.numpy() for result in ([results] if isinstance(results, tvm.runtime.Tensor) else results)]
+    outputs = [result.numpy() for result in ([results] if isinstance(results, tvm.runtime.Tensor) else results)]
+    for index, axis in reversed(network.counted):
+        outputs[index] = filled(outputs[index], axis, outputs.pop().item())
+    return outputs
 
 
 def _error(output: np.ndarray, expected: np.ndarray) -> float:
     """The greatest difference over the greatest magnitude. NaN, infinities and integers must match exactly."""
+    if output.shape != expected.shape:
+        return np.inf
     near = np.isfinite(expected) & np.isfinite(output) & (output.dtype.kind == "f")
     if not np.array_equal(output[~near], expected[~near], equal_nan=True):
         return np.inf
@@ -57,7 +66,7 @@ def compare(
         tolerance = TOLERANCES["float16" if port.stored == "float16" else precision]
         errors.append(_error(output, wanted))
         if errors[-1] > tolerance:
-            how = "in an integer, a NaN or an infinity"
+            how = "in its size, an integer, a NaN or an infinity"
             if np.isfinite(errors[-1]):
                 how = f"by {errors[-1]:.1e} of its largest value, where {tolerance:.0e} is allowed"
             raise Error(

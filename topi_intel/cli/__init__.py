@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from .. import __version__
 from ..errors import Error
 from ..text import printable
-from .progress import reporting
+from .interrupts import plain_interrupts
 
 __all__ = ["main"]
 
@@ -49,12 +49,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Returns 0, or 1 for a user's mistake; wrong usage exits with 2."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A name may be in a script that the terminal lacks.
-    args = build_parser().parse_args(argv)
     try:
-        with reporting():
-            status = args.execute(args) or 0
-        sys.stdout.flush()
-        return status
+        with plain_interrupts():
+            return _execute(sys.argv[1:] if argv is None else argv)
     except Error as error:
         message = "\n".join(map(printable, str(error).split("\n")))
     except MemoryError:
@@ -68,3 +65,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     print(f"topi-intel: error: {message}", file=sys.stderr)
     return 1
+
+
+def _execute(words: Sequence[str]) -> int:
+    # These take a moment to load, and Ctrl-C must be handled by then.
+    from .options import join_shapes
+    from .progress import reporting
+
+    args = build_parser().parse_args(join_shapes(words))
+    with reporting():
+        status = args.execute(args) or 0
+    sys.stdout.flush()
+    return status

@@ -6,13 +6,14 @@ import argparse
 
 from ..analysis.profile import new_figure, plot_format, plot_roofline, profile_model
 from ..runtime import find_device
-from . import arrays, options
+from . import options
+from .inputs import InputFiles, add_input
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser, saved=True)
     options.add_choices(parser)
-    parser.add_argument("--input", metavar="FILE", help=arrays.INPUT_HELP)
+    add_input(parser)
     parser.add_argument("--repeats", type=options.positive, default=30, help="calls to time (default: 30)")
     parser.add_argument("--roofline", metavar="FILE", help="draw the kernels' roofline in a .png, .svg or .pdf file")
     options.add_json(parser)
@@ -20,13 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> None:
     find_device(args.device)
+    files = InputFiles(args)
     if args.roofline:  # Whatever can go wrong with the plot should do so before the long part.
         plot_format(args.roofline)
-        options.check_output(args.roofline, args.source, args.log, args.input)
+        options.check_output(args.roofline, args.source, args.log, *files.paths)
         new_figure()
-    inputs = arrays.read_arrays(args.input) if args.input else None
-    model = options.open_model(args, arrays.open_shapes(args.source, inputs))
-    profile = profile_model(model, inputs, repeats=args.repeats)
+    model = options.open_model(args, files.open_shapes())
+    profile = profile_model(model, files.arrays(model), repeats=args.repeats)
     if args.json:
         shapes = {port.name: port.shape for port in model.inputs}
         options.print_json({"source": args.source, "input_shapes": shapes, **profile.report()})

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..errors import Error
@@ -13,6 +14,7 @@ from ..files import check_writable
 from ..runtime import Model, load
 from ..runtime.archive import is_archive
 from ..target import FAMILIES
+from .declared import declared_inputs
 
 Shapes = Mapping[str, tuple[int, ...]]
 _COMPILE_OPTIONS = ("target", "input_shape", "precision", "pretrained", "log", "untuned")
@@ -24,12 +26,50 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def _named_shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, _, extents = text.rpartition("=")  # A name may itself hold "=".
-    parts = [part.strip() for part in extents.replace("x", ",").split(",")] if extents else []
-    if not name or not all(part.isdecimal() for part in parts):
+class Once(argparse.Action):
+    """Stores a file's name. argparse itself would keep the last of several, and drop the others in silence."""
+
+    def __call__(self, parser: argparse.ArgumentParser, namespace: Any, values: Any, option: str | None = None) -> None:
+        if getattr(namespace, self.dest) not in (None, values):
+            parser.error(f"{option} takes one file, and is given twice")
+        setattr(namespace, self.dest, values)
+
+
+def _named_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+    name, equals, extents = text.rpartition("=")  # A name may itself hold "=".
+    sizes = extents.strip()
+    sizes = sizes[1:-1].strip() if sizes[:1] + sizes[-1:] in ("()", "[]") else sizes
+    parts = re.split(r"\s*[,xX×]\s*|\s+", sizes.removesuffix(",")) if sizes else []
+    if not (name if equals else extents) or not all(part.isdecimal() for part in parts):
         raise argparse.ArgumentTypeError(f"expected NAME=1,3,224,224, not {text!r}")
-    return name, tuple(map(int, parts))
+    return name or None, tuple(map(int, parts))
+
+
+def join_shapes(words: Sequence[str]) -> list[str]:
+    """The command line, with each shape that the shell has split at its spaces made whole again."""
+    joined: list[str] = []
+    for word in words:
+        in_shape = joined[-2:-1] == ["--input-shape"] or "".join(joined[-1:]).startswith("--input-shape=")
+        if in_shape and re.fullmatch(r"[\d,x()\[\] ]+", word) and not os.path.isfile(word):
+            joined[-1] += f" {word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def _given_shapes(args: argparse.Namespace) -> Shapes:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for name, shape in args.input_shape or ():
+        if name is None:
+            if (declared := declared_inputs(args.source)) is None:
+                return {"": shape}  # The compiler says what is wrong with the source.
+            if len(declared) != 1:
+                names = ", ".join(map(repr, declared)) or "none"
+                raise Error(f"--input-shape needs a name, as in NAME=1,3,224,224: the model's inputs are {names}")
+            (name,) = declared
+        if shapes.setdefault(name, shape) != shape:
+            raise Error(f"--input-shape gives {name!r} both {shapes[name]} and {shape}; drop one")
+    return shapes
 
 
 def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
@@ -43,7 +83,7 @@ def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
         "--input-shape",
         action="append",
         type=_named_shape,
-        metavar="NAME=1,3,224,224",
+        metavar="[NAME=]1,3,224,224",
         help="the shape of an input with open dimensions; repeat for each",
     )
     add("--precision", choices=("float32", "float16"), help="of the arithmetic (default: float32)")
@@ -53,7 +93,7 @@ def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
 def add_choices(parser: argparse.ArgumentParser) -> None:
     """Where schedules come from."""
     group = parser.add_mutually_exclusive_group()
-    group.add_argument("--log", metavar="FILE", help="a tuning log to take schedules from")
+    group.add_argument("--log", action=Once, metavar="FILE", help="a tuning log to take schedules from")
     group.add_argument("--untuned", action="store_true", help="ignore the shipped tuning logs")
 
 
@@ -87,7 +127,7 @@ def compile_options(args: argparse.Namespace, shapes: Shapes | None = None) -> d
     return {
         "target": args.target,
         "device": args.device,
-        "input_shapes": {**(shapes or {}), **dict(args.input_shape or ())} or None,
+        "input_shapes": {**(shapes or {}), **_given_shapes(args)} or None,
         "precision": args.precision or "float32",
     }
 

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..images import class_names, read_image
 from ..runtime import Model, find_device
 from ..runtime.plan import Port
 from ..runtime.ports import Inputs, bind, sample_inputs
 from ..text import printable, shape_text, table
 from . import arrays, options
+from .inputs import InputFiles, add_input
 
 _TOP = 5
 
@@ -22,8 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser, saved=True)
     options.add_choices(parser)
     given = parser.add_mutually_exclusive_group()
-    given.add_argument("--input", metavar="FILE", help=arrays.INPUT_HELP)
-    given.add_argument("--image", metavar="FILE", help="a picture, prepared as for ImageNet; prints the top classes")
+    add_input(given)
+    given.add_argument(
+        "--image",
+        action=options.Once,
+        metavar="FILE",
+        help="a picture, prepared as for ImageNet; prints the top classes",
+    )
     parser.add_argument("-o", "--output", metavar="FILE", help="write the outputs to a .npy or .npz file")
     parser.add_argument(
         "--check", action="store_true", help="test each access in the kernels, and compare with a CPU reference"
@@ -34,18 +41,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     # Mistakes that need no compiler to be found are found first.
     find_device(args.device)
+    files = InputFiles(args)
     if args.output:
         arrays.check_output_name(args.output)
-        options.check_output(args.output, args.source, args.input, args.image, args.log)
+        options.check_output(args.output, args.source, *files.paths, args.image, args.log)
     if args.image:
-        _read_image(args.image, (1, 3, 1, 1))
-    given = arrays.read_arrays(args.input) if args.input else None
+        read_image(args.image, (1, 3, 1, 1))
 
-    shapes = arrays.open_shapes(args.source, given)
+    shapes = files.open_shapes()
     model = options.open_model(args, shapes, check=args.check)
     if args.output:
         arrays.check_output_name(args.output, len(model.outputs))
-    inputs = _inputs(args, model) if given is None else given
+    inputs = files.arrays(model) or _inputs(args, model)
     outputs = model.run(inputs)
     errors = _verify(args, shapes, model, inputs, outputs) if args.check else None
     if args.output:
@@ -63,18 +70,12 @@ def _verify(
     return verify.compare(model.outputs, outputs, expected, settings["precision"])
 
 
-def _read_image(path: str, shape: tuple[int, ...]) -> np.ndarray:
-    from ..frontend.images import read_image
-
-    return read_image(path, shape)
-
-
 def _inputs(args: argparse.Namespace, model: Model) -> Inputs:
     if not args.image:
         return sample_inputs(model.inputs)
     if len(model.inputs) != 1:
         raise Error(f"--image needs a model with one input, and this one has {len(model.inputs)}; use --input")
-    return _read_image(args.image, model.inputs[0].shape)
+    return read_image(args.image, model.inputs[0].shape)
 
 
 def _summary(port: Port, array: np.ndarray) -> dict[str, Any]:
@@ -82,7 +83,7 @@ def _summary(port: Port, array: np.ndarray) -> dict[str, Any]:
     figures = {name: float(getattr(finite, name)()) if finite.size else None for name in ("min", "mean", "max")}
     return {
         "name": port.name,
-        "shape": port.shape,
+        "shape": array.shape,
         "dtype": port.dtype,
         **figures,
         "not_finite": array.size - finite.size,
@@ -99,8 +100,6 @@ def _top_classes(outputs: list[np.ndarray], named: bool) -> list[dict[str, Any]]
     if not (scores.min() >= 0 and math.isclose(scores.sum(), 1, abs_tol=1e-2)):  # The model may end in a softmax.
         scores = np.exp(scores - scores.max())
         scores /= scores.sum()
-    from ..frontend.images import class_names
-
     # Only for weights that we know is it known what the classes are.
     names = class_names() if named else [f"class {index}" for index in range(scores.size)]
     best = np.argsort(-scores, kind="stable")[:_TOP].tolist()

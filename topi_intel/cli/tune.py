@@ -24,7 +24,7 @@ def _seconds(text: str) -> float:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser)
     add = parser.add_argument
-    add("--log", required=True, metavar="FILE", help="the tuning log to make, or to go on from")
+    add("--log", action=options.Once, required=True, metavar="FILE", help="the tuning log to make, or to go on from")
     add("--trials", type=options.positive, metavar="N", help="for each workload, earlier ones included (default: 64)")
     add("--time-limit", type=_seconds, metavar="S", help="seconds for the whole run (default: 540; none with --trials)")
     add("--timeout", type=_seconds, default=10.0, metavar="S", help="seconds until a trial has hung (default: 10)")

@@ -31,16 +31,32 @@ def _stride(window: Windowed) -> Shape:
     return (1, 1) if isinstance(window, Conv2dTranspose) else tuple(window.stride)
 
 
+def taps_on_image(size: int, kernel: int, stride: int, dilation: int, before: int, outputs: int) -> range:
+    """Along one axis, the taps of a window that meet the image at some output; at least one."""
+    first = max(ceil_div(before - (outputs - 1) * stride, dilation), 0)
+    return range(first, min((before + size - 1) // dilation + 1, kernel)) or range(1)
+
+
+def _taps(pool: Pool2d) -> list[range]:
+    sizes = pool.data[2:], pool.kernel, pool.stride, pool.dilation, pool.padding[:2], pool.output[2:]
+    return [taps_on_image(*axis) for axis in zip(*sizes, strict=True)]
+
+
+def walked(window: Windowed) -> Shape:
+    """The rows and columns of taps that a kernel walks. A pool leaves out those that only ever meet padding."""
+    return tuple(map(len, _taps(window)) if isinstance(window, Pool2d) else window.kernel)
+
+
 def line_length(window: Windowed, pixels: int) -> int:
     """Inputs of one row that a tile of columns reads."""
-    return int((pixels - 1) * _stride(window)[1] + (window.kernel[1] - 1) * window.dilation[1] + 1)
+    return int((pixels - 1) * _stride(window)[1] + (walked(window)[1] - 1) * window.dilation[1] + 1)
 
 
 def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr], fold: Callable[..., Expr]) -> Expr:
     """A reader of `fold(input, channel_block, step, kernel_row, tap, lane, axes)`, from `read(n, c, step, y, x)`."""
     batch, blocks, height, width, _ = packed_shape(window.output)
     columns, stride = Span(width, pixels), _stride(window)
-    places, rows = (batch, blocks, height, columns.count), ceil_div(window.kernel[0], per_word(window.dtype))
+    places, rows = (batch, blocks, height, columns.count), ceil_div(walked(window)[0], per_word(window.dtype))
 
     def line(*index: Expr) -> Expr:
         image, block, row, column_tile, step, kernel_row, position, lane = index
@@ -50,7 +66,7 @@ def _slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr],
     lines = te.compute((*places, depth, rows, line_length(window, pixels), BLOCK), line, name="line")
 
     def add_up(image: Expr, block: Expr, row: Expr, column_tile: Expr, pixel: Expr, lane: Expr) -> Expr:
-        axes = dict(step=depth, kernel_row=rows, tap=window.kernel[1])
+        axes = dict(step=depth, kernel_row=rows, tap=walked(window)[1])
         step, kernel_row, tap = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
         value = lines(
             image, block, row, column_tile, step, kernel_row, pixel * stride[1] + tap * window.dilation[1], lane
@@ -136,9 +152,10 @@ def _counted(pool: Pool2d, axis: int, position: Expr) -> Expr:
 def pool2d(pool: Pool2d, pixels: int, data: Operand, finish: Finish) -> te.Tensor:
     """Max or average pooling. Averages add up in float32."""
     fill = -math.inf if pool.kind == "max" else 0
+    top, left = (pool.padding[axis] - taps.start * pool.dilation[axis] for axis, taps in enumerate(_taps(pool)))
 
     def read(image: Expr, channel: Expr, _step: Expr, y: Expr, x: Expr) -> Expr:
-        return data.guarded(image, channel, y - pool.padding[0], x - pool.padding[1], fill=fill)
+        return data.guarded(image, channel, y - top, x - left, fill=fill)
 
     if pool.kind == "max":
         return packed_output(pool.output, _slide(pool, pixels, 1, read, lambda v, *i: maximum(v, i[-1])), finish)

@@ -26,7 +26,7 @@ def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
         return adopt_module(source, input_shapes)
     if isinstance(source, tvm.tirx.PrimFunc):
         return adopt_function(source, input_shapes)
-    folder = None
+    origin = None
     if isinstance(source, str) and source in networks.NAMES:
         source = networks.build(source)
     elif isinstance(source, str | os.PathLike):
@@ -36,10 +36,10 @@ def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
                 f"there is no file {os.fspath(source)!r}; give the path of an ONNX file, "
                 f"or a built-in network: {', '.join(networks.NAMES)}"
             )
-        source, folder = read_model(path), path.absolute().parent
+        source, origin = read_model(path), path.absolute()
     elif not isinstance(source, onnx.ModelProto):
         raise Error(
             f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
             "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
-    return import_model(source, input_shapes or networks.default_shapes(source), folder)
+    return import_model(source, input_shapes or networks.default_shapes(source), origin)

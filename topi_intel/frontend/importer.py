@@ -48,16 +48,16 @@ def check_operators(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def import_model(model: onnx.ModelProto, input_shapes: InputShapes | None, folder: Path | None) -> Network:
-    """`folder` is where the model's external data is."""
+def import_model(model: onnx.ModelProto, input_shapes: InputShapes | None, origin: Path | None) -> Network:
+    """`origin` is the model's file, beside which its external data is."""
     model = check_operators(model)
     graph, fed = model.graph, graph_inputs(model.graph)
     inputs = tuple(Signature(value.name, _declared_dtype(value) or "float32") for value in fed)
     if len({value.name for value in fed}) < len(fed):
         raise Error("two inputs of the model have the same name; export it again")
-    shapes = resolve_shapes({value.name: _declared_shape(value) for value in fed}, input_shapes)
+    shapes = resolve_shapes({value.name: declared_shape(value) for value in fed}, input_shapes)
 
-    scope = _Scope(relax.BlockBuilder(), _opsets(model), folder)
+    scope = _Scope(relax.BlockBuilder(), _opsets(model), origin)
     parameters = []
     for index, each in enumerate(inputs):
         shape, dtype = shapes[each.name], device_dtype(each.dtype, f"the input {each.name!r}")
@@ -106,7 +106,8 @@ def _declared_dtype(value: onnx.ValueInfoProto) -> str | None:
         raise Error(f"{value.name!r} has the unknown type {code}; upgrade the onnx package") from None
 
 
-def _declared_shape(value: onnx.ValueInfoProto) -> Declared:
+def declared_shape(value: onnx.ValueInfoProto) -> Declared:
+    """An input's shape as the file has it."""
     if not value.type.tensor_type.HasField("shape"):
         return None
     sizes = value.type.tensor_type.shape.dim
@@ -127,20 +128,21 @@ def _cause(error: Exception) -> str:
 class _Scope:
     """The values of one graph, and of the graphs around it."""
 
-    def __init__(self, builder: relax.BlockBuilder, opsets: Mapping[str, int], folder: Path | None) -> None:
-        self.builder, self.opsets, self.folder = builder, opsets, folder
+    def __init__(self, builder: relax.BlockBuilder, opsets: Mapping[str, int], origin: Path | None) -> None:
+        self.builder, self.opsets, self.origin = builder, opsets, origin
         self.values: ChainMap[str, Any] = ChainMap()
         self._constants: ChainMap[str, relax.Expr] = ChainMap()
         self._producers: dict[str, onnx.NodeProto] = {}
+        self._live: relax.Expr | None = None
 
     def value(self, name: str) -> Any:
         if name not in self.values:
             raise Error(f"nothing in the model gives a value to {name!r}")
         value = self.values[name]
         if isinstance(value, onnx.TensorProto):
-            value = self.values[name] = read_tensor(value, self.folder)
+            value = self.values[name] = read_tensor(value, self.origin)
         elif isinstance(value, onnx.SparseTensorProto):
-            value = self.values[name] = read_sparse_tensor(value, self.folder)
+            value = self.values[name] = read_sparse_tensor(value, self.origin)
         return value
 
     def expression(self, name: str) -> relax.Expr:
@@ -196,9 +198,9 @@ class _Scope:
     def _attribute(self, attribute: onnx.AttributeProto) -> Any:
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return read_tensor(value, self.folder)
+            return read_tensor(value, self.origin)
         if isinstance(value, onnx.SparseTensorProto):
-            return read_sparse_tensor(value, self.folder)
+            return read_sparse_tensor(value, self.origin)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     def _convert_node(self, proto: onnx.NodeProto, wanted: list[bool]) -> None:
@@ -206,7 +208,7 @@ class _Scope:
         onnx_graph.check_node(proto, opset)
         inputs = [self.value(name) if name else None for name in proto.input]
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-        node = Node(proto, opset, inputs, attributes, wanted, self.builder, self.expression)
+        node = Node(proto, opset, inputs, attributes, wanted, self.builder, self.expression, self._live)
         results: Any
         if key == _IF:
             results = self._convert_if(node)
@@ -248,7 +250,8 @@ class _Scope:
         # A plan has no branches: compute both sides and choose.
         choice = node.emit(relax.op.reshape(node.tensor(0), ()))
         results = []
-        for sides in zip(self._branch(node.get("then_branch")), self._branch(node.get("else_branch")), strict=True):
+        taken = self._branch(node.get("then_branch"), choice)
+        for sides in zip(taken, self._branch(node.get("else_branch"), relax.op.logical_not(choice)), strict=True):
             if value_shape(sides[0]) != value_shape(sides[1]):
                 node.constant(0)
             results.append(
@@ -256,11 +259,13 @@ class _Scope:
             )
         return results
 
-    def _branch(self, graph: onnx.GraphProto) -> list[Any]:
-        outer = self.values, self._constants
+    def _branch(self, graph: onnx.GraphProto, taken: relax.Expr | None = None) -> list[Any]:
+        outer = self.values, self._constants, self._live
+        if taken is not None:
+            self._live = self.builder.emit(taken if self._live is None else relax.op.logical_and(self._live, taken))
         self.values, self._constants = self.values.new_child(), self._constants.new_child()
         try:
             self.convert(graph)
             return [self.value(value.name) for value in graph.output]
         finally:
-            self.values, self._constants = outer
+            self.values, self._constants, self._live = outer

@@ -10,6 +10,7 @@ from tvm import relax
 
 from ..errors import Error
 from ..ir import Shape, check_size, constant
+from ..text import declared_text, fits
 
 InputShapes = Mapping[str, Sequence[int]]
 
@@ -25,15 +26,25 @@ class Signature:
 
     name: str
     dtype: str
+    counted: int | None = None
+    """The axis along which an output's size depends on the data."""
 
 
 @dataclass(frozen=True)
 class Network:
-    """`module["main"]` has static shapes and one parameter an input, and returns a tensor or a flat tuple."""
+    """`module["main"]` has static shapes and one parameter an input, and returns a tensor or a flat tuple.
+
+    After the outputs, it returns an int32 for each that is `counted`: how much of that axis is filled.
+    """
 
     module: tvm.IRModule
     inputs: tuple[Signature, ...]
     outputs: tuple[Signature, ...]
+
+    @property
+    def counted(self) -> list[tuple[int, int]]:
+        """For each count, its output's position and axis."""
+        return [(index, each.counted) for index, each in enumerate(self.outputs) if each.counted is not None]
 
 
 def device_dtype(dtype: object, what: str) -> str:
@@ -67,7 +78,7 @@ def resolve_shapes(declared: Mapping[str, Declared], given: InputShapes | None) 
     for name, sizes in (given or {}).items():
         if name not in declared:
             known = ", ".join(map(repr, declared)) or "none"
-            raise Error(f"input_shapes names {name!r}, which is no input of the model; its inputs are {known}")
+            raise Error(f"a shape is given for {name!r}, which is no input of the model; its inputs are {known}")
         shapes[name] = _checked(name, sizes, declared[name])
         for size, own in zip(shapes[name], declared[name] or (), strict=False):
             if isinstance(own, str):
@@ -80,27 +91,16 @@ def resolve_shapes(declared: Mapping[str, Declared], given: InputShapes | None) 
     return {name: shapes[name] for name in declared}
 
 
-def _show(declared: Declared) -> str:
-    if declared is None:
-        return "not declared"
-    return f"({', '.join('?' if size is None else str(size) for size in declared)})"
-
-
 def _checked(name: str, sizes: Sequence[int], declared: Declared) -> Shape:
     try:
         shape = tuple(operator.index(size) for size in sizes)
     except TypeError:
-        raise Error(
-            f"the shape of {name!r} in input_shapes must be a sequence of whole numbers, not {sizes!r}"
-        ) from None
+        raise Error(f"the shape given for {name!r} must be a sequence of whole numbers, not {sizes!r}") from None
     if min(shape, default=0) < 0:
-        raise Error(f"the shape of {name!r} in input_shapes is {shape}; give each size, with none negative")
-    if declared is not None and (
-        len(shape) != len(declared)
-        or any(isinstance(own, int) and own != size for own, size in zip(declared, shape, strict=True))
-    ):
+        raise Error(f"the shape given for {name!r} is {shape}; give each size, with none negative")
+    if declared is not None and not fits(shape, declared):
         raise Error(
-            f"input_shapes gives {name!r} the shape {shape}, but the model's is {_show(declared)}; "
+            f"the shape given for {name!r} is {shape}, but the model's is {declared_text(declared)}; "
             "only its open dimensions can be chosen"
         )
     return shape
@@ -113,7 +113,7 @@ def _completed(name: str, declared: Declared, named: Mapping[str, int]) -> Shape
     if declared is None or min(sizes, default=0) < 0:
         example = ",".join("N" if size < 0 else str(size) for size in sizes) or "N,..."
         raise Error(
-            f"the input {name!r} has open dimensions: its shape is {_show(declared)}. "
+            f"the input {name!r} has open dimensions: its shape is {declared_text(declared)}. "
             f"Give it in input_shapes, or with --input-shape {name}={example}"
         )
     return tuple(sizes)

@@ -1,5 +1,6 @@
 """Reading an ONNX file and its tensors, with a plain message for each way in which that goes wrong."""
 
+import os
 from pathlib import Path
 
 import numpy as np
@@ -39,23 +40,23 @@ def read_model(path: Path) -> onnx.ModelProto:
     return model
 
 
-def read_tensor(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
-    """A tensor's elements. `folder` holds the model's file, if it came from one. The tensor is left as it is."""
+def read_tensor(tensor: onnx.TensorProto, origin: Path | None) -> np.ndarray:
+    """A tensor's elements. `origin` is the model's file, if it came from one. The tensor is left as it is."""
     what = f"the tensor {tensor.name!r}"
     if min(tensor.dims, default=0) < 0:
         raise Error(f"{what} is damaged: its shape is {tuple(tensor.dims)}; export or download the model again")
     check_size(tensor.dims, what)
     try:
         if external_data_helper.uses_external_data(tensor):
-            data = _read_external(tensor, folder, what)
+            data = _read_external(tensor, origin, what)
             tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise Error(f"{what} is damaged ({error}); export or download the model again") from error
 
 
-def read_sparse_tensor(tensor: onnx.SparseTensorProto, folder: Path | None) -> np.ndarray:
-    values, indices = read_tensor(tensor.values, folder), read_tensor(tensor.indices, folder)
+def read_sparse_tensor(tensor: onnx.SparseTensorProto, origin: Path | None) -> np.ndarray:
+    values, indices = read_tensor(tensor.values, origin), read_tensor(tensor.indices, origin)
     check_size(tensor.dims, f"the tensor {tensor.values.name!r}")
     dense = np.zeros(tuple(tensor.dims), values.dtype)
     try:
@@ -65,13 +66,26 @@ def read_sparse_tensor(tensor: onnx.SparseTensorProto, folder: Path | None) -> n
     return dense
 
 
-def _read_external(tensor: onnx.TensorProto, folder: Path | None, what: str) -> bytes:
+def external_path(origin: Path, location: str) -> Path | None:
+    """The file that holds a model's external data, unless it is outside the model's folder.
+
+    A model that is a link has two folders, the link's and the file's. A Hugging Face cache needs both: the names are
+    in the first, and lead to the second.
+    """
+    folders = [Path(os.path.realpath(origin.parent)), Path(os.path.realpath(origin)).parent]
+    named = [(folder, Path(os.path.normpath(folder / location))) for folder in folders]
+    paths = [Path(os.path.realpath(path)) for folder, path in named if path.is_relative_to(folder)]
+    path = next(filter(os.path.exists, paths), paths[0] if paths else None)
+    return path if path and any(map(path.is_relative_to, folders)) else None
+
+
+def _read_external(tensor: onnx.TensorProto, origin: Path | None, what: str) -> bytes:
     info = external_data_helper.ExternalDataInfo(tensor)
     where = f"{what} is stored in the external data file {info.location!r}"
-    if folder is None:
+    if origin is None:
         raise Error(f"{where}, which was not loaded with the model; give the model's path instead")
-    path = (folder / info.location).resolve()
-    if not path.is_relative_to(folder.resolve()):
+    path = external_path(origin, info.location)
+    if path is None:
         raise Error(f"{where}, outside the model's folder; put the data beside the model, under a relative name")
     try:
         if not path.is_file():

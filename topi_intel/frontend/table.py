@@ -12,8 +12,9 @@ import onnx
 from tvm import relax, te
 
 from ..errors import Error
-from ..ir import Shape, check_size, static_shape
+from ..ir import BOUNDS, Bounds, Shape, bounds_attr, check_size, static_shape
 from .network import device_constant, device_dtype
+from .onnx_graph import describe
 
 # An array is known at compile time. An expression is computed at run time.
 Value: TypeAlias = np.ndarray | relax.Expr
@@ -39,6 +40,7 @@ class Node:
     wanted: Sequence[bool]  # For each output, whether anything reads it.
     builder: relax.BlockBuilder
     expression: Callable[[str], relax.Expr]  # A named value as Relax. A weight becomes one constant, however shared.
+    live: relax.Expr | None = None  # Where the result counts, if not everywhere: in the branch that a run takes.
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
@@ -100,7 +102,23 @@ class Node:
     def emit(self, expression: relax.Expr) -> relax.Expr:
         return self.builder.emit(expression)
 
-    def compute(self, shape: Sequence[int], element: Callable[..., Any], *operands: relax.Expr) -> relax.Expr:
+    def indices(self, index: int) -> relax.Expr:
+        """An input of indices. Those that do not count are zero, so that they raise no error."""
+        given = self.tensor(index)
+        return (
+            given
+            if self.live is None
+            else self.emit(relax.op.where(self.live, given, self.scalar(0, self.dtype(index))))
+        )
+
+    def bounds(self, position: int, low: int, high: int, allowed: str | None = None) -> Bounds:
+        """What the indices at `position` among a kernel's operands may hold. A run that gives another raises."""
+        allowed = allowed or f"it takes {low} to {high - 1}"
+        return Bounds(position, low, high, f"an index of {describe(self.proto)} is out of range: {allowed}")
+
+    def compute(
+        self, shape: Sequence[int], element: Callable[..., Any], *operands: relax.Expr, bounds: Sequence[Bounds] = ()
+    ) -> relax.Expr:
         """A tensor given by a formula, `element(index, *operands as TE tensors)`."""
         check_size(shape, "its result")
         name = self.proto.op_type.lower()
@@ -108,7 +126,8 @@ class Node:
         def define(*tensors: te.Tensor) -> te.Tensor:
             return te.compute(tuple(shape), lambda *at: element(at, *tensors), name=name)
 
-        return self.builder.emit_te(define, *operands, primfunc_name_hint=name)
+        attrs = {BOUNDS: bounds_attr(bounds)} if bounds else None
+        return self.builder.emit_te(define, *operands, primfunc_name_hint=name, primfunc_attrs=attrs)
 
 
 def value_shape(value: Value) -> Shape:

@@ -14,6 +14,7 @@ from .extremes import StartAtInfinity
 from .halves import FuseHalfSums
 from .indices import JoinIndices
 from .lets import SealLets
+from .narrow import KeepNarrow
 from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
@@ -100,7 +101,14 @@ def to_kernels(block_io: bool = True) -> Pass:
 
 def finish_kernels() -> Pass:
     """From kernels to what TVM's OpenCL code generator prints."""
-    passes = [SplitAddresses(), tirx.transform.LowerIntrin(), ReadThreadsOnce(), DescribeThreads(), AttachPrelude()]
+    passes = [
+        SplitAddresses(),
+        tirx.transform.LowerIntrin(),
+        ReadThreadsOnce(),
+        DescribeThreads(),
+        KeepNarrow(),
+        AttachPrelude(),
+    ]
     return tvm.transform.Sequential(passes, name="topi_intel.finish_kernels")
 
 

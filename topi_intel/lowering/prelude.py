@@ -19,7 +19,9 @@ WRAPPERS = addresses.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 EXTENSIONS = "topi_intel.extensions"
 """Function attribute: the OpenCL extensions that a kernel needs."""
 # TVM has no OpenCL rule for these, and prints the names that they have in C.
-_C_NAMES = {f"{name}f" for name in "acos acosh asin asinh atan atan2 atanh copysign hypot log1p nextafter tan".split()}
+_C_NAMES = {
+    f"{name}f" for name in "acos acosh asin asinh atan atan2 atanh copysign fma hypot log1p nextafter tan".split()
+}
 
 
 def _exact(constant: tirx.FloatImm) -> ir.Expr:

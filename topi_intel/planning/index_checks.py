@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from tvm import ir, tirx
@@ -11,6 +11,7 @@ from tvm import ir, tirx
 from ..compute.operand import BLOCK, ceil_div
 from ..ir import Bounds, bounds_of
 from ..lowering.launches import Launch, lower
+from ..runtime.plan import IndexRange
 from ..target import Family
 from .memory import Value
 
@@ -38,7 +39,9 @@ def _test(count: int, dtype: str, bounds: Bounds) -> tirx.PrimFunc:
 class IndexChecks:
     """The tests of one plan. Indices are tested once against each range, however many calls read them."""
 
-    def __init__(self, family: Family) -> None:
+    def __init__(self, family: Family, inputs: Iterable[Value]) -> None:
+        self.on_host: dict[Value, list[IndexRange]] = {value: [] for value in inputs}
+        """The model's own inputs are tested before they are copied."""
         self.flags: list[tuple[Value, str]] = []
         """What each test sets, and what to tell the user then."""
         self._family = family
@@ -52,6 +55,9 @@ class IndexChecks:
             if known or (indices, bounds.low, bounds.high) in self._tested:
                 continue
             self._tested.add((indices, bounds.low, bounds.high))
+            if indices in self.on_host:
+                self.on_host[indices].append(IndexRange(bounds.low, bounds.high, bounds.message))
+                continue
             flag = Value(np.dtype(np.int32).itemsize, pinned=True)
             self.flags.append((flag, bounds.message))
             count, dtype = math.prod(map(int, param.shape)), str(param.dtype)

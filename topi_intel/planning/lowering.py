@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tvm import s_tir, tirx
 
 from ..graph.kernels.scheduling import scheduled
+from ..ir import ROUTINE
 from ..lowering.launches import Program, lower
 from ..target import Family
 from ..templates import template_of
@@ -29,7 +30,7 @@ def lower_function(name: str, func: tirx.PrimFunc, family: Family, check: bool =
     name = re.sub(r"[^A-Za-z0-9]+", "_", name)
     if choice is None:
         program = lower(scheduled(func, family), f"generic_{name}", family, check=check)
-        flops, main = int(s_tir.analysis.estimate_tir_flops(func.body)), 0
+        flops, main = 0 if ROUTINE in func.attrs else int(s_tir.analysis.estimate_tir_flops(func.body)), 0
     else:
         stages = template_of(choice.config).stages(choice.config)
         name = f"k_{name}" if name.isalpha() else name

@@ -46,7 +46,7 @@ def make_plan(
         lowered[symbol] = lower_function(symbol.name_hint, module[symbol], family, check)
 
     steps: list[tuple[Launch, int, Choice | None, list[Value]]] = []
-    index_checks = IndexChecks(family)
+    index_checks = IndexChecks(family, (trace.values[param] for param in main.params))
     for symbol, values in calls:
         function = lowered[symbol]
         steps += [(test, 0, function.choice, args) for test, args in index_checks.before(module[symbol], values)]
@@ -65,7 +65,14 @@ def make_plan(
 
     def ports(named: Sequence[tuple[str, str]], types: Sequence[Any], values: Sequence[Value]) -> tuple[Port, ...]:
         return tuple(
-            Port(name, static_shape(ty), dtype, dtype_of(ty), placement.view(value))
+            Port(
+                name,
+                static_shape(ty),
+                dtype,
+                dtype_of(ty),
+                placement.view(value),
+                tuple(index_checks.on_host.get(value, ())),
+            )
             for (name, dtype), ty, value in zip(named, types, values, strict=True)
         )
 

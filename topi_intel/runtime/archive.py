@@ -25,7 +25,7 @@ from ..errors import Error
 from ..files import PathLike, atomic_open
 from .plan import Check, Kernel, Plan, Port, View
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "topi-intel model"
 _MANIFEST = "plan.json"
 _CHECKSUM_BYTES = 64
@@ -192,6 +192,9 @@ def _validate(plan: Plan) -> None:
         counts(*port.shape)
         _numeric(port.dtype)
         inside(port.view, math.prod(port.shape) * _numeric(port.stored).itemsize)
+        if port.count:
+            _require(0 <= port.count.axis < len(port.shape), "an output is counted along an axis that it lacks")
+            inside(port.count.view, np.dtype(np.int32).itemsize)
     for check in plan.checks:
         inside(check.view, np.dtype(np.int32).itemsize)
     for kernel in plan.kernels:

@@ -17,7 +17,7 @@ from .limits import check_limits, recompile_hint
 from .memory import Memory
 from .opencl import context_of
 from .plan import Kernel, Plan, View
-from .ports import Inputs, bind
+from .ports import Inputs, bind, filled
 from .programs import build_programs
 
 _ZERO = np.zeros(1, np.int32)
@@ -58,6 +58,7 @@ class Executor:
         arrays = bind(plan.inputs, inputs)
         outputs = [np.empty(port.shape, port.stored) for port in plan.outputs]
         flags = [np.empty_like(_ZERO) for _ in plan.checks]
+        counts = {index: (port.count, np.empty_like(_ZERO)) for index, port in enumerate(plan.outputs) if port.count}
         with self._on_device():
             if self._poison:
                 memory.poison()
@@ -68,6 +69,7 @@ class Executor:
                 cl.enqueue_nd_range_kernel(self._queue, *launch)
             copies += [memory.read(p.view, array, wait=False) for p, array in zip(plan.outputs, outputs, strict=True)]
             copies += [memory.read(c.view, flag, wait=False) for c, flag in zip(plan.checks, flags, strict=True)]
+            copies += [memory.read(count.view, value, wait=False) for count, value in counts.values()]
             self._queue.finish()
             # A command that the driver aborted, as after a GPU reset, shows in its event and not always in `finish`.
             for copy in copies:
@@ -76,6 +78,8 @@ class Executor:
         for check, flag in zip(plan.checks, flags, strict=True):
             if flag[0]:
                 raise Error(check.describe(int(flag[0])))
+        for index, (count, value) in counts.items():
+            outputs[index] = filled(outputs[index], count.axis, int(value[0]))
         return [array.astype(port.dtype, copy=False) for port, array in zip(plan.outputs, outputs, strict=True)]
 
     def times(self, repeats: int = 1) -> np.ndarray:

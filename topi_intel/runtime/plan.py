@@ -22,6 +22,23 @@ class View:
 
 
 @dataclass(frozen=True)
+class IndexRange:
+    """What an input of indices may hold, `low` and above, below `high`; and the error to raise for anything else."""
+
+    low: int
+    high: int
+    message: str
+
+
+@dataclass(frozen=True)
+class Count:
+    """An int32 that says how far along an axis a run has filled an output."""
+
+    axis: int
+    view: View
+
+
+@dataclass(frozen=True)
 class Port:
     """An input or output of the model."""
 
@@ -32,6 +49,10 @@ class Port:
     stored: str
     """The type on the device; the host converts where the two differ."""
     view: View
+    ranges: tuple[IndexRange, ...] = ()
+    """For an input that kernels index with. The host tests them, which takes no launch."""
+    count: Count | None = None
+    """For an output whose size depends on the data. `shape` is then the largest that it can have."""
 
 
 @dataclass(frozen=True)

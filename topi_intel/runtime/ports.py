@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
+from ..text import axes_advice
 from .plan import Port
 
 Inputs = Mapping[str, Any] | Sequence[Any] | np.ndarray
@@ -47,14 +48,25 @@ def _convert(port: Port, value: Any) -> np.ndarray:
     if array.dtype.kind not in "biuf":
         raise Error(f"input {port.name!r} holds {array.dtype}, not real numbers; {_expected([port])}")
     if array.shape != port.shape:
+        advice = (
+            axes_advice(array.shape, port.shape) or "pass that shape, or compile again if the model allows this one"
+        )
         raise Error(
-            f"input {port.name!r} has shape {array.shape}, but the model was compiled for {port.shape}; "
-            "reshape it, or compile again with input_shapes (--input-shape)"
+            f"input {port.name!r} has shape {array.shape}, but the model was compiled for {port.shape}; {advice}"
         )
     for dtype in (port.dtype, port.stored):
         if array.dtype != dtype:
             array = _cast(port, array, np.dtype(dtype))
+    for allowed in port.ranges if array.size else ():
+        for extreme in (int(array.min()), int(array.max())):
+            if not allowed.low <= extreme < allowed.high:
+                raise Error(f"{allowed.message}; input {port.name!r} holds {extreme}")
     return np.asarray(array, order="C")
+
+
+def filled(array: np.ndarray, axis: int, count: int) -> np.ndarray:
+    """The part of an output that a run has filled, as a new array."""
+    return array[(slice(None),) * axis + (slice(count),)].copy()
 
 
 def _cast(port: Port, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:

@@ -65,7 +65,7 @@ class Window(Template[V, K]):
 
     def effort(self, workload: V, config: K) -> Effort:
         tiles, line = _tiles(workload, config.pixels), windows.line_length(workload, config.pixels)
-        flops = 2 * tiles * config.pixels * BLOCK * math.prod(workload.kernel)
+        flops = 2 * tiles * config.pixels * BLOCK * math.prod(windows.walked(workload))
         return Effort(flops, tiles // config.repeat, registers=config.pixels + (line if line <= LONGEST_LINE else 1))
 
     def schedule(self, sch: s_tir.Schedule, workload: V, config: K, family: Family) -> None:
@@ -80,7 +80,7 @@ class Window(Template[V, K]):
             unroll(sch, place(sch, line, kernel_row)[-2], tap)
         else:
             sch.compute_inline(line)
-        if math.prod(workload.kernel) <= 9:
+        if math.prod(windows.walked(workload)) <= 9:
             unroll(sch, kernel_row)
 
         unroll(sch, pixel, store)

@@ -3,6 +3,7 @@
 from . import (
     borrowed,
     elementwise,
+    gathers,
     indexing,
     layers,
     norms,
@@ -11,6 +12,7 @@ from . import (
     quantized,
     ragged,
     reductions,
+    regions,
     resize,
     scatter,
     shapes,
@@ -19,6 +21,7 @@ from . import (
 __all__ = [
     "borrowed",
     "elementwise",
+    "gathers",
     "indexing",
     "layers",
     "norms",
@@ -27,6 +30,7 @@ __all__ = [
     "quantized",
     "ragged",
     "reductions",
+    "regions",
     "resize",
     "scatter",
     "shapes",

@@ -17,7 +17,7 @@ _FOLDED = """
 """
 _UNFOLDED = """
     AffineGrid GlobalLpPool GridSample Hardmax
-    MaxRoiPool RoiAlign Shrink ThresholdedRelu
+    MaxRoiPool Shrink ThresholdedRelu
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
     SequenceErase SequenceInsert SequenceLength SplitToSequence
 """
@@ -66,8 +66,6 @@ def _refuse_ignored(node: Node, attributes: _Attributes) -> None:
 
 def convert_with_tvm(node: Node) -> list[Any]:
     frontend, op_type = _frontend(), node.proto.op_type
-    if op_type == "RoiAlign" and node.get("mode") == "max":  # TVM interpolates first, and ONNX takes the maximum first.
-        raise Error("mode='max' is not supported")
     if op_type in _STATIC and node.has(_STATIC[op_type]):
         node.constant(_STATIC[op_type])
     inputs = frontend.onnx_input(node.tensor(index) if node.has(index) else None for index in range(len(node.inputs)))

@@ -1,4 +1,4 @@
-"""Slices, pads and gathers."""
+"""Slices and pads."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from ..network import device_constant
 from ..table import Node, Value, converter
 
 
-def _sliced(node: Node, ranges: dict[int, range]) -> Value:
+def sliced(node: Node, ranges: dict[int, range]) -> Value:
     """The first input, with only a range of each of some axes."""
     shape = node.shape()
     kept = [ranges.get(axis, range(size)) for axis, size in enumerate(shape)]
@@ -43,7 +43,7 @@ def _slice(node: Node) -> Value:
         size = node.shape()[axis]
         # Going backwards from before the first element, ONNX starts at that element, and Python gives nothing.
         ranges[axis] = range(size)[max(start, -size) : end : step]
-    return _sliced(node, ranges)
+    return sliced(node, ranges)
 
 
 @converter("Split", fold=True)
@@ -55,7 +55,7 @@ def _split(node: Node) -> list[Value]:
         parts = [max(min(chunk, size - index * chunk), 0) for index in range(count)]
     if sum(parts) != size or len(parts) != count or min(parts) < 0:
         raise Error(f"the parts {parts} do not divide an axis of {size} among {count} outputs")
-    return [_sliced(node, {axis: range(*bounds)}) for bounds in pairwise([0, *accumulate(parts)])]
+    return [sliced(node, {axis: range(*bounds)}) for bounds in pairwise([0, *accumulate(parts)])]
 
 
 def _reflect(place: Any, size: int) -> Any:
@@ -103,7 +103,7 @@ def _pad(node: Node) -> Value:
     if known is not None and fill is not None and math.prod(padded) <= max(4 * known.size, 1 << 16):
         options: dict[str, Any] = {"constant_values": fill.item()} if mode == "constant" else {}
         return np.pad(known[tuple(slice(each.start, each.stop) for each in kept)], widths, mode, **options)
-    x = _sliced(node, dict(enumerate(kept)))
+    x = sliced(node, dict(enumerate(kept)))
     if not any(map(any, widths)):
         return x
     x = device_constant(x) if isinstance(x, np.ndarray) else x
@@ -122,56 +122,3 @@ def _pad(node: Node) -> Value:
 
     value = [node.tensor(2) if fill is None else node.scalar(fill.item())] if mode == "constant" else []
     return node.compute(padded, element, x, *value)
-
-
-def check_indices(node: Node, sizes: Any) -> None:
-    """Constant indices are checked. Others wrap around, which serves negative ones and keeps all inside the tensor."""
-    indices, sizes = node.known(1), np.asarray(sizes)
-    if indices is not None and ((indices < -sizes) | (indices >= sizes)).any():
-        raise Error(f"it has an index out of range for an input of shape {node.shape()}")
-
-
-@converter("Gather", fold=True)
-def _gather(node: Node) -> Value:
-    shape, axis, known = node.shape(), node.axis(node.get("axis", 0)), node.known(1)
-    check_indices(node, shape[axis])
-    rank = len(node.shape(1))
-    result = (*shape[:axis], *node.shape(1), *shape[axis + 1 :])
-    if 0 in result:
-        return np.empty(result, node.dtype())
-    if known is not None and known.size == 1:
-        index = known.item() % shape[axis]
-        return relax.op.reshape(_sliced(node, {axis: range(index, index + 1)}), result)
-
-    def element(at: Sequence[tirx.Var], x: te.Tensor, indices: te.Tensor) -> tirx.Expr:
-        return x(*at[:axis], indices(*at[axis : axis + rank]) % shape[axis], *at[axis + rank :])
-
-    return node.compute(result, element, *node.tensors())
-
-
-@converter("GatherElements", fold=True)
-def _gather_elements(node: Node) -> relax.Expr:
-    shape, axis = node.shape(), node.axis(node.get("axis", 0))
-    check_indices(node, shape[axis])
-    if any(other != axis and own < size for other, (own, size) in enumerate(zip(shape, node.shape(1), strict=True))):
-        raise Error(f"its indices of shape {node.shape(1)} reach past its input of shape {shape}")
-
-    def element(at: Sequence[tirx.Var], x: te.Tensor, indices: te.Tensor) -> tirx.Expr:
-        return x(*at[:axis], indices(*at) % shape[axis], *at[axis + 1 :])
-
-    return node.compute(node.shape(1), element, *node.tensors())
-
-
-@converter("GatherND", fold=True)
-def _gather_nd(node: Node) -> relax.Expr:
-    shape, batch = node.shape(), node.get("batch_dims", 0)
-    *outer, depth = node.shape(1)
-    if tuple(outer[:batch]) != shape[:batch] or batch + depth > len(shape):
-        raise Error(f"its indices of shape {node.shape(1)} do not fit its input of shape {shape}")
-    check_indices(node, shape[batch : batch + depth])
-
-    def element(at: Sequence[tirx.Var], x: te.Tensor, indices: te.Tensor) -> tirx.Expr:
-        chosen = [indices(*at[: len(outer)], axis) % shape[batch + axis] for axis in range(depth)]
-        return x(*at[:batch], *chosen, *at[len(outer) :])
-
-    return node.compute((*outer, *shape[batch + depth :]), element, *node.tensors())

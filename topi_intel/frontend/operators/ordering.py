@@ -1,26 +1,20 @@
-"""Operators that depend on the order along an axis, as plain reductions. TVM's need a sort or a scan at run time."""
+"""Operators that depend on the order along an axis."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from tvm import relax, te, tirx
 
+from ...compute.ordering import running_sum, top_k
 from ...errors import Error
-from ..table import Node, converter
+from ..table import Node, Value, converter
 
 Index = Sequence[Any]
 
 
 def _along(at: Index, axis: int, place: Any) -> Index:
     return (*at[:axis], place, *at[axis + 1 :])
-
-
-def _precedes(x: Any, y: Any, largest: bool) -> tirx.Expr:
-    """Whether `x` sorts strictly before `y`. NaN counts as the largest value."""
-    high, low = map(tirx.convert, (x, y) if largest else (y, x))
-    if "float" not in str(high.ty.dtype):
-        return low < high
-    return tirx.any(low < high, tirx.isnan(low).astype("int32") < tirx.isnan(high).astype("int32"))
 
 
 @converter("ArgMax", "ArgMin", fold=True)
@@ -45,40 +39,18 @@ def _arg_extreme(node: Node) -> relax.Expr:
 
 
 @converter("TopK", fold=True)
-def _top_k(node: Node) -> list[relax.Expr]:
-    """By counting, for each element, those that sort before it: quadratic in the axis, and wholly parallel."""
+def _top_k(node: Node) -> list[Value]:
     shape, axis = node.shape(), node.axis(node.get("axis", -1))
     count = node.constant(1).item() if node.has(1) else node.get("k")
-    largest = bool(node.get("largest", 1))
     if not 0 <= count <= shape[axis]:
         raise Error(f"it takes {count} elements from an axis of {shape[axis]}")
-
-    def rank(at: Index, x: te.Tensor) -> tirx.Expr:
-        place = te.reduce_axis((0, shape[axis]), "place")
-        own, other = x(*at), x(*_along(at, axis, place))
-        ahead, behind = (_precedes(*pair, largest).astype("int32") for pair in ((other, own), (own, other)))
-        return te.sum(tirx.Select(place.var < at[axis], 1 - behind, ahead), place)
-
-    def holder(at: Index, ranks: te.Tensor) -> tirx.Expr:
-        place = te.reduce_axis((0, shape[axis]), "place")
-        holds = ranks(*_along(at, axis, place)) == at[axis]
-        return te.max(tirx.Select(holds, place.var.astype("int32"), tirx.const(0, "int32")), place)
-
-    result = _along(shape, axis, count)
-    indices = node.compute(result, holder, node.compute(shape, rank, node.tensor(0)))
-    values = node.compute(result, lambda at, x, indices: x(*_along(at, axis, indices(*at))), node.tensor(0), indices)
-    return [values, relax.op.astype(indices, "int64")]
+    if 0 in (result := _along(shape, axis, count)):
+        return [np.empty(result, node.dtype()), np.empty(result, np.int64)]
+    values, places = top_k(node.builder, node.tensor(0), axis, count, bool(node.get("largest", 1)))
+    return [values, relax.op.astype(places, "int64")]
 
 
 @converter("CumSum", fold=True)
-def _cumulative_sum(node: Node) -> relax.Expr:
-    shape, axis = node.shape(), node.axis(node.constant(1).item())
-    dtype = "float32" if "float" in node.dtype() else node.dtype()
-
-    def element(at: Index, x: te.Tensor) -> tirx.Expr:
-        place = te.reduce_axis((0, shape[axis]), "place")
-        lead = place.var - at[axis] if node.get("reverse") else at[axis] - place.var
-        counted = lead >= (1 if node.get("exclusive") else 0)
-        return te.sum(tirx.Select(counted, x(*_along(at, axis, place)).astype(dtype), tirx.const(0, dtype)), place)
-
-    return relax.op.astype(node.compute(shape, element, node.tensor(0)), node.dtype())
+def _cumulative_sum(node: Node) -> Value:
+    axis, flags = node.axis(node.constant(1).item()), (bool(node.get(name)) for name in ("exclusive", "reverse"))
+    return node.value(0) if 0 in node.shape() else running_sum(node.builder, node.tensor(0), axis, node.dtype(), *flags)

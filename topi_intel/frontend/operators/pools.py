@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from ...compute.windows import taps_on_image
 from ...errors import Error
 from ..network import device_constant
 from ..table import Node, converter
@@ -34,11 +35,13 @@ def _over_windows(node: Node, reducer: Any, neutral: tirx.Expr, term: Callable[.
     window, shape = _geometry(node)
 
     def element(at: Sequence[tirx.Var], *tensors: te.Tensor) -> tirx.Expr:
-        taps = [te.reduce_axis((0, size), f"tap{axis}") for axis, size in enumerate(window.kernel)]
-        places = [
-            at[2 + axis] * window.strides[axis] + tap * window.dilation[axis] - window.before[axis]
-            for axis, tap in enumerate(taps)
-        ]
+        taps, places = [], []
+        for axis, (size, stride, step) in enumerate(
+            zip(node.shape()[2:], window.strides, window.dilation, strict=True)
+        ):
+            reach = taps_on_image(size, window.kernel[axis], stride, step, window.before[axis], shape[2 + axis])
+            taps.append(te.reduce_axis((0, len(reach)), f"tap{axis}"))
+            places.append(at[2 + axis] * stride + (taps[-1] + reach.start) * step - window.before[axis])
         inside = [tirx.all(place >= 0, place < size) for place, size in zip(places, node.shape()[2:], strict=True)]
         return reducer(tirx.if_then_else(tirx.all(*inside), term(at, (*at[:2], *places), *tensors), neutral), taps)
 
@@ -84,16 +87,14 @@ def _average_pool(node: Node) -> relax.Expr:
     window, shape = _geometry(node)
     if len(window.kernel) < 3:
         return _relax_pool(node, "avg", window)
-    # ONNX Runtime and PyTorch never count what `ceil_mode` adds past the padding. ONNX's conformance cases do count it
-    # for dilated 3-D windows, which PyTorch lacks, so there they decide.
-    overhang = window.strides if max(window.dilation) > 1 else [0] * 3
+    # As in ONNX Runtime and PyTorch, what `ceil_mode` adds past the padding is never counted.
     counts = np.ones((), np.float32)
     for axis, size in enumerate(node.shape()[2:]):
         starts = np.arange(shape[2 + axis]) * window.strides[axis] - window.before[axis]
         places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
         counted = (places >= 0) & (places < size)
         if node.get("count_include_pad"):
-            counted = places < size + window.after[axis] + overhang[axis]
+            counted = places < size + window.after[axis]
         counts = counts[..., None] * counted.sum(axis=1, dtype=np.float32)
     return relax.op.astype(relax.op.divide(_window_sums(node, node.tensor(0)), device_constant(counts)), node.dtype())
 

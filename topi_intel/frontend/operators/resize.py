@@ -16,11 +16,13 @@ from ...ir import check_size
 from ..network import device_constant
 from ..table import Node, Value, converter, value_shape
 
+# As in ONNX Runtime, a place that float32 puts this close to a tie is that tie.
+_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
     "floor": np.floor,
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
 }
 # Sums of up to this many terms are written out, so that the resize is one formula and can fuse.
 _UNROLLED_TAPS = 4

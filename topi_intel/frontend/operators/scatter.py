@@ -1,4 +1,7 @@
-"""Scatters, written as gathers: each output element looks for its updates, so no two work-items write to one place."""
+"""Scatters, written as gathers, so that no two work-items write to one place.
+
+The updates are sorted by their targets. Each element then finds its own, and applies them in the order given.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -7,99 +10,102 @@ from typing import Any
 import numpy as np
 from tvm import relax, te, tirx
 
+from ...compute import activations
+from ...compute.ordering import sort_order
+from ...compute.routines import Array, Routine, call_routine
 from ...errors import Error
+from ...ir import array_of
 from ..network import device_constant
-from ..table import Node, Value, converter
-from .indexing import check_indices
+from ..table import Node, Value, converter, value_shape
+from .gathers import checked_indices, element_axis, merged_indices
 
-_PRODUCT = te.comm_reducer(lambda x, y: x * y, lambda dtype: tirx.const(1, dtype), name="product")
-# How updates combine with each other, what stands for none, and how they combine with the data.
-_REDUCTIONS: dict[str, tuple[Any, Callable[[str], tirx.Expr], Callable[..., relax.Expr]]] = {
-    "add": (te.sum, lambda dtype: tirx.const(0, dtype), relax.op.add),
-    "max": (te.max, tirx.min_value, relax.op.maximum),
-    "min": (te.min, tirx.max_value, relax.op.minimum),
-    "mul": (_PRODUCT, lambda dtype: tirx.const(1, dtype), relax.op.multiply),
+_REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": lambda x, y: x + y,
+    "max": activations.maximum,
+    "min": activations.minimum,
+    "mul": lambda x, y: x * y,
 }
-Index = Sequence[Any]
 
 
-def _scatter(
-    node: Node,
-    indices: relax.Expr,
-    updates: relax.Expr,
-    count: int,
-    hits: Callable[[Index, Any, te.Tensor], tirx.Expr],
-    source: Callable[[Index, Any], Index],
-) -> relax.Expr:
-    """An element has `count` candidates. `hits` tells whether one is aimed at it, and `source` where it is."""
-    reduction = node.get("reduction", "none")
-    if reduction == "none":
+def _grouped(node: Node, targets: relax.Expr, rows: int) -> tuple[relax.Expr, relax.Expr]:
+    """The updates in the order of their targets, as (1, updates), and where in it each row's start."""
+    if (known := array_of(targets)) is not None:
+        order = np.argsort(known.ravel(), kind="stable")
+        starts = np.searchsorted(known.ravel()[order], np.arange(rows + 1))
+        return device_constant(order[None].astype(np.int32)), device_constant(starts.astype(np.int32))
+    count = math.prod(value_shape(targets))
+    places = sort_order(node.builder, node.emit(relax.op.reshape(targets, (count,))), 0)
 
-        def last_hit(at: Index, indices: te.Tensor) -> tirx.Expr:
-            candidate = te.reduce_axis((0, count), "candidate")
-            chosen = tirx.Select(hits(at, candidate, indices), candidate.var.astype("int32"), tirx.const(-1, "int32"))
-            return te.max(chosen, candidate)
+    def find_updates(code: Routine, targets: Array, order: Array, starts: Array) -> None:
+        with code.items(rows + 1) as (row,):
+            starts[row] = code.search(0, count, lambda at: targets[order[at]] < row)
 
-        return _replace(node, updates, node.compute(node.shape(), last_hit, indices), source)
-    if reduction not in _REDUCTIONS:
+    return places, call_routine(node.builder, find_updates, [targets, places], [((rows + 1,), "int32")])[0]
+
+
+def _scatter(node: Node, targets: relax.Expr, rows: int) -> relax.Expr:
+    """The data is `rows` rows, and each row of updates goes to the one that `targets` names."""
+    reduction, width = node.get("reduction", "none"), math.prod(node.shape()) // rows
+    if reduction != "none" and reduction not in _REDUCTIONS:
         raise Error(f"the reduction {reduction!r} is not supported; use one of {', '.join(_REDUCTIONS)}")
-    reducer, neutral, combine = _REDUCTIONS[reduction]
+    wide = "float32" if "float" in node.dtype() else "int32" if node.dtype() == "bool" else node.dtype()
 
-    def reduced(at: Index, indices: te.Tensor, updates: te.Tensor) -> tirx.Expr:
-        candidate = te.reduce_axis((0, count), "candidate")
-        term = tirx.Select(hits(at, candidate, indices), updates(*source(at, candidate)), neutral(node.dtype()))
-        return reducer(term, candidate)
+    def scatter(code: Routine, data: Array, updates: Array, order: Array, starts: Array, result: Array) -> None:
+        with code.items(rows, width) as (row, column):
+            value, end = code.variable(data[row * width + column], "value", wide), starts[row + 1]
+            first = code.let(tirx.max(starts[row], end - 1) if reduction == "none" else starts[row], "first")
+            with code.loop(end - first, "step") as step:
+                update = code.let(updates[order[first + step] * width + column].astype(wide), "update")
+                value.value = update if reduction == "none" else _REDUCTIONS[reduction](value.value, update)
+            result[row * width + column] = value.value
 
-    return combine(node.tensor(0), node.compute(node.shape(), reduced, indices, updates))
+    operands = [node.tensor(0), node.tensor(2), *_grouped(node, targets, rows)]
+    return call_routine(node.builder, scatter, operands, [(node.shape(), node.dtype())])[0]
 
 
-def _replace(node: Node, updates: relax.Expr, chosen: relax.Expr, source: Callable[[Index, Any], Index]) -> relax.Expr:
-    """The data, with updates where `chosen`, a table over its leading axes, is not negative."""
+def _assign(node: Node, rows: np.ndarray, depth: int) -> relax.Expr:
+    """How PyTorch exports assignment to a slice. As a formula, it fuses."""
+    shape = node.shape()
+    chosen = np.full(shape[:depth], -1, np.int32)
+    chosen.flat[rows.ravel()] = np.arange(rows.size)
 
-    def element(at: Index, x: te.Tensor, updates: te.Tensor, chosen: te.Tensor) -> tirx.Expr:
-        candidate = chosen(*at[: len(chosen.shape)])
-        return tirx.Select(candidate < 0, x(*at), updates(*source(at, tirx.max(candidate, 0))))
+    def element(at: Sequence[tirx.Var], x: te.Tensor, updates: te.Tensor, chosen: te.Tensor) -> tirx.Expr:
+        row = chosen(*at[:depth])
+        return tirx.Select(row < 0, x(*at), updates(tirx.max(row, 0), *at[depth:]))
 
-    return node.compute(node.shape(), element, node.tensor(0), updates, chosen)
+    updates = node.emit(relax.op.reshape(node.tensor(2), (rows.size, *shape[depth:])))
+    return node.compute(shape, element, node.tensor(0), updates, device_constant(chosen))
 
 
 @converter("ScatterND", fold=True)
 def _scatter_nd(node: Node) -> Value:
-    shape, known = node.shape(), node.known(1)
-    *outer, depth = node.shape(1)
-    count = math.prod(outer)
-    check_indices(node, shape[:depth])
-    if not count:
+    shape, (*outer, depth) = node.shape(), node.shape(1)
+    if depth > len(shape) or math.prod(node.shape(2)) != math.prod((*outer, *shape[depth:])):
+        raise Error(f"its indices of shape {node.shape(1)} do not fit updates of {node.shape(2)} and data of {shape}")
+    if 0 in node.shape(2):
         return node.value(0)
-    updates = node.emit(relax.op.reshape(node.tensor(2), (count, *shape[depth:])))
-
-    def source(at: Index, row: Any) -> Index:
-        return (row, *at[depth:])
-
-    def hits(at: Index, row: Any, indices: te.Tensor) -> tirx.Expr:
-        return tirx.all(*(indices(row, axis) % shape[axis] == at[axis] for axis in range(depth)))
-
-    if known is not None and node.get("reduction", "none") == "none":  # How PyTorch exports assignment to a slice.
-        chosen = np.full(shape[:depth], -1, np.int32)
-        chosen[tuple(known.reshape(count, depth).T)] = np.arange(count)
-        return _replace(node, updates, device_constant(chosen), source)
-    return _scatter(node, node.emit(relax.op.reshape(node.tensor(1), (count, depth))), updates, count, hits, source)
+    (targets, bounds), rows = merged_indices(node, shape[:depth], 0), math.prod(shape[:depth])
+    if (known := array_of(targets)) is None:
+        targets = node.compute(outer, lambda at, x: (x(*at) % rows).astype("int32"), targets, bounds=[bounds])
+    elif node.get("reduction", "none") == "none":
+        return _assign(node, known, depth)
+    return _scatter(node, targets, rows)
 
 
 @converter("Scatter", "ScatterElements", fold=True)
 def _scatter_elements(node: Node) -> Value:
-    shape, sizes, axis = node.shape(), node.shape(1), node.axis(node.get("axis", 0))
-    check_indices(node, shape[axis])
-    if sizes != node.shape(2) or len(sizes) != len(shape):
-        raise Error(f"its indices of shape {sizes} do not fit updates of {node.shape(2)} and data of {shape}")
+    shape, sizes, axis = node.shape(), node.shape(1), element_axis(node)
+    if sizes != node.shape(2):
+        raise Error(f"its indices of shape {sizes} do not fit updates of {node.shape(2)}")
     if 0 in sizes:
         return node.value(0)
 
-    def source(at: Index, place: Any) -> Index:
-        return [place if other == axis else tirx.min(i, sizes[other] - 1) for other, i in enumerate(at)]
+    def target(at: Sequence[Any], index: Any) -> Any:
+        places = (*at[:axis], index % shape[axis], *at[axis + 1 :])
+        return sum(place.astype("int32") * math.prod(shape[other + 1 :]) for other, place in enumerate(places))
 
-    def hits(at: Index, place: Any, indices: te.Tensor) -> tirx.Expr:
-        inside = [i < sizes[other] for other, i in enumerate(at) if other != axis]
-        return tirx.all(indices(*source(at, place)) % shape[axis] == at[axis], *inside)
-
-    return _scatter(node, node.tensor(1), node.tensor(2), sizes[axis], hits, source)
+    if (known := checked_indices(node, [shape[axis]])) is not None:
+        return _scatter(node, device_constant(target(np.indices(sizes, sparse=True), known)), math.prod(shape))
+    bounds = [node.bounds(0, -shape[axis], shape[axis])]
+    targets = node.compute(sizes, lambda at, indices: target(at, indices(*at)), node.indices(1), bounds=bounds)
+    return _scatter(node, targets, math.prod(shape))

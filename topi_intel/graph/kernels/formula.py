@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
 from ...compute.operand import Expr, Operand, let
-from ...ir import DEQUANTIZES, binds_threads, collect
+from ...ir import DEQUANTIZES, binds_threads, bounds_of, collect
 from ...lowering.lanes import is_call
 
 
@@ -165,6 +165,7 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
 
     # A block's read regions cannot name a bound value, so what goes into an index is never fused in.
     indexing = {inner.source for load in loads for inner in collect(list(load.indices), ir.TensorLoad)}
+    indexing |= {params[bounds.position] for bounds in bounds_of(func)}  # These are tested in memory.
     pointwise, keeps, same = [], [], []
     for param in params:
         reads = [load for load in loads if load.source.same_as(param)]

@@ -6,6 +6,7 @@ from typing import Any
 from tvm import ir, relax, te, tirx
 
 from ...compute import activations
+from ...compute.arithmetic import quotient
 
 __all__ = ["RULES"]
 
@@ -48,7 +49,9 @@ def _prelu(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
     return builder.call_te(prelu, *call.args)
 
 
-def _binary(formula: Callable[[tirx.Expr, tirx.Expr], tirx.Expr]) -> Rule:
+def _broadcast(
+    builder: relax.BlockBuilder, call: relax.Call, formula: Callable[..., tirx.Expr], *args: Any
+) -> relax.Expr:
     def element(operand: Any, at: tuple[tirx.Expr, ...]) -> tirx.Expr:
         if not isinstance(operand, te.Tensor):
             return operand
@@ -58,18 +61,41 @@ def _binary(formula: Callable[[tirx.Expr, tirx.Expr], tirx.Expr]) -> Rule:
     def define(shape: list[tirx.Expr], *operands: Any) -> te.Tensor:
         return te.compute(shape, lambda *at: formula(*(element(x, at) for x in operands)), name=formula.__name__)
 
+    return builder.call_te(define, call.ty.shape, *args, primfunc_name_hint=formula.__name__)
+
+
+def _binary(formula: Callable[[tirx.Expr, tirx.Expr], tirx.Expr]) -> Rule:
     def rule(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         # Both formulas are symmetric, and need no test for NaN on a literal second operand.
         x, y = reversed(call.args) if isinstance(call.args[0], ir.GenericConst) else call.args
         if isinstance(y, ir.GenericConst) and y.ty.ndim == 0:
             y = tirx.const(y.value.numpy().item(), str(y.ty.dtype))
-        return builder.call_te(define, call.ty.shape, x, y, primfunc_name_hint=formula.__name__)
+        return _broadcast(builder, call, formula, x, y)
+
+    return rule
+
+
+def _exactly(rounding: Callable[[tirx.Expr, tirx.Expr, tirx.Expr], tirx.Expr]) -> Rule:
+    """A rule for `rounding(x / y, x, y)` on floats, with the exact quotient: it may be on its way to an integer."""
+
+    def rule(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+        dtype = str(call.ty.dtype)
+        if dtype not in ("float16", "float32") or not all(isinstance(x.ty, relax.TensorType) for x in call.args):
+            return call.op.get_attr("FLegalize")(builder, call)
+
+        def divide(x: tirx.Expr, y: tirx.Expr) -> tirx.Expr:
+            return rounding(quotient(x, y), x.astype("float32"), y.astype("float32")).astype(dtype)
+
+        return _broadcast(builder, call, divide, *call.args)
 
     return rule
 
 
 RULES: dict[str, Rule] = {
     "relax.clip": _unary(activations.clip),
+    "relax.divide": _exactly(lambda ratio, _x, _y: ratio),
+    "relax.floor_divide": _exactly(lambda ratio, _x, _y: tirx.floor(ratio)),
+    "relax.floor_mod": _exactly(lambda ratio, x, y: x - tirx.floor(ratio) * y),
     "relax.erf": _unary(activations.erf),
     "relax.maximum": _binary(activations.maximum),
     "relax.minimum": _binary(activations.minimum),

@@ -55,7 +55,7 @@ class ScaleFolder(Rewriter):
         with np.errstate(all="ignore"):
             while isinstance(end, relax.DataflowVar) and len(readers[end]) == 1:
                 step = _step(readers[end][0].value, end, shape, axis)
-                if step is None:
+                if step is None or _is_rounded_quotient(readers[end][0], readers):
                     break
                 next_scale, next_shift = scale * step[0], shift * step[0] + step[1]
                 if not (np.isfinite(next_scale).all() and np.isfinite(next_shift.astype(dtype)).all()):
@@ -70,6 +70,12 @@ class ScaleFolder(Rewriter):
                     return
         bias = shift.astype(dtype).reshape((-1,) if op_name(layer) == "matmul" else (1, -1, 1, 1))
         self._folded[end] = _Folded(layer, constant(weight) if scaled else layer.args[1], bias if bias.any() else None)
+
+
+def _is_rounded_quotient(binding: relax.Binding, readers: dict[relax.Var, list[relax.Binding]]) -> bool:
+    """Such a quotient must be exact, which a reciprocal in the weights is not."""
+    after = {op_name(reader.value) for reader in readers[binding.var]}
+    return op_name(binding.value) == "divide" and not after.isdisjoint(("astype", "ceil", "floor", "round", "trunc"))
 
 
 def _known_sizes(value: relax.Expr) -> tuple[int, ...]:

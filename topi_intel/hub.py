@@ -6,7 +6,7 @@ from types import ModuleType
 
 import numpy as np
 
-from ..errors import Error
+from .errors import Error
 
 
 def require(module: str, package: str, purpose: str) -> ModuleType:

@@ -1,0 +1,26 @@
+"""Arithmetic on 8- and 16-bit integers, which OpenCL C widens to `int`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+_NARROW = frozenset({"int8", "uint8", "int16", "uint16"})
+_OPERATORS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, ir.Call)
+
+
+def _narrowed(node: ir.Expr) -> ir.Expr:
+    dtype = str(getattr(node.ty, "dtype", ""))
+    return tirx.Cast(dtype, tirx.Cast("int32", node)) if dtype in _NARROW else node
+
+
+def KeepNarrow() -> tvm.transform.Pass:
+    """Convert each result back. Else it would not wrap around, and `select`, `min` and `max` would be ambiguous."""
+
+    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        return func.with_body(tvm_ffi.structural_map(func.body, [(_OPERATORS, _narrowed)]))
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.KeepNarrow")
