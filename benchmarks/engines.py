@@ -84,6 +84,7 @@ def without(case: Case, device_name: str | None, technique: str) -> Engine:
     from topi_intel.graph.legalize import Legalize
     from topi_intel.graph.simplify import Simplify
     from topi_intel.lowering.block_io import BLOCK_IO
+    from topi_intel.planning.lowering import Lowerer
     from topi_intel.planning.plan import make_plan
     from topi_intel.runtime import Model, find_device
     from topi_intel.target import tvm_config
@@ -101,7 +102,7 @@ def without(case: Case, device_name: str | None, technique: str) -> Engine:
     with tvm.target.Target(tvm_config(family)):
         module = tvm.transform.Sequential([Simplify(), *passes])(network.module)
     inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
-    model = Model(make_plan(module, family, inputs, outputs), device)
+    model = Model(make_plan(module, Lowerer(family), inputs, outputs), device)
     return Engine(lambda: model.run(case.inputs), describe(model))
 
 

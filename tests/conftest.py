@@ -1,18 +1,37 @@
 """Settings and fixtures for the whole suite."""
 
+import contextlib
 import os
 
 import pytest
 
+from topi_intel import cache
 from topi_intel.runtime import list_devices
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _binary_cache(tmp_path_factory):
-    """Keeps the tests' kernels out of the user's cache."""
+def _shared_cache(request, tmp_path_factory):
+    """One cache for all workers and runs, apart from the user's. `pytest --cache-clear` empties it."""
+    kept = getattr(request.config, "cache", None)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TOPI_INTEL_CACHE", str(tmp_path_factory.mktemp("binaries")))
+        patch.setenv("TOPI_INTEL_CACHE", str(kept.mkdir("topi-intel") if kept else tmp_path_factory.mktemp("cache")))
+        patch.setenv("TOPI_INTEL_CACHE_MB", "1000")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _patches_take_effect(request):
+    """A cache's key cannot see a patched compiler, so tests that may patch it compile anew."""
+    patches = "monkeypatch" in request.fixturenames and "own_cache" not in request.fixturenames
+    with cache.bypassed() if patches else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture
+def own_cache(tmp_path, monkeypatch):
+    """An empty cache."""
+    monkeypatch.setenv("TOPI_INTEL_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
 
 
 def _first(wanted, reason):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.tuning.processes import kill_and_see_children_follow, started
 from topi_intel import Error
-from topi_intel.processes import Child, Failure, Pool
+from topi_intel.processes import Child, Failure, Pool, shared
 
 
 def test_a_child_is_replaced_after_each_way_to_fail():
@@ -62,5 +62,5 @@ def test_the_caller_gets_all_the_work_of_children_that_cannot_start():
     with closing(Pool(1, os.abort)) as pool:
         with pytest.raises(Error, match="cannot start a child process.*Abort"):
             pool.ready()
-        shared = pool.share(lambda child, text: child.call(60, int, text), "123", 60)
-        assert sorted(shared) == [("1", None), ("2", None), ("3", None)]
+        jobs = {text: pool.submit(lambda child, text: child.call(60, int, text), text) for text in "123"}
+        assert sorted(shared(jobs, 60)) == [("1", None), ("2", None), ("3", None)]

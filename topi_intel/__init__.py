@@ -29,7 +29,7 @@ __all__ = [
 
 _HOMES = {
     "Model": "runtime",
-    "compile": "api",
+    "compile": "compiling",
     "configs": "api",
     "declined": "api",
     "load": "runtime",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -14,18 +15,23 @@ from tvm import tirx
 from . import frontend, templates
 from .choices import Chooser, Tuned
 from .errors import Error
+from .graph.kernels.emitter import observing
 from .graph.kernels.single import Epilogue, single_module
 from .graph.kernels.wiring import kernel_name
 from .graph.pipeline import to_functions
 from .ir import dtype_of, leaf_types
+from .planning.lowering import Lowerer
 from .planning.plan import make_plan
+from .processes import cores
 from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.plan import Count, Port
+from .runtime.programs import Builders
 from .target import KEY, Family, family_of
 from .templates import Config
 from .templates.function import Choice, apply_schedule
 from .workloads import FLOATS, Workload
 
+_MOST_LOWERERS = 3
 PathLike = str | os.PathLike[str]
 
 
@@ -67,11 +73,22 @@ def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[
     return dataclasses.replace(chooser, given={workload: templates.template_of(config).fit(workload, config)})
 
 
-def build_plan(network: frontend.Network, chooser: Chooser, precision: str = "float32", *, check: bool = False) -> Plan:
-    """The plan of an imported network."""
+def build_plan(
+    network: frontend.Network,
+    chooser: Chooser,
+    precision: str = "float32",
+    *,
+    check: bool = False,
+    builders: Builders | None = None,
+) -> Plan:
+    """The plan of an imported network. `builders` get each kernel as soon as it exists."""
     inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
     outputs += [("count", "int32")] * len(network.counted)
-    plan = make_plan(to_functions(chooser, precision)(network.module), chooser.family, inputs, outputs, check=check)
+    # The driver is the slower half, so its processes get the spare cores first.
+    helpers = min(cores() - 1 - (builders.count if builders else 0), _MOST_LOWERERS)
+    lowerer = Lowerer(chooser.family, check=check, helpers=helpers, on_source=builders.offer if builders else None)
+    with contextlib.closing(lowerer), observing(lowerer.begin):
+        plan = make_plan(to_functions(chooser, precision)(network.module), lowerer, inputs, outputs)
     results = list(plan.outputs[: len(network.outputs)])
     for (index, axis), count in zip(network.counted, plan.outputs[len(results) :], strict=True):
         results[index] = dataclasses.replace(results[index], count=Count(axis, count.view))
@@ -91,7 +108,7 @@ def workload_plan(
     main = module["main"]
     inputs = [(str(param.name), str(param.ty.dtype)) for param in main.params]
     outputs = [(slot.name, dtype_of(ty)) for slot, ty in zip(workload.results, leaf_types(main.ret_ty), strict=True)]
-    return make_plan(module, chooser.family, inputs, outputs, check=check)
+    return make_plan(module, Lowerer(chooser.family, check=check), inputs, outputs)
 
 
 def _with_float32_ports(plan: Plan) -> Plan:
@@ -113,12 +130,9 @@ def compile(
     epilogue: Epilogue | None = None,
     untuned: bool = False,
     check: bool = False,
+    builders: Builders | None = None,
 ) -> Model:
-    """Compile an ONNX file or model, a Relax module, a built-in network or a single workload.
-
-    `config` and `epilogue` are for a workload. `untuned` leaves out the shipped tuning logs.
-    With `check`, kernels test every access as they run, slowly, and a run that breaks a rule raises.
-    """
+    """`topi_intel.compile`, without the cache of whole models."""
     if precision not in FLOATS:
         raise Error(f"precision must be float32 or float16, not {precision!r}")
     family, found = _resolve(target, device)
@@ -132,7 +146,7 @@ def compile(
     elif config is not None or epilogue is not None:
         raise Error("config and epilogue apply to a single workload, not to a network")
     else:
-        plan = build_plan(frontend.load(source, input_shapes), chooser, precision=precision, check=check)
+        plan = build_plan(frontend.load(source, input_shapes), chooser, precision, check=check, builders=builders)
     origins = [(Workload.from_json(kernel.workload), kernel.origin) for kernel in plan.kernels if kernel.workload]
     # The copies around a single workload are not what its user tuned.
     chooser.report(pair for pair in origins if not isinstance(source, Workload) or (pair[0] == source and not config))

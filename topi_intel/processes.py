@@ -17,12 +17,13 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import IO, Any, TypeVar
 
 import cloudpickle
 
+from .cache.store import SCRATCH
 from .errors import Error
 
 A = TypeVar("A")
@@ -97,7 +98,7 @@ class Child:
             raise OSError("this program has no Python interpreter to start")
         # A BLAS thread spins for a while after each product, on a core that a kernel is being timed on.
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        environment |= {"OPENBLAS_NUM_THREADS": "1"} | ({"TOPI_INTEL_CACHE": self._scratch} if self._scratch else {})
+        environment |= {"OPENBLAS_NUM_THREADS": "1"} | ({SCRATCH: self._scratch} if self._scratch else {})
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()", self._scratch or ""]
         with self._lock:  # Another thread may be closing this child.
             if self._closed:
@@ -186,6 +187,10 @@ class Pool:
         for future in self._started:
             future.result()
 
+    def has_idle_child(self) -> bool:
+        """Whether a job would begin at once."""
+        return not self._idle.empty()
+
     def submit(self, job: Callable[[Child, A], T], item: A) -> Future[T | Failure]:
         """Queue one job. It can be cancelled until a child that has started takes it."""
 
@@ -204,27 +209,27 @@ class Pool:
         """Each item's result or failure."""
         return [future.result() for future in [self.submit(job, item) for item in items]]
 
-    def share(self, job: Callable[[Child, A], T], items: Sequence[A], patience: float) -> Iterator[tuple[A, T | None]]:
-        """Each item with a child's result, or with None for the caller to do it.
-
-        The children only save time: they work from the end, and the caller also gets what they fail or linger on.
-        """
-        futures = [self.submit(job, item) for item in reversed(items)][::-1]
-        taken = []
-        for item, future in zip(items, futures, strict=True):
-            if future.cancel():
-                yield item, None
-            else:
-                taken.append((item, future))
-        for item, future in reversed(taken):
-            done = wait([future], patience).done and future.exception() is None
-            result = future.result() if done else None
-            yield item, None if isinstance(result, Failure) else result
-
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
         for child in self._children:
             child.close()
+
+
+def shared(jobs: Mapping[A, Future[T | Failure]], patience: float) -> Iterator[tuple[A, T | None]]:
+    """Each item of a pool's jobs with a child's result, or with None for the caller to do it.
+
+    The children only save time: the caller gets each job that they have not begun, and what they fail or linger on.
+    """
+    taken = []
+    for item, future in jobs.items():
+        if future.cancel():
+            yield item, None
+        else:
+            taken.append((item, future))
+    for item, future in taken:
+        done = wait([future], patience).done and future.exception() is None
+        result = future.result() if done else None
+        yield item, None if isinstance(result, Failure) else result
 
 
 def serve() -> None:

@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from . import notices
 from .errors import Error
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def _load() -> None:
         try:
             entry.load()
         except Exception as error:
-            warnings.warn(f"the operators of {entry.value!r} are left out, as loading raised {error!r}", stacklevel=2)
+            notices.warn(f"the operators of {entry.value!r} are left out, as loading raised {error!r}", stacklevel=2)
 
 
 def workload(operator: str) -> type[Workload] | None:

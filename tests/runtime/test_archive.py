@@ -1,7 +1,9 @@
 import dataclasses
 import os
+import pickle
 import subprocess
 import sys
+import tracemalloc
 import zipfile
 from pathlib import Path
 
@@ -12,7 +14,7 @@ from numpy.testing import assert_array_equal
 import topi_intel
 from tests.runtime.plans import WEIGHTS, affine, expected, port, sample
 from topi_intel import Error, Model
-from topi_intel.runtime import archive
+from topi_intel.runtime import archive, stored
 from topi_intel.runtime.plan import Check, View
 
 
@@ -141,3 +143,41 @@ assert not {{"tvm", "tvm_ffi", "onnx"}} & set(sys.modules)
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.startswith("-1.0\n")
+
+
+@pytest.fixture
+def left_on_disk(monkeypatch):
+    monkeypatch.setattr(archive, "_LEFT_ON_DISK_BYTES", 0)
+    monkeypatch.setattr(stored, "_PIECE_BYTES", 100)
+
+
+def test_weights_left_on_disk_outlive_their_file(saved, left_on_disk, tmp_path):
+    before, model = saved.read_bytes(), topi_intel.load(saved)
+    saved.unlink()
+    assert_array_equal(model.run([sample()])[0], expected(sample()))
+    assert_array_equal(pickle.loads(pickle.dumps(model.plan)).constants[1], affine().constants[1])
+    model.save(saved)
+    assert saved.read_bytes() == before
+
+
+def test_a_file_overwritten_after_loading_is_noticed(saved, left_on_disk):
+    plan, weights = affine(), np.ones(1 << 16, np.float32)
+    Model(dataclasses.replace(plan, buffers=(*plan.buffers, weights.nbytes), constants={4: weights})).save(saved)
+    model = topi_intel.load(saved)
+    saved.write_bytes(saved.read_bytes().replace(weights.tobytes(), (2 * weights).tobytes()))
+    with pytest.raises(Error, match="net.tpi.* has changed"):
+        model.run([sample()])
+
+
+def test_a_loaded_model_holds_no_copy_of_its_weights(saved):
+    plan, weights = affine(), np.ones(1 << 23, np.float32)
+    constants = {**plan.constants, 4: weights}
+    Model(dataclasses.replace(plan, buffers=(*plan.buffers, weights.nbytes), constants=constants)).save(saved)
+    tracemalloc.start()
+    try:
+        executor = topi_intel.load(saved).prepare()
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < weights.nbytes / 4
+    assert_array_equal(executor.read(View(4, 0, weights.nbytes), np.float32), weights)

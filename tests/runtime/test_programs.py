@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from tests.runtime.plans import WHOLE, affine, expected, kernel, sample
-from topi_intel import Error
+from topi_intel import Error, cache
 from topi_intel.processes import Pool
 from topi_intel.runtime import Executor, find_device, programs
 
@@ -43,7 +43,7 @@ def test_each_source_is_built_once_for_a_driver(builds):
 def test_damaged_entries_are_rebuilt(builds, request, device, damage):
     device = request.getfixturevalue(device)
     run(device)
-    first, second = programs.cache_folder().iterdir()
+    first, second = cache.BINARIES.folder.iterdir()
     whole = first.read_bytes()
     if damage == "cut and emptied":
         first.write_bytes(whole[: len(whole) // 2])
@@ -106,3 +106,13 @@ def test_a_builder_that_finds_another_driver_does_nothing(builds, eager_builders
 def test_a_source_that_a_builder_fails_on_gets_the_usual_error(builds, eager_builders, intel_device):
     with pytest.raises(Error, match="(?s)rejected a kernel.*nowhere"):
         run_chain(intel_device, "y[i] = nowhere;")
+
+
+def test_what_is_offered_ahead_is_not_built_again(builds, eager_builders, intel_device, monkeypatch):
+    monkeypatch.setattr(programs, "_WORTH_SHARING_SOURCES", 2)
+    builders = programs.Builders(intel_device)
+    for each in affine().kernels:
+        builders.offer(each.source)
+    builders.leave()
+    run(intel_device)
+    assert not builds

@@ -5,10 +5,10 @@ from __future__ import annotations
 import codecs
 import os
 import re
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from .. import notices
 from ..errors import Error, TuningLogWarning
 from ..files import PathLike
 from ..text import printable
@@ -80,7 +80,7 @@ def _warn(path: PathLike, skipped: list[tuple[int, str]]) -> None:
     if rest := skipped[_MOST_WARNINGS:]:
         messages.append(f"{len(rest)} more lines are skipped, from line {rest[0][0]} to line {rest[-1][0]}")
     for message in messages:
-        warnings.warn(printable(f"tuning log {_name(path)}: {message}"), TuningLogWarning, stacklevel=3)
+        notices.warn(printable(f"tuning log {_name(path)}: {message}"), TuningLogWarning, stacklevel=3)
 
 
 def read_log(path: PathLike) -> list[Record]:

@@ -7,12 +7,12 @@ import contextvars
 import functools
 import logging
 import os
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import templates
+from .. import notices, templates
+from ..cache.versions import file_digest
 from ..errors import TuningLogWarning
 from ..files import PathLike
 from ..paths import data_folder
@@ -59,13 +59,18 @@ class Log:
 
     def __init__(self, records: Iterable[Record], name: str = "") -> None:
         self.name = name
+        self.digest: str | None = None
+        """Of the file that it was read from, if that is sure."""
         self.histories: dict[Workload, dict[Place, History]] = {}
         for record in records:
             self.history(record.workload, (record.device, record.target)).records.append(record)
 
     @staticmethod
     def read(path: PathLike) -> Log:
-        return Log(read_log(path), os.fspath(path))
+        before = file_digest(path) if isinstance(path, str | os.PathLike) else None
+        log = Log(read_log(path), os.fspath(path))
+        log.digest = before if before == file_digest(path) else None
+        return log
 
     def history(self, workload: Workload, place: Place) -> History:
         """A workload's records in a place, which may be added to."""
@@ -79,6 +84,11 @@ def _shipped(folder: Path) -> Log:
 
 
 _IN_USE: contextvars.ContextVar[Log | None] = contextvars.ContextVar("tuning log", default=None)
+
+
+def log_in_use() -> Log | None:
+    """The log of the innermost `use_log`."""
+    return _IN_USE.get()
 
 
 @contextlib.contextmanager
@@ -134,7 +144,7 @@ class Tuned:
     def report(self, workloads: Collection[Workload], tuned: Collection[Workload]) -> None:
         """Say how many of a model's workloads the logs covered. `tuned` are those that took a logged config."""
         sources = [place for workload in tuned if (place := self._source(workload))]
-        say, total, shipped = logging.getLogger("topi_intel").info, len(workloads), len(tuned) - len(sources)
+        say, total, shipped = functools.partial(notices.log, logging.INFO), len(workloads), len(tuned) - len(sources)
         if self._log is not None:
             name = f"tuning log {self._log.name!r}"
             say("The %s covers %d of %d workloads", name, len(sources), total)
@@ -155,4 +165,4 @@ class Tuned:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(printable(message), TuningLogWarning, stacklevel=4)
+    notices.warn(printable(message), TuningLogWarning, stacklevel=4)

@@ -28,6 +28,7 @@ COMMANDS = (
     "tune",
     "serve",
     "inspect",
+    "cache",
 )
 
 

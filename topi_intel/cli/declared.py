@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
+
+from ..cache import MODELS, key_of
+from ..cache.versions import compiler_version, file_digest
 
 Declared = dict[str, list[int | None] | None]
 """Each input's shape, in order. None is an open dimension, or a shape that is not declared."""
@@ -10,6 +14,19 @@ Declared = dict[str, list[int | None] | None]
 
 def declared_inputs(source: str) -> Declared | None:
     """None for a file that cannot be read. The compiler reads it next, and says what is wrong with it."""
+    version, digest = compiler_version(), file_digest(source)
+    if version is None:
+        return _read(source)
+    # Reading takes ONNX and TVM, which a model from the cache does without.
+    key = key_of("declared inputs", version, source, digest or "")
+    if (stored := MODELS.read(key)) is not None:
+        return json.loads(stored)
+    if (declared := _read(source)) is not None and digest == file_digest(source):
+        MODELS.write(key, json.dumps(declared).encode())
+    return declared
+
+
+def _read(source: str) -> Declared | None:
     import onnx
 
     from ..frontend import networks

@@ -9,6 +9,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..compiling import compile
 from ..errors import Error
 from ..files import check_writable
 from ..runtime import Model, load
@@ -134,10 +135,7 @@ def compile_options(args: argparse.Namespace, shapes: Shapes | None = None) -> d
 
 def compile_model(args: argparse.Namespace, shapes: Shapes | None = None, **more: Any) -> Model:
     """Compile by the options of `add_source` and `add_choices`."""
-    source = source_of(args)
-    from .. import api
-
-    return api.compile(source, **compile_options(args, shapes), tuning_log=args.log, untuned=args.untuned, **more)
+    return compile(source_of(args), **compile_options(args, shapes), tuning_log=args.log, untuned=args.untuned, **more)
 
 
 def open_model(args: argparse.Namespace, shapes: Shapes | None = None, check: bool = False) -> Model:

@@ -8,6 +8,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
+from .. import notices
 from ..errors import Error
 from ..ir import check_size
 
@@ -90,6 +91,9 @@ def _read_external(tensor: onnx.TensorProto, origin: Path | None, what: str) -> 
     try:
         if not path.is_file():
             raise Error(f"{where}, which is missing; copy it into the model's folder")
+        named = origin.parent / info.location  # A link of this name may come to lead elsewhere.
+        for each in (named,) if os.path.exists(named) else (named, path):
+            notices.reading(each)
         start, bits = info.offset or 0, 8 * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
         available = path.stat().st_size - start
         length = min(available, int(np.prod(tensor.dims)) * bits // 8) if info.length is None else info.length

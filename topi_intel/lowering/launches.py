@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import hashlib
 import math
+import re
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, sym, tirx
 
+from ..cache import bypassed
 from ..errors import Error
 from ..target import Family, tvm_config
 from .checks import add_checks
@@ -32,8 +37,6 @@ class Launch:
     global_size: tuple[int, ...]
     local_size: tuple[int, ...]
     extensions: tuple[str, ...]
-    tir: tirx.PrimFunc
-    """The kernel as the code generator got it."""
     faults: tuple[str, ...] | None = None
     """In checked mode, what the values from 1 mean in the int32 that the kernel takes after `args`."""
 
@@ -47,16 +50,24 @@ class Program:
     """Sizes in bytes."""
 
 
-_recorded: ContextVar[list[Launch] | None] = ContextVar("recorded", default=None)
+class Recorded(NamedTuple):
+    """A kernel as the code generator got it."""
+
+    name: str
+    tir: tirx.PrimFunc
+
+
+_recorded: ContextVar[list[Recorded] | None] = ContextVar("recorded", default=None)
 
 
 @contextlib.contextmanager
-def recording() -> Iterator[list[Launch]]:
-    """Collects the launches that are lowered meanwhile. A plan keeps no TIR, and `inspect` shows it."""
-    launches: list[Launch] = []
+def recording() -> Iterator[list[Recorded]]:
+    """Collects the kernels that are lowered meanwhile. Neither a plan nor a cache keeps TIR, and `inspect` shows it."""
+    launches: list[Recorded] = []
     token = _recorded.set(launches)
     try:
-        yield launches
+        with bypassed():
+            yield launches
     finally:
         _recorded.reset(token)
 
@@ -79,7 +90,7 @@ def _slot(data: ir.Expr, slots: dict[tirx.Var, int]) -> int:
 
 def _launch(
     kernel: tirx.PrimFunc, name: str, args: Sequence[int], extents: Sequence[ir.Expr], faults: tuple[str, ...] | None
-) -> Launch:
+) -> tuple[Launch, tirx.PrimFunc]:
     module = finish_kernels()(tvm.IRModule({name: kernel.with_attr("global_symbol", name)}))
     kernel = module[name]
     source = tvm.get_global_func("target.build.opencl")(module, kernel.attrs["target"]).inspect_source()
@@ -89,7 +100,13 @@ def _launch(
     total = [sizes.get(f"blockIdx.{axis}", 1) * size for axis, size in zip("xyz", local, strict=True)]
     rank = max((axis + 1 for axis, size in enumerate(total) if size > 1), default=1)
     extensions = tuple(map(str, kernel.attrs[EXTENSIONS]))
-    return Launch(name, source, tuple(args), tuple(total[:rank]), tuple(local[:rank]), extensions, kernel, faults)
+    return Launch(name, source, tuple(args), tuple(total[:rank]), tuple(local[:rank]), extensions, faults), kernel
+
+
+def _tagged(launch: Launch) -> Launch:
+    """Equal kernels get one name in every model, and so share the driver's binary; others get different ones."""
+    name = f"{launch.name}_{hashlib.sha256(launch.source.encode()).hexdigest()[:6]}"
+    return dataclasses.replace(launch, name=name, source=re.sub(rf"\b{launch.name}\b", name, launch.source))
 
 
 def lower(
@@ -99,8 +116,12 @@ def lower(
     *,
     stages: Sequence[str] = (),
     check: bool = False,
+    tagged: bool = False,
 ) -> Program:
-    """Lower a scheduled function of static shape. `stages` name its launches, where it has several."""
+    """Lower a scheduled function of static shape. `stages` name its launches, where it has several.
+
+    With `tagged`, each name ends in a digest of its kernel's code.
+    """
     target = tvm.target.Target(tvm_config(family), host="c")
     module = tvm.IRModule({name: func.with_attr("global_symbol", name)})
     module = to_kernels()(tirx.transform.BindTarget(target)(module))
@@ -128,7 +149,8 @@ def lower(
         if check:
             sizes = [*map(_size, func.params), *workspaces]
             kernel, faults = add_checks(kernel, [sizes[slot] for slot in args])
-        launches.append(_launch(kernel, title, args, rest[count:], faults))
-    if (recorded := _recorded.get()) is not None:
-        recorded += launches
+        launch, finished = _launch(kernel, title, args, rest[count:], faults)
+        launches.append(_tagged(launch) if tagged else launch)
+        if (recorded := _recorded.get()) is not None:
+            recorded.append(Recorded(launches[-1].name, finished))
     return Program(tuple(launches), tuple(workspaces))

@@ -13,10 +13,9 @@ from tvm import ir
 from ..ir import JOINS_CHANNELS, dtype_of, leaf_types, static_shape
 from ..lowering.launches import Launch
 from ..runtime.plan import Check, Kernel, Plan, Port
-from ..target import Family
 from ..templates.function import Choice
 from .index_checks import IndexChecks
-from .lowering import Lowered, lower_function
+from .lowering import Lowered, Lowerer
 from .memory import Placement, Value, join_in_place
 from .tracing import Trace
 
@@ -25,13 +24,12 @@ logger = logging.getLogger("topi_intel")
 
 def make_plan(
     module: tvm.IRModule,
-    family: Family,
+    lowerer: Lowerer,
     inputs: Sequence[tuple[str, str]],
     outputs: Sequence[tuple[str, str]],
-    check: bool = False,
 ) -> Plan:
     """Lower each function that `main` calls, and place its values. Inputs and outputs are (name, caller's type)."""
-    main = module["main"]
+    main, family = module["main"], lowerer.family
     trace = Trace(main)
     # Only Intel's devices are known to accept a sub-buffer at every multiple of VIEW_ALIGNMENT.
     calls = [
@@ -43,7 +41,7 @@ def make_plan(
     lowered: dict[ir.GlobalVar, Lowered] = dict.fromkeys(symbol for symbol, _ in calls)  # type: ignore[assignment]
     for done, symbol in enumerate(lowered):
         logger.info("Compiling %s", symbol.name_hint, extra={"progress": (done + 1, len(lowered))})
-        lowered[symbol] = lower_function(symbol.name_hint, module[symbol], family, check)
+        lowered[symbol] = lowerer.finish(symbol.name_hint, module[symbol])
 
     steps: list[tuple[Launch, int, Choice | None, list[Value]]] = []
     index_checks = IndexChecks(family, (trace.values[param] for param in main.params))

@@ -9,11 +9,13 @@ The archive's comment, which is the end of the file, is the SHA-256 of every byt
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import math
 import os
+import weakref
 import zipfile
 from typing import IO, Any
 
@@ -24,12 +26,16 @@ from .. import __version__
 from ..errors import Error
 from ..files import PathLike, atomic_open
 from .plan import Check, Kernel, Plan, Port, View
+from .stored import Member, StoredConstants
 
 VERSION = 2
 _FORMAT = "topi-intel model"
 _MANIFEST = "plan.json"
+_OUTSIDE = "a tensor lies outside its buffer"
 _CHECKSUM_BYTES = 64
 _ZIP_HEADER_BYTES = 30
+# Less is read at once, so that many small models hold no files open. On Windows, an open file cannot be replaced.
+_LEFT_ON_DISK_BYTES = math.inf if os.name == "nt" else 1 << 23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +62,8 @@ class _Manifest:
     checks: tuple[Check, ...]
 
 
-def write_plan(plan: Plan, path: PathLike) -> None:
+def write_plan(plan: Plan, path: PathLike, *, durable: bool = True) -> str:
+    """Returns the file's checksum."""
     sources = {source: f"kernels/{n}.cl" for n, source in enumerate(dict.fromkeys(k.source for k in plan.kernels))}
     constants = {n: np.asarray(array, array.dtype.newbyteorder("<"), "C") for n, array in plan.constants.items()}
     stored: dict[str, Any] = vars(plan) | {
@@ -67,7 +74,7 @@ def write_plan(plan: Plan, path: PathLike) -> None:
     members: dict[str, Any] = {_MANIFEST: json.dumps(manifest, default=_plain)}
     members |= {name: source for source, name in sources.items()}
     members |= {f"constants/{n}.bin": array.reshape(-1).view(np.uint8).data for n, array in constants.items()}
-    with atomic_open(path) as file:
+    with atomic_open(path, durable=durable) as file:
         with zipfile.ZipFile(file, "w") as archive:
             archive.comment = bytes(_CHECKSUM_BYTES)
             for name, content in members.items():
@@ -77,6 +84,7 @@ def write_plan(plan: Plan, path: PathLike) -> None:
         checksum = _checksum(file)
         file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
         file.write(checksum)
+    return checksum.decode()
 
 
 def _plain(value: Any) -> Any:
@@ -109,18 +117,22 @@ def _starts_right(head: bytes) -> bool:
     return head.startswith(b"PK") and head[_ZIP_HEADER_BYTES:].startswith(_MANIFEST.encode())
 
 
-def read_plan(path: PathLike) -> Plan:
+def read_plan(path: PathLike, checksum: str | None = None) -> Plan:
+    """The plan in a file, which must have this checksum if one is given."""
     if not isinstance(path, str | os.PathLike):
         raise Error(f"expected the path of a .tpi file, not {type(path).__name__}")
     name = repr(os.fspath(path))
     try:
-        with open(path, "rb") as file:
-            return _read(file, name)
+        with contextlib.ExitStack() as stack:
+            plan = _read(stack.enter_context(open(path, "rb")), name, checksum)
+            if isinstance(plan.constants, StoredConstants):
+                weakref.finalize(plan.constants, stack.pop_all().close)
+            return plan
     except OSError as error:
         raise Error(f"cannot read {name}: {error.strerror or error}; check the path") from error
 
 
-def _read(file: IO[bytes], name: str) -> Plan:
+def _read(file: IO[bytes], name: str, expected: str | None) -> Plan:
     again = "copy it again, or make it anew with `topi-intel compile`"
     head = file.read(64)
     if not head:
@@ -141,26 +153,33 @@ def _read(file: IO[bytes], name: str) -> Plan:
             f"{name} has format version {version}, from a newer topi-intel, and this one reads up to {VERSION}; "
             "upgrade topi-intel, or compile the model again"
         )
-    if _checksum(file) != file.read():
+    checksum = _checksum(file)
+    if checksum != file.read() or expected not in (None, checksum.decode()):
         raise Error(f"{name} has been altered or damaged (its checksum does not match); {again}")
     try:
         _require(kind == _FORMAT and version >= 1, "unknown format")
-        plan = _decode(msgspec.convert(manifest, _Manifest), archive)
+        plan = _decode(msgspec.convert(manifest, _Manifest), archive, name)
         _validate(plan)
     except (LookupError, TypeError, ValueError, msgspec.ValidationError, zipfile.BadZipFile) as error:
         raise Error(f"{name} does not hold a valid model ({error}); {again}") from error
     return plan
 
 
-def _decode(manifest: _Manifest, archive: zipfile.ZipFile) -> Plan:
-    sources = {name: archive.read(name).decode() for name in {kernel.source for kernel in manifest.kernels}}
-
-    def content(constant: _Constant) -> np.ndarray:
-        stored = archive.read(f"constants/{constant.buffer}.bin")
-        return np.frombuffer(stored, _numeric(constant.dtype).newbyteorder("<")).reshape(constant.shape)
+def _decode(manifest: _Manifest, archive: zipfile.ZipFile, name: str) -> Plan:
+    sources = {member: archive.read(member).decode() for member in {kernel.source for kernel in manifest.kernels}}
+    members = {
+        each.buffer: Member(f"constants/{each.buffer}.bin", _numeric(each.dtype).newbyteorder("<"), each.shape)
+        for each in manifest.constants
+    }
+    for index, member in members.items():
+        whole = min(member.shape, default=0) >= 0 and archive.getinfo(member.name).file_size == member.size
+        _require(whole, "a constant is not of its shape's size")
+        _require(0 <= index < len(manifest.buffers) and member.size <= manifest.buffers[index], _OUTSIDE)
+    constants = StoredConstants(archive, members, name)
+    large = sum(member.size for member in members.values()) >= _LEFT_ON_DISK_BYTES
 
     fields = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(Plan)}
-    fields["constants"] = {constant.buffer: content(constant) for constant in manifest.constants}
+    fields["constants"] = constants if large else dict(constants)
     fields["kernels"] = tuple(dataclasses.replace(k, source=sources[k.source]) for k in manifest.kernels)
     return Plan(**fields)
 
@@ -183,11 +202,9 @@ def _validate(plan: Plan) -> None:
     def inside(view: View, needed: int = 0) -> None:
         counts(view.buffer, view.offset, view.size)
         fits = view.buffer < len(plan.buffers) and view.offset + view.size <= plan.buffers[view.buffer]
-        _require(fits and needed <= view.size, "a tensor lies outside its buffer")
+        _require(fits and needed <= view.size, _OUTSIDE)
 
     counts(*plan.buffers)
-    for index, array in plan.constants.items():
-        inside(View(index, 0, array.nbytes))
     for port in (*plan.inputs, *plan.outputs):
         counts(*port.shape)
         _numeric(port.dtype)

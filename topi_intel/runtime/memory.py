@@ -7,6 +7,7 @@ import pyopencl as cl
 
 from .devices import Device
 from .plan import Plan, View
+from .stored import pieces_of
 
 GUARD_BYTES = 4096
 # Both patterns read as NaN in float32 and in float16, so a stray read shows in the results.
@@ -24,8 +25,11 @@ class Memory:
         # OpenCL has no empty buffer.
         sizes = [max(size + 2 * self._margin, 1) for size in plan.buffers]
         self._buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size) for size in sizes]
-        for index, array in plan.constants.items():
-            self.write(View(index, 0, array.nbytes), np.ascontiguousarray(array))
+        for index in plan.constants:
+            offset = 0
+            for piece in pieces_of(plan.constants, index):
+                self.write(View(index, offset, piece.nbytes), piece)
+                offset += piece.nbytes
         if guard:
             for index in range(len(sizes)):
                 for band in self._bands(index):

@@ -1,38 +1,33 @@
-"""Building OpenCL programs, through a checksummed cache of their binaries."""
+"""Building OpenCL programs, through the cache of their binaries, and with the help of other processes."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
+import functools
 import logging
-import os
+import threading
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
+from concurrent.futures import Future
 from typing import Any
 
-import platformdirs
 import pyopencl as cl
 
+from ..cache import BINARIES, key_of
 from ..errors import Error
-from ..files import atomic_write
-from ..processes import Child, Pool, cores
-from .devices import Device, find_device, list_devices
+from ..processes import Child, Failure, Pool, cores, shared
+from .devices import Device, find_device
 from .opencl import context_of
 
-_FORMAT = "binaries-1"
-_DIGEST_BYTES = hashlib.sha256().digest_size
 # Each builder takes most of a second to start, and a few hundred megabytes.
-_MOST_BUILDERS = 3
+_MOST_BUILDERS = 4
 _WORTH_SHARING_SECONDS = 3.0
+_WORTH_SHARING_SOURCES = 8
 _PATIENCE_SECONDS = 5.0
+_LINGER_SECONDS = 2.0
 _BUILD_SECONDS = 600.0
+_HANDOVER = threading.Lock()
 _log = logging.getLogger("topi_intel")
-
-
-def cache_folder() -> Path:
-    """Where binaries are kept. It is safe to delete at any time."""
-    return Path(os.environ.get("TOPI_INTEL_CACHE") or platformdirs.user_cache_dir("topi-intel")) / _FORMAT
 
 
 def _device_key(device: Device) -> str:
@@ -40,13 +35,8 @@ def _device_key(device: Device) -> str:
     return "\0".join((device.platform, device.identity, str(device.device_id), device.driver))
 
 
-def _entry(source: str, device: Device) -> Path:
-    return cache_folder() / hashlib.sha256(f"{_device_key(device)}\0{source}".encode()).hexdigest()
-
-
-def _checksum(entry: Path, binary: bytes) -> bytes:
-    """Covers the key too, so that a whole entry under another's name does not pass."""
-    return hashlib.sha256(entry.name.encode() + binary).digest()
+def _key(source: str, device: Device) -> str:
+    return key_of(_device_key(device), source)
 
 
 def _built(device: Device, *contents: Any) -> Any:
@@ -60,65 +50,120 @@ def _built(device: Device, *contents: Any) -> Any:
     return program
 
 
-def _from_cache(source: str, device: Device) -> Any:
-    entry = _entry(source, device)
-    try:
-        stored = entry.read_bytes()
-        checksum, binary = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        # A driver may abort the process on a damaged binary, so it must never see one.
-        return _built(device, [device.handle], [binary]) if checksum == _checksum(entry, binary) else None
-    except (OSError, Error, cl.Error):
-        return None
+def _from_binary(binary: bytes | None, device: Device) -> Any:
+    """The program, or None. A driver may abort the process on a damaged binary, so it must never get one."""
+    with contextlib.suppress(Error, cl.Error):
+        return _built(device, [device.handle], [binary]) if binary else None
+    return None
 
 
 def _binary(program: Any) -> bytes:
     return bytes(program.get_info(cl.program_info.BINARIES)[0])
 
 
-def _build_missing(source: str, device: Device, cache: bool, binary: bytes | None = None) -> Any:
-    """From the binary that another process has made, if there is one that loads, else from the source."""
-    program = None
-    if binary:
-        with contextlib.suppress(Error, cl.Error):
-            program = _built(device, [device.handle], [binary])
-    if program is None:
-        program, binary = _built(device, source), None
-    if cache:
-        entry = _entry(source, device)
-        with contextlib.suppress(OSError, Error, cl.Error):  # Without a cache, the next start is only slower.
-            entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if binary := binary or _binary(program):
-                atomic_write(entry, _checksum(entry, binary) + binary, durable=False)
-    return program
-
-
 def build_programs(sources: Iterable[str], device: Device, *, cache: bool = True) -> dict[str, Any]:
     """One built program for each distinct source."""
-    programs = {source: _from_cache(source, device) if cache else None for source in dict.fromkeys(sources)}
+    programs = {
+        s: _from_binary(BINARIES.read(_key(s, device)), device) if cache else None for s in dict.fromkeys(sources)
+    }
     missing = [source for source, program in programs.items() if program is None]
-    for done, (source, binary) in enumerate(_with_help(missing, device), 1):
-        programs[source] = _build_missing(source, device, cache, binary)
-        _log.info("Building kernels", extra={"progress": (done, len(missing))})
+    with contextlib.closing(Builders.left_for(device) or Builders(device, cache)) as builders:
+        for done, (source, binary) in enumerate(builders.share(missing), 1):
+            programs[source] = _from_binary(binary, device)
+            if programs[source] is None:
+                programs[source] = _built(device, source)
+                with contextlib.suppress(cl.Error):
+                    if cache:
+                        BINARIES.write(_key(source, device), _binary(programs[source]))
+            _log.info("Building kernels", extra={"progress": (done, len(missing))})
     return programs
 
 
-def _with_help(sources: list[str], device: Device) -> Iterator[tuple[str, bytes | None]]:
-    """Each source, with its binary if another process has made it. Those start once the rest looks long."""
+class Builders:
+    """Other processes that run the driver's compiler. They start only once there is enough to do."""
 
-    def build(child: Child, source: str) -> bytes:
-        return child.call(_BUILD_SECONDS, _binary_for, source, device.index, _device_key(device))
+    _left: dict[str, Builders] = {}
 
-    helpers, start = min(cores() - 1, _MOST_BUILDERS) if device.intel else 0, time.monotonic()
-    for done, source in enumerate(sources):
-        if helpers and done >= 2 and (time.monotonic() - start) / done * (len(sources) - done) > _WORTH_SHARING_SECONDS:
-            with contextlib.closing(Pool(helpers, _prepare)) as pool:
-                yield from pool.share(build, sources[done:], _PATIENCE_SECONDS)
+    def __init__(self, device: Device, cache: bool = True) -> None:
+        self._device, self._cache = device, cache
+        self.count = min(cores() - 1, _MOST_BUILDERS) if device.intel else 0
+        self._pool: Pool | None = None
+        self._offering = threading.Lock()
+        self._jobs: dict[str, Future[bytes | Failure] | None] = {}
+
+    def start(self) -> None:
+        """Have the processes get ready, for work that is sure to come."""
+        if self._pool is None and self.count:
+            self._pool = Pool(self.count, functools.partial(_prepare, self._device.index))
+
+    def offer(self, source: str) -> None:
+        """Begin on a source that will be needed, if the cache lacks its binary. Any thread may call this."""
+        with self._offering:
+            if source in self._jobs or BINARIES.find(_key(source, self._device)):
+                return
+            self._jobs[source] = None
+            if len(self._jobs) >= _WORTH_SHARING_SOURCES:
+                self.start()
+            if self._pool is not None:
+                self._submit(list(self._jobs))
+
+    def leave(self) -> None:
+        """Begin nothing more, but stay for a moment, as `build_programs` usually comes next."""
+        if self._pool is None:
             return
-        yield source, None
+        with self._offering:
+            self._jobs = {source: job for source, job in self._jobs.items() if job and not job.cancel()}
+        if (earlier := self.left_for(self._device)) is not None:
+            earlier.close()
+        self._left[_device_key(self._device)] = self
+        timer = threading.Timer(_LINGER_SECONDS, self._expire)
+        timer.daemon = True
+        timer.start()
+
+    @classmethod
+    def left_for(cls, device: Device) -> Builders | None:
+        """Take over the builders that a compile has left."""
+        with _HANDOVER:
+            return cls._left.pop(_device_key(device), None)
+
+    def _expire(self) -> None:
+        with _HANDOVER:
+            if self._left.get(_device_key(self._device)) is self:
+                self._left.pop(_device_key(self._device)).close()
+
+    def share(self, sources: list[str]) -> Iterator[tuple[str, bytes | None]]:
+        """Each source, with its binary if another process has made it."""
+        # The longest go first, so that nobody ends up waiting for one of them.
+        sources, start = sorted(sources, key=len, reverse=True), time.monotonic()
+        for done, source in enumerate(sources):
+            if done >= 2 and (time.monotonic() - start) / done * (len(sources) - done) > _WORTH_SHARING_SECONDS:
+                self.start()
+            if self._pool is not None:
+                rest = sources[done:]
+                yield from shared(dict(zip(rest, self._submit(rest), strict=True)), _PATIENCE_SECONDS)
+                return
+            yield source, None
+
+    def _submit(self, sources: list[str]) -> list[Future[bytes | Failure]]:
+        assert self._pool is not None
+        jobs = {source: self._jobs.get(source) or self._pool.submit(self._build, source) for source in sources}
+        self._jobs.update(jobs)
+        return list(jobs.values())
+
+    def _build(self, child: Child, source: str) -> bytes:
+        binary = child.call(_BUILD_SECONDS, _binary_for, source, self._device.index, _device_key(self._device))
+        if binary and self._cache:
+            BINARIES.write(_key(source, self._device), binary)
+        return binary
+
+    def close(self) -> None:
+        if self._pool is not None:
+            self._pool.close()
 
 
-def _prepare() -> None:
-    list_devices()
+def _prepare(index: int) -> None:
+    """A driver's first build also loads its compiler."""
+    _built(find_device(index), "__kernel void nothing(void) {}")
 
 
 def _binary_for(source: str, index: int, key: str) -> bytes:

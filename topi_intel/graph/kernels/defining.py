@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,7 +50,9 @@ class _Definer:
 
     def _run(self, nodes: Sequence[Node], outputs: Sequence[relax.Var]) -> list[relax.Binding]:
         wiring = Wiring(self.builder, self.chooser, nodes)
-        for group in group_nodes(nodes, outputs, self.fuse):
+        groups = list(group_nodes(nodes, outputs, self.fuse))
+        for done, group in enumerate(groups):
+            logging.getLogger("topi_intel").info("Defining kernels", extra={"progress": (done, len(groups))})
             last = group.nodes[-1]
             if group.anchor or last.formula:
                 wiring.kernel(group)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
-from tvm import relax, te
+from tvm import relax, te, tirx
 
 from ...choices import Chooser
 from ...compute.layout import Finish, unchanged
@@ -17,6 +19,18 @@ from ...templates.function import Choice, make_function
 from ...templates.lookup import template_of
 from ...workloads import Elementwise
 from .arguments import Arguments
+
+_observer: ContextVar[Callable[[str, tirx.PrimFunc], None] | None] = ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observing(observer: Callable[[str, tirx.PrimFunc], None]) -> Iterator[None]:
+    """Hand each new kernel to `observer`, with its name, as soon as it is defined."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
 
 
 class Emitter:
@@ -62,7 +76,10 @@ class Emitter:
         # TVM would append a bare digit to a name that is taken, and that reads as part of the shape.
         fresh = f"{name}_v{self._named[name] + 1}" if self._named[name] else name
         symbol = self.builder.add_func(func, fresh)
-        self._named[name] += symbol.name_hint == fresh
+        if symbol.name_hint == fresh:
+            self._named[name] += 1
+            if (observer := _observer.get()) is not None:
+                observer(fresh, func)
         shapes = [shape, *(slot.shape for slot in choice.workload.results[1:])]
         types = [relax.TensorType(each, str(result.dtype)) for each, result in zip(shapes, results, strict=True)]
         if len(types) == 1:

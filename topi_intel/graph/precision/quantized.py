@@ -9,6 +9,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
+from ... import notices
 from ...ir import dtype_of, op_name, shape_of
 from ...workloads import BYTES
 from ..rewriter import Rewriter, rewrite
@@ -18,8 +19,6 @@ from ..simplify.constants import fold_constants
 from . import quantized_rules as rules
 from .quantized_products import Declined, integer_product, is_quantized
 from .sums import SUMS
-
-logger = logging.getLogger("topi_intel")
 
 _INTEGERS = (*BYTES, "int16", "uint16")
 _READ_BYTES = ("nn.avg_pool2d", "mean", "sum")
@@ -74,7 +73,7 @@ def Quantized() -> tvm.transform.Pass:
         module = rewrite(module, lambda: _Spreader(module, (fold_constants, rules.fold_dequantize)))
         if declined:
             lines = "".join(f"\n  {what}" + f" ({count} times)" * (count > 1) for what, count in declined.items())
-            logger.warning("These quantised operators do not run in int8:%s", lines)
+            notices.log(logging.WARNING, "These quantised operators do not run in int8:%s", lines)
         return Simplify(share=False)(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.Quantized")

@@ -1,0 +1,29 @@
+"""Show the caches of models, kernels and binaries, or clear them."""
+
+from __future__ import annotations
+
+import argparse
+
+from .. import cache
+from ..text import printable, table
+from . import options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", nargs="?", choices=("show", "clear"), default="show", help="(default: show)")
+    options.add_json(parser)
+
+
+def execute(args: argparse.Namespace) -> None:
+    limit = cache.limit()
+    if args.action == "clear":
+        for shelf in cache.SHELVES:
+            shelf.clear()
+    sizes = {shelf.name: [entry.size for entry in shelf.entries()] for shelf in cache.SHELVES}
+    if args.json:
+        caches = {name: {"entries": len(each), "bytes": sum(each)} for name, each in sizes.items()}
+        options.print_json({"folder": str(cache.folder()), "limit_bytes": limit, "caches": caches})
+        return
+    rows = [[name, len(each), f"{sum(each) / 1e6:.1f}"] for name, each in sizes.items()]
+    print(printable(f"{cache.folder()}, at most {limit / 1e6:g} MB"))
+    print(table(["cache", "entries", "MB"], rows, "<>>"))

@@ -1,0 +1,161 @@
+"""`topi_intel.compile`: the cache of whole models, in front of the compiler. A hit imports neither TVM nor ONNX."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.metadata
+import json
+import operator
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from . import notices, registry
+from .cache import MODELS, key_of
+from .cache.store import is_bypassed
+from .cache.versions import compiler_version, file_digest, module_roots, source_version
+from .errors import Error
+from .files import PathLike
+from .runtime import Device, Model, Plan, check_limits, find_device
+from .runtime.archive import read_plan, write_plan
+from .runtime.programs import Builders
+from .target import Family, family_of
+
+if TYPE_CHECKING:
+    from .graph.kernels.single import Epilogue
+    from .templates import Config
+
+_LARGE_FILE = 1 << 22
+"""Bytes from which on a model is sure to keep the builders busy."""
+
+
+def compile(
+    source: Any,
+    *,
+    target: Any = None,
+    device: Device | int | str | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    precision: str = "float32",
+    tuning_log: PathLike | None = None,
+    config: Config | Mapping[str, Any] | None = None,
+    epilogue: Epilogue | None = None,
+    untuned: bool = False,
+    check: bool = False,
+) -> Model:
+    """Compile an ONNX file or model, a Relax module, a built-in network or a single workload.
+
+    `config` and `epilogue` are for a workload. `untuned` leaves out the shipped tuning logs.
+    With `check`, kernels test every access as they run, slowly, and a run that breaks a rule raises.
+    """
+    options: dict[str, Any] = dict(input_shapes=input_shapes, precision=precision, untuned=untuned, check=check)
+    options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue)
+    named = isinstance(source, str | os.PathLike)
+    with ThreadPoolExecutor(1) as thread:  # Reading a large file takes as long as loading the drivers.
+        digest = thread.submit(file_digest, source) if named else None
+        found = find_device(device) if target is None or device is not None else None
+    family = found.family if found and target is None else family_of(target)
+    anew = functools.partial(_compile_anew, source, family, found, options)
+    if digest is None or (key := _key(source, digest.result(), family, found, options)) is None:
+        return anew()
+    if (plan := _recall(key)) is not None:
+        if found is not None:
+            check_limits(plan, found)
+        return Model(plan, found)
+    with notices.transcribing() as transcript:
+        model = anew()
+    if key != _key(source, file_digest(source), family, found, options):  # A file has changed meanwhile.
+        return model
+    return Model(_remember(key, model.plan, transcript), found)
+
+
+def _compile_anew(source: Any, family: Family, device: Device | None, options: Mapping[str, Any]) -> Model:
+    with contextlib.ExitStack() as stack:
+        builders = None if device is None else Builders(device)
+        if builders is not None:
+            stack.callback(builders.leave)
+            if (
+                isinstance(source, str | os.PathLike)
+                and os.path.isfile(source)
+                and os.stat(source).st_size > _LARGE_FILE
+            ):
+                builders.start()
+        from . import api
+
+        return api.compile(source, target=family, device=device, builders=builders, **options)
+
+
+def _plain(value: Any) -> Any:
+    """Shapes as they may be given. Anything else raises TypeError, and is left for the compiler to judge."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else operator.index(value)
+
+
+def _log_version(path: Any) -> list[str | None]:
+    """The log's name, which messages hold, and its digest."""
+    if path is not None:
+        return [os.fspath(path), file_digest(path)]
+    # Whoever is inside `use_log` has imported its module.
+    in_use = getattr(sys.modules.get(f"{__package__}.choices.tuned"), "log_in_use", lambda: None)()
+    return [] if in_use is None else [in_use.name, in_use.digest]
+
+
+def _additions_version() -> list[str | None]:
+    """The installed operator packages. What a script registers has no files that could be compared."""
+    entries = sorted(importlib.metadata.entry_points(group=registry.ENTRY_POINTS), key=lambda entry: entry.value)
+    packages = {entry.module.partition(".")[0] for entry in entries}
+    homes = {getattr(addition, "rule", addition).__module__.partition(".")[0] for addition in registry.additions()}
+    if not homes <= packages:
+        return [None]
+    return [part for entry in entries for part in (entry.value, source_version(module_roots(entry.module)))]
+
+
+def _key(
+    source: PathLike, digest: str | None, family: Family, device: Device | None, options: Mapping[str, Any]
+) -> str | None:
+    """None where something that the result depends on cannot be pinned down."""
+    if is_bypassed() or options["config"] is not None or options["epilogue"] is not None:
+        return None
+    try:
+        # The folder is where external data is looked for. A name with no file may be a built-in network's.
+        name = os.fspath(source) if isinstance(source, str) else os.path.abspath(source)
+        model = [name, digest, os.path.abspath(source), os.path.realpath(source)] if os.path.exists(source) else [name]
+        settings = json.dumps([family.to_json(), {**options, "tuning_log": None}], default=_plain)
+        parts = [compiler_version(), *model, settings, *_log_version(options["tuning_log"]), *_additions_version()]
+    except (TypeError, ValueError, OSError):
+        return None
+    return None if None in parts else key_of(device.identity if device else "", *map(str, parts))
+
+
+def _recall(key: str) -> Plan | None:
+    stored = MODELS.read(key)
+    if stored is None:
+        return None
+    checksum, transcript = msgspec.json.decode(stored, type=tuple[str, notices.Transcript])
+    path = MODELS.find(key_of(key, "plan"))
+    if path is None or any(file_digest(name) != digest for name, digest in transcript.files.items()):
+        return None
+    try:
+        plan = read_plan(path, checksum)
+    except Error:
+        return None
+    for notice in transcript.notices:
+        notice.give(stacklevel=3)
+    return plan
+
+
+def _remember(key: str, plan: Plan, transcript: notices.Transcript) -> Plan:
+    """Store a plan. Returns it with its weights on disk, if that has worked."""
+    size = sum(array.nbytes for array in plan.constants.values()) + sum(len(k.source) for k in plan.kernels) + 1
+    with MODELS.adding(key_of(key, "plan"), size) as path:
+        if path:
+            checksum = write_plan(plan, path, durable=False)
+            plan = read_plan(path, checksum)
+            with contextlib.suppress(UnicodeError):  # A path that is not text.
+                MODELS.write(key, msgspec.json.encode((checksum, transcript)))
+    return plan
