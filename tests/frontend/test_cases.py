@@ -1,5 +1,6 @@
 """The small models in tests/cases, each after a kind of fault that other engines have had."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -26,5 +27,10 @@ def test_the_table_lists_each_case():
 def test_case(case):
     graph = onnx.load(case / "model.onnx").graph
     feeds = dict(zip((value.name for value in graph.input), read(case, "input"), strict=True))
-    for result, expected in zip(topi_intel.compile(case / "model.onnx").run(feeds), read(case, "output"), strict=True):
-        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4, equal_nan=True, strict=True)
+    own = json.loads((case / "case.json").read_text()) if (case / "case.json").exists() else {}
+    model, tolerance = (
+        topi_intel.compile(case / "model.onnx", precision=own.get("precision", "float32")),
+        own.get("tolerance", 1e-4),
+    )
+    for result, expected in zip(model.run(feeds), read(case, "output"), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=tolerance, atol=tolerance, equal_nan=True, strict=True)

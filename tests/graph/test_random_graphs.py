@@ -106,8 +106,33 @@ class Graph:
     def reduce(self, x, shape):
         self.add(self.draw.one("ReduceMean", "ReduceMax"), [x, self.constant(ints(self.draw.one(1, 2)))])
 
+    def norm(self, x, shape):
+        """Of data so large that its squares are past float16's range. Two are spelt out, one as no exporter would."""
+        x, axis = self.add("Mul", [x, self.constant(np.float32(300))]), self.draw.one(1, 3)
+        del self.shapes[x]  # No other node is to read the large values.
+        form, axes = self.draw.one("layer", "rms", "sum"), self.constant(ints(axis))
+        if form == "layer":
+            self.add("LayerNormalization", [x, self.random(shape[3])], epsilon=900.0)
+            return
+        before = set(self.shapes)
+        size = self.add("ReduceMean" if form == "rms" else "ReduceSum", [self.add("Mul", [x, x]), axes])
+        size = self.add("Sqrt", [self.add("Add", [size, self.constant(np.float32(900))])])
+        numerator = x if form == "rms" else self.add("Abs", [x])
+        self.shapes = {name: self.shapes[name] for name in self.shapes if name in before}
+        self.add("Div", [numerator, size])
+
     def grow(self):
-        common = [self.conv, self.conv, self.unary, self.binary, self.binary, self.pool, self.concat, self.pad]
+        common = [
+            self.conv,
+            self.conv,
+            self.unary,
+            self.binary,
+            self.binary,
+            self.pool,
+            self.concat,
+            self.pad,
+            self.norm,
+        ]
         rare = [
             self.transposed,
             self.slice,
@@ -124,16 +149,22 @@ class Graph:
 
 
 def check(seed, device):
+    """Every third graph runs in float16."""
+    half = seed % 3 == 2
     graph = Graph(seed)
     for _ in range(9):
         graph.grow()
     read = {name for each in graph.nodes for name in each.input}
     values = [each.output[0] for each in graph.nodes]
-    model = graph.model([name for name in values if name not in read or not graph.draw.between(0, 7)])
-    plan = topi_intel.compile(model, target=TARGETS[seed % len(TARGETS)]).plan
+    model = graph.model(
+        [name for name in values if name not in read or (name in graph.shapes and not graph.draw.between(0, 7))]
+    )
+    plan = topi_intel.compile(
+        model, target=TARGETS[seed % len(TARGETS)], precision="float16" if half else "float32"
+    ).plan
     executor = Executor(plan, device, poison=True, guard=True, cache=False)
     for result, expected in zip(executor.run(graph.feeds), reference(model, graph.feeds), strict=True):
-        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
+        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=2e-2 * np.abs(expected).max() if half else 1e-4)
     assert executor.damaged_buffers() == []
 
 

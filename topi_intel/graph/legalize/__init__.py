@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import tvm
 from tvm import ir, relax
 
-from ...ir import JOINS_CHANNELS, RESHAPES, is_reshape, shape_of
+from ...ir import JOINS_CHANNELS, RESHAPES, is_reshape, op_name, shape_of
 from ...operators.anchors import NAME
 from ..precision.quantized import Quantized
 from ..precision.quantized_rules import LEGALIZERS
+from ..precision.roles import ROLE, TAGGED, Role, role_of
 from .anchoring import Match
 from .library import DispatchLibrary
 from .scalar_rules import RULES
@@ -31,23 +33,28 @@ def Legalize() -> tvm.transform.Pass:
     """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        module, joins = DispatchLibrary()(Match()(Quantized()(module))), []
+        module = DispatchLibrary()(Match()(Quantized()(module)))
+        marks: dict[str, dict[str, Any]] = collections.defaultdict(dict)
 
-        def concat(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
-            legal = _default(builder, call)
-            if len(shape_of(call) or ()) == 4 and call.attrs.axis in (1, -3):
-                joins.append(legal.args[0].name_hint)
+        def marked(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
+            """Notes on the function what later passes must know of its operator."""
+            legal = LEGALIZERS.get(call.op.name, _default)(builder, call)
+            if op_name(legal) == "call_tir":
+                if (role := role_of(call)) is not Role.KEEPS:
+                    marks[legal.args[0].name_hint][ROLE] = role.value
+                if op_name(call) == "concat" and len(shape_of(call) or ()) == 4 and call.attrs.axis in (1, -3):
+                    marks[legal.args[0].name_hint][JOINS_CHANNELS] = True
             return legal
 
         rules = {
             **RULES,
             **LEGALIZERS,
             **dict.fromkeys((f"relax.{name}" for name in RESHAPES), _unless_static),
-            "relax.concat": concat,
+            **dict.fromkeys((f"relax.{name}" for name in TAGGED), marked),
         }
         module = relax.transform.LegalizeOps({**rules, NAME: lambda _, call: call})(module)
-        for name in joins:
-            module[name] = module[name].with_attr(JOINS_CHANNELS, True)
+        for name, attrs in marks.items():
+            module[name] = module[name].with_attr(attrs)
         return module
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.Legalize")

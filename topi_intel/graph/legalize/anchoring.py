@@ -12,6 +12,7 @@ from tvm import relax
 from ... import registry
 from ...errors import Error
 from ...ir import op_name
+from ..precision.fragile import Widener
 from ..precision.sums import widen_sums
 from ..rewriter import Rewriter, Rule, rewrite
 from ..simplify.canonical import canonical
@@ -36,12 +37,13 @@ def _checked(matcher: registry.Matcher, call: relax.Call, found: relax.Expr) -> 
 
 
 def Match() -> tvm.transform.Pass:
-    """Patterns first, then single operators. What they leave of float16 sums is widened."""
+    """Patterns first, then single operators. What they leave of float16's sums and fragile values is widened."""
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         first, last = ([each for each in registry.matchers() if each.last == last] for last in (False, True))
         module = relax.transform.ConvertToDataflow(min_size=1)(module)
         module = rewrite(module, lambda: Rewriter(module, (fold_constants, canonical, _rule(first))))
+        module = rewrite(module, lambda: Widener(module))
         return rewrite(module, lambda: Rewriter(module, (_rule(last), widen_sums)))
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.Match")

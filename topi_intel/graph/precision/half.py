@@ -1,8 +1,8 @@
 """Half precision: which values of a float32 graph become float16.
 
 Operators with a template run in float16, and values cross memory in it. Formulas still compute in float32 between
-their loads and their one store, and operators without a template stay in float32 altogether. So no square, exponential
-or long sum is ever held in a type that ends at 65504.
+their loads and their one store, and operators without a template stay in float32 altogether. So do the values that
+`fragile` names, with the operators that make and read them.
 """
 
 from __future__ import annotations
@@ -21,7 +21,9 @@ from ...templates.lookup import candidates
 from ...workloads import FLOATS, Workload
 from ..kernels.fusion import Group, group_nodes
 from ..kernels.nodes import Node, read_nodes
+from .fragile import Values, fragile
 from .half_range import narrowed_weight
+from .roles import read_steps
 
 WIDE, HALF = FLOATS
 
@@ -87,8 +89,8 @@ def _retyped(func: tirx.PrimFunc, dtypes: Sequence[str]) -> tirx.PrimFunc:
 class _Narrower:
     """Rebuilds a function group by group."""
 
-    def __init__(self, builder: relax.BlockBuilder, module: tvm.IRModule, wide: set[relax.Expr]) -> None:
-        self.builder, self.module, self.wide = builder, module, wide
+    def __init__(self, builder: relax.BlockBuilder, module: tvm.IRModule, wide: Values, fragile: Values) -> None:
+        self.builder, self.module, self.wide, self.fragile = builder, module, wide | fragile, fragile
         self.bindings: list[relax.Binding] = []
         self.new: dict[relax.Expr, relax.Expr] = {}
         self.narrowed: dict[relax.Expr, relax.Expr] = {}
@@ -111,7 +113,7 @@ class _Narrower:
             else:
                 # What is computed as it is read never reaches memory, so it gains nothing from rounding.
                 stays = not (view.formula.moves or view.dequantizes)
-                self._formula(view, not stays and self._any_half(view.inputs))
+                self._formula(view, not stays and view.var not in self.fragile and self._any_half(view.inputs))
         for node in group.nodes:
             if node.workload is not None:
                 self._anchor(node, node.workload)
@@ -154,7 +156,9 @@ class _Narrower:
             slot.narrows or (slot.role == "data" and _is(arg, HALF))
             for slot, arg in zip(workload.slots, args, strict=True)
         ):
-            workload = _in_half(workload)
+            narrow = _in_half(workload)
+            rounded = (value for slot, value in zip(narrow.slots, node.inputs, strict=True) if slot.dtype == HALF)
+            workload = narrow if self.fragile.isdisjoint((node.var, *rounded)) else workload
         for index, (slot, arg) in enumerate(zip(workload.slots, args, strict=True)):
             if dtype_of(arg) == slot.dtype:
                 continue
@@ -190,7 +194,7 @@ def ToHalf() -> tvm.transform.Pass:
         main, builder = module["main"], relax.BlockBuilder(module)
         nodes = read_nodes(module, bindings_of(main), relax.analysis.free_vars(main.body.body))
         groups = group_nodes(nodes, relax.analysis.free_vars(main.body.body))
-        narrower = _Narrower(builder, module, _kept_wide(groups))
+        narrower = _Narrower(builder, module, _kept_wide(groups), fragile(read_steps(module, bindings_of(main))))
         params = [narrower.parameter(param) for param in main.params]
         for group in groups:
             narrower.group(group)

@@ -6,25 +6,22 @@ from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
 
 from ...errors import Error
-from ...ir import array_of, op_name
-from ...operators.anchors import anchored
-from .sums import PRODUCTS
+from ...ir import array_of, bindings_of, op_name
+from .fragile import masked
+from .roles import Role, peak_of, read_steps
 
 LARGEST = float(np.finfo(np.float16).max)
 SMALLEST = float(np.finfo(np.float16).smallest_normal) / 16
 """Below this, float16 keeps fewer than 7 of its 11 bits."""
 
 _WAY_OUT = 'use precision "float32", or rescale that layer'
-# Their constants are only compared with, in float32, and exporters write "no bound" as the largest float.
-_BOUNDS = frozenset("maximum minimum equal not_equal less less_equal greater greater_equal".split())
 
 
 def _checked_peak(array: np.ndarray, what: str) -> float:
     """The largest finite magnitude, which float16 must reach."""
-    peak = float(np.abs(array).max(initial=0, where=np.isfinite(array)))
+    peak = peak_of(array)
     if peak > LARGEST:
         raise Error(f"{what} holds {peak:.3g}, outside float16's range of ±{LARGEST:.0f}; {_WAY_OUT}")
     return peak
@@ -40,22 +37,24 @@ def narrowed_weight(weight: np.ndarray, operator: str) -> np.ndarray:
 
 
 def CheckConstants() -> tvm.transform.Pass:
-    """Refuse a constant that would carry a result out of float16's range. `ToHalf` checks the weights."""
+    """Refuse a constant that would carry a layer's input out of float16's range. `ToHalf` checks the weights.
 
-    def check(call: relax.Expr) -> None:
-        name = op_name(call)
-        if not name or name in _BOUNDS or name in PRODUCTS or anchored(call):
-            return
-        for operand in (field for arg in call.args for field in getattr(arg, "fields", [arg])):
-            array = array_of(operand)
-            if array is not None and array.dtype == np.float32:
-                reader = call.args[0].name_hint if name == "call_tir" else name
-                _checked_peak(array, f"a constant of shape {array.shape}, read by {reader},")
+    So a mask passes. A constant that is added, and is huge throughout, is no mask.
+    """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        for block in module["main"].body.blocks:
-            for binding in block.bindings:
-                check(binding.value)
+        calls = {binding.var: binding.value for binding in bindings_of(module["main"])}
+        steps = read_steps(module, bindings_of(module["main"]))
+        narrowed = {value for step in steps if step.role is Role.LAYER for value in step.inputs}
+        for step in (step for step in steps if step.role is Role.MASK):
+            call, others = calls[step.var], [other for other in steps if other.role is not Role.MASK]
+            reaches = not narrowed.isdisjoint(masked(others, [step.var]))
+            for array in map(array_of, step.inputs):
+                if array is None or array.dtype != np.float32:
+                    continue
+                if reaches or (op_name(call) in ("add", "subtract") and (np.abs(array) > LARGEST).all()):
+                    reader = call.args[0].name_hint if op_name(call) == "call_tir" else op_name(call)
+                    _checked_peak(array, f"a constant of shape {array.shape}, read by {reader},")
         return module
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.CheckConstants")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import tvm
 from tvm import relax
 
@@ -32,16 +34,22 @@ def with_result_type(call: relax.Call, args: list[relax.Expr], dtype: str) -> re
     return relax.Call(call.op, args, attrs)
 
 
-def widen_sums(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
-    """The last rule of matching: a float16 sum that no template takes runs in float32, as the templates' own do."""
-    if op_name(call) not in SUMS or str(getattr(call.ty, "dtype", "")) != "float16":
-        return None
+def in_float32(rewriter: Rewriter, call: relax.Call, known: Mapping[relax.Expr, relax.Expr]) -> relax.Expr:
+    """A float16 call's result in float32. `known` has the arguments that exist so already."""
 
     def widened(arg: relax.Expr) -> relax.Expr:
         if isinstance(arg, relax.Tuple):
             return relax.Tuple([widened(field) for field in arg.fields])
+        if arg in known:
+            return known[arg]
         half = isinstance(arg.ty, relax.TensorType) and str(arg.ty.dtype) == "float16"
         return rewriter.emit(relax.op.astype(arg, "float32")) if half else arg
 
-    wide = rewriter.emit(with_result_type(call, [widened(arg) for arg in call.args], "float32"))
-    return rewriter.emit(relax.op.astype(wide, "float16"))
+    return rewriter.emit(with_result_type(call, [widened(arg) for arg in call.args], "float32"))
+
+
+def widen_sums(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
+    """The last rule of matching: a float16 sum that no template takes runs in float32, as the templates' own do."""
+    if op_name(call) not in SUMS or str(getattr(call.ty, "dtype", "")) != "float16":
+        return None
+    return rewriter.emit(relax.op.astype(in_float32(rewriter, call, {}), "float16"))
