@@ -29,7 +29,10 @@ def make_model(nodes, inputs, weights=None, outputs=("y",), opset=19, dtype=np.f
     ]
     tensors = [numpy_helper.from_array(np.asarray(array), name) for name, array in (weights or {}).items()]
     graph = helper.make_graph(nodes, "test", declared, list(map(helper.make_empty_tensor_value_info, outputs)), tensors)
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    opsets = [
+        helper.make_opsetid(domain, 1 if domain else opset) for domain in sorted({"", *(n.domain for n in nodes)})
+    ]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=9)
 
 
 def reference(model, feeds):

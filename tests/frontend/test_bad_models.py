@@ -181,7 +181,7 @@ def test_huge_result_is_refused_before_it_is_made(op_type, inputs):
         ([node("Reshape", ["x", "shape"], ["y"])], "known at compile time.*'shape'"),
         ([node("Gather", ["x", "seven"], ["y"])], "index out of range"),
         ([node("Softmax", ["x"], ["y"], axis=4)], "axis 4 is out of range"),
-        ([node("NonZero", ["x"], ["y"])], "depends on the data"),
+        ([node("NonZero", ["x"], ["a"]), node("ReduceSum", ["a"], ["y"])], "depends on the data"),
         ([node("Cast", ["x"], ["y"], to=onnx.TensorProto.STRING)], "type string"),
     ],
 )
@@ -191,12 +191,27 @@ def test_malformed_graph(nodes, message):
         load(make_model(nodes, {"x": [1, 2, 4, 4], "shape": ints(0)}, weights))
 
 
+def test_every_obstacle_is_listed_at_once():
+    nodes = [
+        node("Det", ["x"], ["a"]),
+        node("Softmax", ["a"], ["b"], axis=5),
+        node("Frob", ["x"], ["c"], domain="acme"),
+        node("Relu", ["c"], ["d"], slope=1.0),
+        node("Relu", ["d"], ["e"], slope=1.0),
+        node("Reshape", ["x", "shape"], ["f"]),
+    ]
+    with pytest.raises(Error, match="5 obstacles") as refusal:
+        load(make_model(nodes, {"x": [3, 2, 2], "shape": ints(0)}, outputs="bef"))
+    expected = "acme::Frob, ai.onnx::Det", "axis 5", "and 1 more Relu node", "known at compile time"
+    assert all(part in line for part, line in zip(expected, str(refusal.value).splitlines()[1:], strict=True))
+
+
 def test_opset_from_the_future():
     with pytest.raises(Error, match="opset 999"):
         load(make_model([node("Relu", ["x"], ["y"])], {"x": [2]}, opset=999))
 
 
-def test_attribute_that_a_borrowed_converter_would_ignore():
+def test_attribute_that_a_converter_would_ignore():
     nodes = [node("FastGelu", ["x"], ["y"], domain="com.microsoft", scale=0.5)]
     with pytest.raises(Error, match="scale=0.5 is not supported"):
         load(make_model(nodes, {"x": [3]}))

@@ -1,4 +1,9 @@
-"""ONNX's own operator cases, through the standard backend interface."""
+"""ONNX's own operator cases, through the standard backend interface.
+
+Left out are the operators that `OPERATORS` does not name, cases of several nodes (an operator's expanded form), cases
+without a float32 tensor or with another float type, a string or a sequence, training modes, the scatters' `mean`
+reduction, and `KNOWN_DIFFERENCES`.
+"""
 
 import functools
 import warnings
@@ -20,7 +25,12 @@ OPERATORS = """
     ArgMax Celu DepthToSpace Expand Gather GatherElements GatherND LpNormalization LpPool Max Mean OneHot
     GroupNormalization InstanceNormalization MeanVarianceNormalization Mod
     ReduceL2 Resize ScatterElements ScatterND Softsign SpaceToDepth Tile TopK Where
+
+    Attention CumSum GRU LSTM NonMaxSuppression RNN RoiAlign RotaryEmbedding TensorScatter
 """.split()
+
+# It counts a window's overhang past the padding in the divisor, which ONNX Runtime and the 2-D cases do not.
+KNOWN_DIFFERENCES = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 
 
 @functools.cache
@@ -35,6 +45,7 @@ def is_covered(case, operator):
     arrays = [*inputs, *outputs]
     return (
         node.op_type == operator
+        and case.name not in KNOWN_DIFFERENCES
         and not case.name.endswith("expanded")
         and all(isinstance(array, np.ndarray | np.generic) for array in arrays)
         and any(array.dtype == np.float32 for array in arrays)

@@ -1,26 +1,21 @@
-"""ONNX to Relax, a node at a time. Shapes are static throughout, so whatever depends on them alone is a constant."""
+"""An ONNX model as a Relax module: its inputs, its outputs, and one refusal for all that is wrong with it."""
 
-import re
-from collections import ChainMap
-from collections.abc import Mapping
+import functools
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
-from tvm import ir, relax
+from tvm import relax
 
 from ..errors import Error
-from ..ir import check_size, shape_of
+from ..ir import Shape, shape_of
 from . import onnx_graph, operators  # noqa: F401  (importing `operators` fills the table)
-from .folding import fold
-from .network import Declared, InputShapes, Network, Signature, device_constant, device_dtype, resolve_shapes
-from .onnx_file import read_sparse_tensor, read_tensor
-from .onnx_graph import describe, domain_of, needed_nodes, reads
-from .table import CONVERTERS, Node, NotConstantError, value_shape
-
-_IF = ("", "If")
+from .network import Declared, InputShapes, Network, Signature, device_dtype, resolve_shapes
+from .obstacles import inferred_types
+from .onnx_graph import domain_of, needed_nodes
+from .scope import IF, Scope, cause_of
+from .table import CONVERTERS
 
 
 def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -31,59 +26,84 @@ def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
     return [value for value in graph.input if value.name not in weights]
 
 
-def check_operators(model: onnx.ModelProto) -> onnx.ModelProto:
-    """The model with its own functions inlined, if every operator in it is known."""
+def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     if not model.graph.output:
         raise Error("the model has no outputs; export it again")
-    if model.functions:
-        try:
-            model = onnx.inliner.inline_local_functions(model)
-        except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-            raise Error(f"cannot inline the model's functions ({_cause(error)}); export it without them") from error
-    if unknown := onnx_graph.unknown_operators(needed_nodes(model.graph), {_IF, *CONVERTERS}):
-        raise Error(
-            f"the model has operators that are not supported: {', '.join(sorted(unknown))}. "
-            "Export it with standard operators in their place, or cut it before them with onnx.utils.extract_model"
-        )
+    try:
+        return onnx.inliner.inline_local_functions(model) if model.functions else model
+    except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
+        raise Error(f"cannot inline the model's functions ({cause_of(error)}); export it without them") from error
+
+
+def _unknown_operators(model: onnx.ModelProto) -> Error | None:
+    if not (unknown := onnx_graph.unknown_operators(needed_nodes(model.graph), {IF, *CONVERTERS})):
+        return None
+    return Error(
+        f"the model has operators that are not supported: {', '.join(sorted(unknown))}. "
+        "Export it with standard operators in their place, or cut it before them with onnx.utils.extract_model"
+    )
+
+
+def check_operators(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with its own functions inlined, if every operator in it is known."""
+    model = _inlined(model)
+    if error := _unknown_operators(model):
+        raise error
     return model
 
 
 def import_model(model: onnx.ModelProto, input_shapes: InputShapes | None, origin: Path | None) -> Network:
     """`origin` is the model's file, beside which its external data is."""
-    model = check_operators(model)
-    graph, fed = model.graph, graph_inputs(model.graph)
-    inputs = tuple(Signature(value.name, _declared_dtype(value) or "float32") for value in fed)
+    model = _inlined(model)
+    fed = graph_inputs(model.graph)
+    shapes: dict[str, Shape] = {}
     if len({value.name for value in fed}) < len(fed):
         raise Error("two inputs of the model have the same name; export it again")
-    shapes = resolve_shapes({value.name: declared_shape(value) for value in fed}, input_shapes)
+    scope = Scope(relax.BlockBuilder(), _opsets(model), origin, functools.cache(lambda: inferred_types(model, shapes)))
+    if error := _unknown_operators(model):
+        scope.obstacles.add(error)
+    try:
+        inputs = tuple(Signature(value.name, _declared_dtype(value) or "float32") for value in fed)
+        shapes.update(resolve_shapes({value.name: declared_shape(value) for value in fed}, input_shapes))
+        parameters = [_parameter(scope, index, each, shapes[each.name]) for index, each in enumerate(inputs)]
+    except Error as error:
+        scope.obstacles.add(error)
+        scope.block(value.name for value in fed)
+        inputs, parameters = (), []
 
-    scope = _Scope(relax.BlockBuilder(), _opsets(model), origin)
-    parameters = []
-    for index, each in enumerate(inputs):
-        shape, dtype = shapes[each.name], device_dtype(each.dtype, f"the input {each.name!r}")
-        parameters.append(relax.Var(f"input{index}", relax.TensorType(shape, dtype)))
-        scope.values[each.name] = np.empty(shape, dtype) if 0 in shape else parameters[-1]
-
-    outputs, results = [], []
     # The builder's `with` blocks are not used: on an error they raise another one, and stay the current builder.
     scope.builder.begin_scope(parameters)
     scope.builder._begin_dataflow_block()
     try:
-        scope.convert(graph)
-        for value in graph.output:
-            result = scope.expression(value.name)
-            if shape_of(result.ty) is None:
-                raise Error(f"the output {value.name!r} is not a tensor; make the model return tensors")
-            outputs.append(Signature(value.name, _declared_dtype(value) or str(result.ty.dtype)))
-            dtype = device_dtype(outputs[-1].dtype, f"the output {value.name!r}")
-            results.append(result if dtype == str(result.ty.dtype) else relax.op.astype(result, dtype))
+        scope.convert(model.graph)
+        if scope.obstacles:
+            raise scope.obstacles.refusal()
+        outputs, results = zip(*(_output(scope, value) for value in model.graph.output), strict=True)
+        fills = [scope.counts.fills[each.name] for each in outputs if each.counted is not None]
+        results += tuple(scope.counts.counts[fill.number].value for fill in fills)
         returned = scope.builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
     finally:
         block = scope.builder._end_block()
     body = scope.builder.normalize(relax.SeqExpr([block], returned))
     scope.builder.end_scope()
     scope.builder.add_func(relax.Function(parameters, body).with_attr("global_symbol", "main"), "main")
-    return Network(scope.builder.get(), inputs, tuple(outputs))
+    return Network(scope.builder.get(), inputs, outputs)
+
+
+def _parameter(scope: Scope, index: int, signature: Signature, shape: Shape) -> relax.Var:
+    dtype = device_dtype(signature.dtype, f"the input {signature.name!r}")
+    parameter = relax.Var(f"input{index}", relax.TensorType(shape, dtype))
+    scope.values[signature.name] = np.empty(shape, dtype) if 0 in shape else parameter
+    return parameter
+
+
+def _output(scope: Scope, value: onnx.ValueInfoProto) -> tuple[Signature, relax.Expr]:
+    result, fill = scope.expression(value.name), scope.counts.fills.get(value.name)
+    if shape_of(result.ty) is None:
+        raise Error(f"the output {value.name!r} is not a tensor; make the model return tensors")
+    signature = Signature(value.name, _declared_dtype(value) or str(result.ty.dtype), fill.axis if fill else None)
+    dtype = device_dtype(signature.dtype, f"the output {value.name!r}")
+    return signature, result if dtype == str(result.ty.dtype) else relax.op.astype(result, dtype)
 
 
 def _opsets(model: onnx.ModelProto) -> dict[str, int]:
@@ -117,155 +137,3 @@ def declared_shape(value: onnx.ValueInfoProto) -> Declared:
         else (size.dim_param if size.dim_param not in ("", "?", "-1", "None") else None)
         for size in sizes
     ]
-
-
-def _cause(error: Exception) -> str:
-    """The first paragraph of a library's message, without the failed check's source text."""
-    text = " ".join(str(error).strip().partition("\n\n")[0].split())
-    return re.sub(r"^.*?Check failed: .*? ?: ", "", text)[:400].rstrip(".") or type(error).__name__
-
-
-class _Scope:
-    """The values of one graph, and of the graphs around it."""
-
-    def __init__(self, builder: relax.BlockBuilder, opsets: Mapping[str, int], origin: Path | None) -> None:
-        self.builder, self.opsets, self.origin = builder, opsets, origin
-        self.values: ChainMap[str, Any] = ChainMap()
-        self._constants: ChainMap[str, relax.Expr] = ChainMap()
-        self._producers: dict[str, onnx.NodeProto] = {}
-        self._live: relax.Expr | None = None
-
-    def value(self, name: str) -> Any:
-        if name not in self.values:
-            raise Error(f"nothing in the model gives a value to {name!r}")
-        value = self.values[name]
-        if isinstance(value, onnx.TensorProto):
-            value = self.values[name] = read_tensor(value, self.origin)
-        elif isinstance(value, onnx.SparseTensorProto):
-            value = self.values[name] = read_sparse_tensor(value, self.origin)
-        return value
-
-    def expression(self, name: str) -> relax.Expr:
-        value = self.value(name)
-        if not isinstance(value, np.ndarray):
-            return value
-        if name not in self._constants:
-            made = self._constants[name] = device_constant(value, f"the tensor {name!r}")
-            if str(made.ty.dtype) == str(value.dtype):
-                self.values[name] = np.from_dlpack(made.value)  # One copy of a weight is enough.
-        return self._constants[name]
-
-    def convert(self, graph: onnx.GraphProto) -> None:
-        self.values.update({tensor.name: tensor for tensor in graph.initializer})
-        self.values.update({tensor.values.name: tensor for tensor in graph.sparse_initializer})
-        nodes = needed_nodes(graph)
-        wanted = {value.name for value in graph.output}.union(*map(reads, nodes))
-        for proto in nodes:
-            self._producers.update(dict.fromkeys(proto.output, proto))
-            try:
-                self._convert_node(proto, [name in wanted for name in proto.output])
-            except NotConstantError as error:
-                if error.inputs:  # Explained already, inside a branch.
-                    raise
-                sources = self._sources(error.value)
-                raise NotConstantError(
-                    f"cannot import {describe(proto)}: {error}, but it depends on the values of "
-                    f"{', '.join(map(repr, sorted(sources)))}. Make it an initializer of the model",
-                    inputs=sources,
-                ) from None
-            except Error as error:
-                raise Error(f"cannot import {describe(proto)}: {error}") from error.__cause__
-            except Exception as error:  # TVM reports a malformed node with any type of exception.
-                shapes = ", ".join(str(self._shape(name)) for name in proto.input if name)
-                raise Error(
-                    f"cannot import {describe(proto)}, with inputs of shape {shapes}: {_cause(error)}. "
-                    "Check the model, and the shapes given for its inputs"
-                ) from error
-
-    def _shape(self, name: str) -> object:
-        value = self.values.get(name)
-        return shape_of(value.ty) if isinstance(value, relax.Expr) else getattr(value, "shape", "?")
-
-    def _sources(self, name: str) -> frozenset[str]:
-        seen, pending = set(), [name]
-        while pending:
-            name = pending.pop()
-            if name not in seen and isinstance(self.values.get(name), relax.Expr):
-                seen.add(name)
-                pending += reads(self._producers[name]) if name in self._producers else ()
-        return frozenset(seen - set(self._producers))
-
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
-        value = onnx.helper.get_attribute_value(attribute)
-        if isinstance(value, onnx.TensorProto):
-            return read_tensor(value, self.origin)
-        if isinstance(value, onnx.SparseTensorProto):
-            return read_sparse_tensor(value, self.origin)
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-    def _convert_node(self, proto: onnx.NodeProto, wanted: list[bool]) -> None:
-        key, opset = (domain_of(proto), proto.op_type), self.opsets.get(domain_of(proto), 1)
-        onnx_graph.check_node(proto, opset)
-        inputs = [self.value(name) if name else None for name in proto.input]
-        attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-        node = Node(proto, opset, inputs, attributes, wanted, self.builder, self.expression, self._live)
-        results: Any
-        if key == _IF:
-            results = self._convert_if(node)
-        elif not CONVERTERS[key].fold or (results := fold(node)) is None:
-            results = CONVERTERS[key].convert(node)
-        results = results if isinstance(results, list) else [results]
-        for index, name in enumerate(proto.output):
-            if wanted[index]:
-                if index >= len(results) or results[index] is None:
-                    raise Error(f"its output {index} is not supported; export the model for inference")
-                self.values[name] = self._settle(results[index], f"its result {name!r}")
-
-    def _settle(self, value: Any, what: str) -> Any:
-        """A converter's result as an array, a checked variable, or a sequence of them."""
-        if isinstance(value, np.ndarray | np.generic):
-            return np.asarray(value)
-        if not isinstance(value, relax.Expr):  # One of TVM's converters has its own mark for an absent optional.
-            return value
-        if isinstance(value, ir.GenericConst):
-            return value.value.numpy()
-        value = self.builder.normalize(value)
-        if isinstance(value.ty, relax.TupleType):
-            return value
-        shape = shape_of(value.ty)
-        if shape is None:
-            raise Error(
-                f"the shape of {what} depends on the data; cut the model before it with onnx.utils.extract_model"
-            )
-        check_size(shape, what)
-        dtype = device_dtype(value.ty.dtype, what)
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        return value if isinstance(value, relax.Var) else self.builder.emit(value)
-
-    def _convert_if(self, node: Node) -> list[Any]:
-        condition = node.known(0)
-        if condition is not None:
-            return self._branch(node.get("then_branch" if condition.item() else "else_branch"))
-        # A plan has no branches: compute both sides and choose.
-        choice = node.emit(relax.op.reshape(node.tensor(0), ()))
-        results = []
-        taken = self._branch(node.get("then_branch"), choice)
-        for sides in zip(taken, self._branch(node.get("else_branch"), relax.op.logical_not(choice)), strict=True):
-            if value_shape(sides[0]) != value_shape(sides[1]):
-                node.constant(0)
-            results.append(
-                relax.op.where(choice, *(device_constant(x) if isinstance(x, np.ndarray) else x for x in sides))
-            )
-        return results
-
-    def _branch(self, graph: onnx.GraphProto, taken: relax.Expr | None = None) -> list[Any]:
-        outer = self.values, self._constants, self._live
-        if taken is not None:
-            self._live = self.builder.emit(taken if self._live is None else relax.op.logical_and(self._live, taken))
-        self.values, self._constants = self.values.new_child(), self._constants.new_child()
-        try:
-            self.convert(graph)
-            return [self.value(value.name) for value in graph.output]
-        finally:
-            self.values, self._constants, self._live = outer

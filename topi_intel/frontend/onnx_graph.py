@@ -4,21 +4,27 @@ import functools
 import heapq
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
+from typing import NamedTuple
 
 import onnx
 
 from ..errors import Error
 
 # The newest opset that the converters were written against. What later ones add to an operator is refused.
-_KNOWN_OPSET = 29
+KNOWN_OPSET = 29
+MICROSOFT = "com.microsoft"
 
 
 def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto) -> str:
     return "" if item.domain == "ai.onnx" else item.domain
 
 
+def name_of(node: onnx.NodeProto) -> str:
+    return node.name or next(iter(node.output), "")
+
+
 def describe(node: onnx.NodeProto) -> str:
-    return f"the {node.op_type} node {node.name or next(iter(node.output), '')!r}"
+    return f"the {node.op_type} node {name_of(node)!r}"
 
 
 def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
@@ -77,6 +83,21 @@ def unknown_operators(nodes: Sequence[onnx.NodeProto], known: Container[tuple[st
     return unknown
 
 
+class Form(NamedTuple):
+    """What a converter understands of an operator that onnx has no schema for."""
+
+    inputs: int
+    attributes: str = ""
+
+    def check(self, node: onnx.NodeProto) -> None:
+        if extra := [index for index, name in enumerate(node.input) if name and index >= self.inputs]:
+            raise Error(f"its input {extra[0]} is not supported")
+        for each in node.attribute:
+            value = onnx.helper.get_attribute_value(each)
+            if value and each.name not in self.attributes.split() and not each.name.startswith("_"):
+                raise Error(f"{each.name}={value!r} is not supported")
+
+
 @functools.cache
 def schema_of(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | None:
     try:
@@ -87,12 +108,12 @@ def schema_of(op_type: str, opset: int, domain: str) -> onnx.defs.OpSchema | Non
 
 def check_node(node: onnx.NodeProto, opset: int) -> None:
     """An attribute or an input that a converter did not expect would be ignored, and the result silently wrong."""
-    schema = schema_of(node.op_type, min(opset, _KNOWN_OPSET), domain_of(node))
+    schema = schema_of(node.op_type, min(opset, KNOWN_OPSET), domain_of(node))
     if schema is None:
         return
     allowed, given = schema.attributes, {attribute.name for attribute in node.attribute}
     if extra := sorted(name for name in given - set(allowed) if not name.startswith("_")):
-        raise Error(f"its attribute {extra[0]!r} is unknown in opset {min(opset, _KNOWN_OPSET)}")
+        raise Error(f"its attribute {extra[0]!r} is unknown in opset {min(opset, KNOWN_OPSET)}")
     if missing := sorted(name for name, attribute in allowed.items() if attribute.required and name not in given):
         raise Error(f"its attribute {missing[0]!r} is missing")
     if not schema.min_input <= len(node.input) <= schema.max_input:

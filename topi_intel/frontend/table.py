@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from tvm import relax, te
+from tvm import ir, relax, te
 
 from ..errors import Error
 from ..ir import BOUNDS, Bounds, Shape, bounds_attr, check_size, static_shape
 from .network import device_constant, device_dtype
-from .onnx_graph import describe
+from .onnx_graph import KNOWN_OPSET, Form, describe, name_of
 
 # An array is known at compile time. An expression is computed at run time.
 Value: TypeAlias = np.ndarray | relax.Expr
@@ -27,6 +27,16 @@ class NotConstantError(Error):
         super().__init__(message)
         self.value = value
         self.inputs = inputs  # The model's inputs that it is computed from.
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A result whose size depends on the data: a tensor of the largest size, and how much of one axis is filled."""
+
+    value: relax.Expr
+    axis: int
+    count: relax.Expr
+    """An int32 of no axes."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +112,29 @@ class Node:
     def emit(self, expression: relax.Expr) -> relax.Expr:
         return self.builder.emit(expression)
 
+    def apply(self, op_type: str, *inputs: Value | None, outputs: int = 1, **attributes: Any) -> Any:
+        """What a standard operator makes of some values, as a part of this node. Several outputs come as a list."""
+        names = ["" if value is None else str(index) for index, value in enumerate(inputs)]
+        proto = onnx.NodeProto(op_type=op_type, input=names, output=[*"0123"[:outputs]], name=name_of(self.proto))
+
+        def expression(name: str) -> relax.Expr:
+            return self.as_tensor(inputs[int(name)])
+
+        part = Node(proto, KNOWN_OPSET, inputs, attributes, [True] * outputs, self.builder, expression, self.live)
+        results = CONVERTERS["", op_type].convert(part)
+        settled = [
+            x if isinstance(x, np.ndarray) else self.as_tensor(x)
+            for x in (results if isinstance(results, list) else [results])
+        ]
+        return settled[0] if outputs == 1 else settled[:outputs]
+
+    def as_tensor(self, value: Value) -> relax.Expr:
+        """A value as a constant or a variable."""
+        if isinstance(value, np.ndarray):
+            own = [index for index, each in enumerate(self.inputs) if each is value]
+            return self.tensor(own[0]) if own else device_constant(value)
+        return value if isinstance(value, relax.Var | ir.GenericConst) else self.emit(value)
+
     def indices(self, index: int) -> relax.Expr:
         """An input of indices. Those that do not count are zero, so that they raise no error."""
         given = self.tensor(index)
@@ -148,16 +181,19 @@ Convert = Callable[[Node], Any]
 class Converter:
     convert: Convert
     fold: bool  # Whether a node whose inputs are all constants is worked out by `onnx.reference` instead.
+    form: Form | None = None
 
 
 CONVERTERS: dict[tuple[str, str], Converter] = {}
 
 
-def converter(*op_types: str, domain: str = "", fold: bool = False) -> Callable[[Convert], Convert]:
+def converter(
+    *op_types: str, domain: str = "", fold: bool = False, form: Form | None = None
+) -> Callable[[Convert], Convert]:
     """Register a converter, in place of any earlier one. Without `fold`, it sees every node, constant or not."""
 
     def register(convert: Convert) -> Convert:
-        CONVERTERS.update({(domain, op_type): Converter(convert, fold) for op_type in op_types})
+        CONVERTERS.update({(domain, op_type): Converter(convert, fold, form) for op_type in op_types})
         return convert
 
     return register

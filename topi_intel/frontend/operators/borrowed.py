@@ -12,7 +12,7 @@ from ..table import CONVERTERS, Converter, Node
 
 _FOLDED = """
     Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Compress Cos Cosh
-    Einsum Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Neg NonZero Not Or Reciprocal Round
+    Einsum Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Neg Not Or Reciprocal Round
     Sign Sin Sinh Sqrt Tan Unique Xor
 """
 _UNFOLDED = """
@@ -21,7 +21,7 @@ _UNFOLDED = """
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
     SequenceErase SequenceInsert SequenceLength SplitToSequence
 """
-_MICROSOFT = "Attention BiasGelu EmbedLayerNormalization FastGelu Gelu MatMulInteger16 SkipLayerNormalization"
+_MICROSOFT = "MatMulInteger16"
 # The inputs that decide a shape, and so must be constants.
 _STATIC = {"AffineGrid": 1, "SequenceAt": 1, "SequenceErase": 1, "SequenceInsert": 2, "SplitToSequence": 1}
 # Their one output is a sequence, which TVM holds as a tuple.

@@ -1,0 +1,96 @@
+"""Attention and recurrent layers, and the forms that ONNX Runtime's optimiser writes, against ONNX Runtime."""
+
+import numpy as np
+import pytest
+
+import topi_intel
+from tests.frontend.models import assert_matches, ints, make_model, node, normal
+from tests.frontend.test_operators import check
+from topi_intel.analysis import verify
+
+OWN = {"domain": "com.microsoft"}
+LENGTHS = np.int32([5, 2])
+
+
+def test_attention_with_grouped_keys_a_cache_and_a_row_that_sees_nothing():
+    seen = np.arange(7) < np.array([[7], [0], [3]])
+    feeds = {"q": normal(2, 3, 32), "k": normal(2, 3, 16), "v": normal(2, 3, 12), "seen": seen}
+    heads = {"q_num_heads": 4, "kv_num_heads": 2, "is_causal": 1}
+    check(feeds, ("Attention", [*feeds, normal(2, 2, 4, 8), normal(2, 2, 4, 6)], heads, 3), opset=23)
+
+
+@pytest.mark.slow
+def test_onnx_runtimes_attention():
+    weights, heads = ["x", normal(16, 48) / 4, normal(48)], {**OWN, "num_heads": 2}
+    raw = (np.arange(5) < LENGTHS[:, None]).astype(np.int32)
+    past = normal(2, 2, 2, 3, 8)
+    check(
+        {"x": normal(2, 5, 16), "z": normal(2, 5, 16, seed=1), "ends": LENGTHS, "raw": raw},
+        ("Attention", [*weights, "ends"], heads),
+        ("Attention", [*weights, np.int32([5, 4, 1, 2]), "", normal(1, 2, 5, 5)], {**heads, "scale": 0.5}),
+        ("Attention", [*weights, "", past], {**heads, "unidirectional": 1}, 2),
+        ("Attention", [*weights, np.tile(raw[:, None], (1, 5, 1))], {**heads, "qkv_hidden_sizes": [12, 12, 24]}),
+        ("MultiHeadAttention", ["x", "z", "z", normal(48), "raw", normal(2, 2, 5, 5)], heads),
+        ("MultiHeadAttention", ["x", "z", "x", "", "", "", *past], {**heads, "unidirectional": 1}, 3),
+        ("MultiHeadAttention", ["x", *past, normal(48)], heads),
+        ("RotaryEmbedding", ["x", ints(2), normal(9, 4), normal(9, 4, seed=1)], {**OWN, "interleaved": 1}),
+    )
+
+
+@pytest.mark.slow
+def test_onnx_runtimes_fused_layers():
+    scale, shift, ids = normal(16), normal(16, seed=1), np.int32([[3, 1, 4, 1, 5], [8, 2, 0, 0, 0]])
+    tables = [normal(9, 16), normal(7, 16), normal(2, 16)]
+    conv = {**OWN, "activation": "HardSigmoid", "activation_params": [0.3, 0.4]}
+    gemm = {**OWN, "transB": 1, "activation": "LeakyRelu", "activation_alpha": 0.3}
+    check(
+        {"x": normal(2, 5, 16), "rows": normal(3, 16), "image": normal(1, 3, 4, 4), "ids": ids},
+        ("FusedConv", ["image", normal(3, 3, 1, 1), normal(3), "image"], conv),
+        ("FusedGemm", ["rows", normal(7, 16), normal(7)], gemm),
+        ("FusedMatMul", ["x", "x"], {**OWN, "transB": 1, "alpha": 0.25}),
+        ("FusedMatMul", ["x", normal(5, 2, 3)], {**OWN, "transA": 1, "transBatchA": 1}),
+        ("FastGelu", ["x", shift], OWN),
+        ("BiasGelu", ["x", shift], OWN),
+        ("QuickGelu", ["x"], OWN),
+        ("SkipLayerNormalization", ["x", normal(1, 5, 16), scale, "", shift], OWN),
+        ("SkipSimplifiedLayerNormalization", ["x", "x", scale], OWN),
+        ("EmbedLayerNormalization", ["ids", ids % 2, *tables, scale, shift, np.sign(ids)], OWN, 3),
+    )
+
+
+def recurrent(kind, size, directions=2):
+    width = {"RNN": 1, "GRU": 3, "LSTM": 4}[kind] * size
+    weights = [normal(directions, width, 3), normal(directions, width, size) / size**0.5, normal(directions, 2 * width)]
+    return ["x", *(each.astype(np.float32) for each in weights), "lengths", normal(directions, 2, size)]
+
+
+def test_sentences_of_different_lengths():
+    both = {"direction": "bidirectional", "hidden_size": 6}
+    check(
+        {"x": normal(5, 2, 3), "lengths": LENGTHS},
+        ("LSTM", [*recurrent("LSTM", 6), normal(2, 2, 6, seed=1), normal(2, 18)], both, 3),
+        ("GRU", recurrent("GRU", 6), both, 2),
+    )
+
+
+@pytest.mark.slow
+def test_other_cells():
+    own = {"activations": ["LeakyRelu", "HardSigmoid"], "activation_alpha": [0.1, 0.3], "activation_beta": [0.0, 0.6]}
+    check(
+        {"x": normal(5, 2, 3), "lengths": LENGTHS},
+        ("LSTM", recurrent("LSTM", 150, 1), {"hidden_size": 150, "input_forget": 1, "clip": 0.7}, 3),
+        ("GRU", recurrent("GRU", 70, 1), {"hidden_size": 70, "direction": "reverse", "linear_before_reset": 1}, 2),
+        ("RNN", recurrent("RNN", 6), {"hidden_size": 6, "direction": "bidirectional", **own}, 2),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{"check": True}, {"target": "intel/portable"}, {"precision": "float16"}])
+def test_a_recurrence_in_other_modes(options):
+    feeds, inputs = {"x": normal(5, 2, 3), "lengths": LENGTHS}, recurrent("GRU", 70, 1)
+    weights = dict(zip("wrbh", (each for each in inputs if not isinstance(each, str)), strict=True))
+    model = make_model([node("GRU", ["x", *"wrb", "lengths", "h"], ["y"], hidden_size=70)], feeds, weights)
+    (result,) = assert_matches(model, feeds, 5e-3 if "precision" in options else 1e-5, **options)
+    np.testing.assert_allclose(verify.reference(model, list(feeds.values()))[0], result, atol=1e-2)
+    with pytest.raises(topi_intel.Error, match="it takes 0 to 5"):
+        topi_intel.compile(model, **options).run({**feeds, "lengths": LENGTHS + 1})

@@ -1,0 +1,125 @@
+"""What ONNX Runtime's optimiser writes in the place of several operators, taken apart again."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+from tvm.relax import op
+
+from ...errors import Error
+from ..onnx_graph import MICROSOFT, Form
+from ..table import CONVERTERS, Node, Value, converter
+from .gathers import take
+
+# The attributes that an activation's parameters stand for, in order.
+_ACTIVATIONS = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh", "HardSwish"), ()),
+    **dict.fromkeys(("Elu", "LeakyRelu", "ThresholdedRelu"), ("alpha",)),
+    "Clip": ("min", "max"),
+    "HardSigmoid": ("alpha", "beta"),
+    "Selu": ("alpha", "gamma"),
+}
+
+
+def _activated(node: Node, x: relax.Expr) -> Value:
+    name = node.get("activation")
+    if not name:
+        return x
+    if name not in _ACTIVATIONS:
+        raise Error(f"its activation {name!r} is not supported")
+    given = dict(zip(_ACTIVATIONS[name], node.get("activation_params", ()), strict=False))
+    given |= {
+        key: node.get(f"activation_{key}") for key in _ACTIVATIONS[name] if f"activation_{key}" in node.attributes
+    }
+    return node.apply(name, node.as_tensor(x), **given)
+
+
+_WINDOW = "auto_pad dilations group kernel_shape pads strides"
+
+
+@converter("FusedConv", domain=MICROSOFT, form=Form(4, f"{_WINDOW} activation activation_params"))
+def _fused_conv(node: Node) -> Value:
+    result = CONVERTERS["", "Conv"].convert(node)
+    return _activated(node, op.add(result, node.tensor(3)) if node.has(3) else result)
+
+
+_PARAMETERS = "activation activation_alpha activation_beta activation_gamma"
+
+
+@converter("FusedGemm", domain=MICROSOFT, form=Form(3, f"alpha beta transA transB {_PARAMETERS}"))
+def _fused_gemm(node: Node) -> Value:
+    return _activated(node, CONVERTERS["", "Gemm"].convert(node))
+
+
+@converter(
+    "FusedMatMul", "TransposeMatMul", domain=MICROSOFT, form=Form(2, "alpha transA transB transBatchA transBatchB")
+)
+def _fused_matmul(node: Node) -> Value:
+    def operand(index: int, letter: str) -> Value:
+        order = list(range(len(node.shape(index))))
+        if node.get(f"transBatch{letter}") and len(order) > 2:  # The rows come before the batch.
+            order = [*order[1:-1], 0, order[-1]]
+        if node.get(f"trans{letter}"):
+            order[-2:] = order[-2:][::-1]
+        return node.value(index) if order == sorted(order) else node.apply("Transpose", node.value(index), perm=order)
+
+    result = node.apply("MatMul", operand(0, "A"), operand(1, "B"))
+    return result if node.get("alpha", 1.0) == 1 else op.multiply(result, node.scalar(node.get("alpha")))
+
+
+@converter("BiasGelu", "FastGelu", "Gelu", domain=MICROSOFT, form=Form(2))
+def _gelu(node: Node) -> relax.Expr:
+    x = op.add(node.tensor(0), node.tensor(1)) if node.has(1) else node.tensor(0)
+    return op.nn.gelu_tanh(x) if node.proto.op_type == "FastGelu" else op.nn.gelu(x)
+
+
+@converter("QuickGelu", domain=MICROSOFT, form=Form(1, "alpha"))
+def _quick_gelu(node: Node) -> Value:
+    return node.apply("Swish", node.value(0), alpha=node.get("alpha", 1.702))
+
+
+def _normalised(node: Node, x: relax.Expr, scale: int) -> Value:
+    """A layer norm over the last axis. Its shift is the input after its scale."""
+    shift = node.value(scale + 1) if node.has(scale + 1) else None
+    return node.apply("LayerNormalization", x, node.value(scale), shift, epsilon=node.get("epsilon", 1e-12))
+
+
+def _skip_sum(node: Node, bias: int) -> relax.Expr:
+    """The bias goes first, where it can join the product that made the input."""
+    x = op.add(node.tensor(0), node.tensor(bias)) if node.has(bias) else node.tensor(0)
+    return node.emit(op.add(x, node.tensor(1)))
+
+
+@converter("SkipLayerNormalization", domain=MICROSOFT, form=Form(5, "epsilon"))
+def _skip_layer_norm(node: Node) -> list[Any]:
+    total = _skip_sum(node, 4)
+    return [_normalised(node, total, 2), None, None, total]
+
+
+@converter("SkipSimplifiedLayerNormalization", domain=MICROSOFT, form=Form(4, "epsilon"))
+def _skip_rms_norm(node: Node) -> list[Any]:
+    total = _skip_sum(node, 3)
+    return [node.apply("RMSNormalization", total, node.value(2), epsilon=node.get("epsilon", 1e-12)), None, None, total]
+
+
+@converter("SimplifiedLayerNormalization", form=Form(2, "axis epsilon stash_type"))
+def _rms_norm(node: Node) -> Value:
+    return CONVERTERS["", "RMSNormalization"].convert(node)
+
+
+@converter("EmbedLayerNormalization", domain=MICROSOFT, form=Form(9, "epsilon mask_index_type"))
+def _embed_layer_norm(node: Node) -> list[Value]:
+    batch, length = node.shape()
+    if not node.has(8) and length > node.shape(3)[0]:
+        raise Error(f"it has embeddings for {node.shape(3)[0]} positions, not for {length}; give a shorter input")
+
+    def rows(table: int, indices: int) -> relax.Expr:
+        return take(node, node.tensor(table), node.indices(indices), negative=False)
+
+    positions = rows(3, 8) if node.has(8) else node.apply("Slice", node.value(3), np.array([0]), np.array([length]))
+    total = node.emit(op.add(rows(2, 0), node.as_tensor(positions)))
+    total = node.emit(op.add(total, rows(4, 1))) if node.has(1) and node.has(4) else total
+    ends: Value = np.zeros(batch, np.int32)
+    if node.has(7):
+        ends = op.sum(op.astype(op.equal(node.tensor(7), node.scalar(1, node.dtype(7))), "int32"), [1])
+    return [_normalised(node, total, 5), ends, total]
