@@ -183,7 +183,9 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", help="an index from `topi-intel devices`, or part of a name")
-    parser.add_argument("--rounds", type=positive, default=11, help="turns that each engine gets (default: 11)")
+    parser.add_argument(
+        "--rounds", type=positive, default=11, help="turns that each engine gets (default: %(default)s)"
+    )
     parser.add_argument("--seconds", type=float, default=0.3, help="length of a turn (default: 0.3)")
     parser.add_argument("--tolerance", type=float, default=1e-4, help="of the largest output (default: 1e-4)")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")

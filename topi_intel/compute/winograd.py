@@ -88,6 +88,10 @@ def winograd_product(conv: Conv2d, size: int, tile: Tile) -> Product:
     return Product(tile, places, conv.output[1], steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth)
 
 
+_PIECE = 512
+"""Filters that are transformed together: few enough for the cache, and for BLAS to start no threads."""
+
+
 def transform_weights(weight: Weights, size: int, blocks: int) -> Weights:
     """OIHW as (position, block tile, step, k, block, lane)."""
     matrix, span = transforms(size).weights, size + 2
@@ -95,10 +99,11 @@ def transform_weights(weight: Weights, size: int, blocks: int) -> Weights:
     shape = (span * span, *packed.shape[2:])
     both = np.kron(matrix, matrix)
     if isinstance(weight, np.ndarray):
-        taps, result = packed.reshape(9, -1).astype("float64"), np.empty(shape, weight.dtype)
-        for position, row in enumerate(both):
-            result[position] = (row @ taps).reshape(shape[1:])
-        return result
+        taps = packed.reshape(9, -1)
+        result = np.empty((len(both), taps.shape[1]), weight.dtype)
+        for start in range(0, taps.shape[1], _PIECE):
+            result[:, start : start + _PIECE] = both @ taps[:, start : start + _PIECE].astype("float64")
+        return result.reshape(shape)
 
     def element(position: Expr, *index: Expr) -> Expr:
         def factor(row: Expr, tap: int) -> Expr:

@@ -6,6 +6,7 @@ at each access, and it no longer sees that lanes are neighbours, so it scatters 
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import tvm
@@ -15,6 +16,7 @@ from tvm import ir, sym, tirx
 from ..target import family_of
 from .intrinsics import ELEMENTS, PREFIX, BlockAccess
 from .lanes import GENERIC, lanes_of
+from .unrolling import unrolled_variables
 
 _ADVANCE, _LOAD, _STORE = (PREFIX + name for name in ("advance", "load", "store"))
 _POINTER = "uint64"  # TVM would cast a "handle" to void*, which loses the address space.
@@ -25,14 +27,22 @@ WRAPPERS = {
 }
 
 
-def _constant_apart(data: ir.Expr, index: ir.Expr) -> tuple[ir.Expr, ir.Expr]:
-    """A pointer and a constant index. The simplifier has put an index's constant last."""
-    if isinstance(index, tirx.IntImm):
-        return data, index
-    offset = 0
-    if isinstance(index, tirx.Add | tirx.Sub) and isinstance(index.b, tirx.IntImm):
-        index, offset = index.a, index.b.value * (1 if isinstance(index, tirx.Add) else -1)
-    return tirx.call_pure_extern(_POINTER, _ADVANCE, data, index), tirx.const(offset, "int32")
+def _constant_apart(data: ir.Expr, index: ir.Expr, unrolled: Collection[tirx.Var]) -> tuple[ir.Expr, ir.Expr]:
+    """A pointer, and an index that is a constant once the loops over `unrolled` are written out."""
+    parts: dict[bool, list[ir.Expr]] = {False: [], True: []}
+
+    def sort(term: ir.Expr, sign: int) -> None:
+        if isinstance(term, tirx.Add | tirx.Sub):
+            sort(term.a, sign)
+            sort(term.b, sign if isinstance(term, tirx.Add) else -sign)
+        else:
+            constant = all(var in unrolled for var in tirx.analysis.undefined_vars(term))
+            parts[constant].append(term if sign > 0 else -term)
+
+    sort(index, 1)
+    moving, fixed = (sum(terms[1:], terms[0]) if terms else None for terms in parts.values())
+    pointer = data if moving is None else tirx.call_pure_extern(_POINTER, _ADVANCE, data, moving)
+    return pointer, tirx.const(0, "int32") if fixed is None else fixed
 
 
 def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
@@ -41,6 +51,7 @@ def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     if lanes is None or GENERIC in func.attrs or family.gpu:
         return func
 
+    unrolled = unrolled_variables(func.body)
     wide_lane = tirx.Var("lane", "uint64")  # Narrowed to an int, it is no longer seen to be consecutive.
 
     def address(buffer: tirx.Var, index: ir.Expr) -> tuple[ir.Expr, ir.Expr] | None:
@@ -48,8 +59,8 @@ def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
             return None
         terms = sym.detect_linear_equation(index, [lanes.var])
         if len(terms) != 2 or not isinstance(terms[0], tirx.IntImm) or terms[0].value != 1:
-            return _constant_apart(buffer.data, index)
-        pointer = tirx.call_pure_extern(_POINTER, _ADVANCE, *_constant_apart(buffer.data, terms[1]))
+            return _constant_apart(buffer.data, index, unrolled)
+        pointer = tirx.call_pure_extern(_POINTER, _ADVANCE, *_constant_apart(buffer.data, terms[1], unrolled))
         return pointer, wide_lane
 
     def load(node: ir.TensorLoad) -> ir.Expr:
@@ -65,7 +76,7 @@ def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if access is None:
             return node
         _, data, index, *values = node.args
-        return access.call(*_constant_apart(data, index), *values)
+        return access.call(*_constant_apart(data, index, unrolled), *values)
 
     callbacks = [(ir.TensorLoad, load), (tirx.BufferStore, store), (ir.Call, block)]
     first = tirx.Bind(wide_lane, tirx.call_extern("uint64", "get_local_id", 0))

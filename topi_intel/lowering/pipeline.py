@@ -20,6 +20,7 @@ from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
 from .scalars import DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
+from .unrolling import LeaveLoopsToDriver
 from .words import LowerWords
 
 
@@ -87,6 +88,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         _for_device(NarrowBarriers()),
         InsertPrefetches(),
         # Unrolling comes late, so that the passes above see short functions.
+        _for_device(LeaveLoopsToDriver()),
         flat.UnrollLoop(),
         blocks.RenormalizeSplitPattern(),
         flat.StmtSimplify(),

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import family_of
-from . import addresses, intrinsics, prefetch, words
+from . import addresses, intrinsics, prefetch, unrolling, words
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lanes_of, threads_of
 
@@ -76,7 +76,10 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         name = func.attrs["global_symbol"]
         lines[f"#define {name} __attribute__(({attributes})) {name}"] = None
         lines["// The schedule has unrolled what should be; more would overflow the registers."] = None
-        lines['#define for _Pragma("unroll 1") for'] = None
+        if unrolling.unrolled_variables(body):
+            body, lines[unrolling.MACROS] = unrolling.with_macros(body), None
+        else:
+            lines['#define for _Pragma("unroll 1") for'] = None
     if lines:
         body = tirx.AttrStmt(0, "pragma_import_c", ir.StringImm("\n".join([*lines, ""])), body)
     return func.with_body(body).with_attr(EXTENSIONS, sorted(extensions))
