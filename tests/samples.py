@@ -8,6 +8,7 @@ _PADDED = workloads.Conv2d((1, 24, 4, 5), (20, 24, 3, 3), padding=1)
 _POINTWISE = workloads.Conv2d((2, 48, 3, 3), (40, 48, 1, 1))
 _WINOGRAD = workloads.Conv2d((1, 32, 5, 5), (40, 32, 3, 3), padding=1)
 _HALF = workloads.Conv2d((1, 64, 2, 5), (16, 64, 3, 3), padding=1, dtype="float16")
+_ATTENTION = workloads.Attention((1, 2, 19, 8), (1, 1, 21, 8), (1, 1, 21, 20), causal=2, bias=(1, 1, 21, 19))
 
 _SAMPLES = [
     (workloads.Conv2d((1, 3, 7, 9), (20, 3, 5, 5), stride=2, padding=2), "conv2d_first", {"pixels": 3, "split": 3}),
@@ -33,6 +34,14 @@ _SAMPLES = [
     (workloads.GlobalPool((2, 20, 5, 3)), "global_pool", {"split": 4}),
     (workloads.Softmax((3, 37)), "softmax", {"repeat": 3}),
     (workloads.Softmax((1, 20, 2, 3), axis=1, packed=True), "softmax", {}),
+    (workloads.Reduce((3, 5, 37), (0, 2), "max"), "reduce", {"split": 2}),
+    (workloads.Reduce((1, 20, 2, 3), 1, "argmin", packed=True), "reduce", {"repeat": 2}),
+    (workloads.ByteRange((3, 37)), "byte_range", {"split": 3}),
+    (workloads.Norm((4, 37)), "norm", {"split": 2, "repeat": 2}),
+    (workloads.Norm((1, 20, 5, 3), (1, 2, 3), packed=True, groups=4), "norm_bands", {"bands": 2}),
+    (_ATTENTION, "attention", {"keys": 2, "rows": 4, "split": 2, "chunk": 8}),
+    (_ATTENTION, "attention", {"keys": 4, "rows": 8, "turns": 4}),
+    (workloads.NarrowDense((3, 50), (21, 50), zero_dtype="uint8"), "narrow_dense", {"pixels": 2, "split": 2}),
     (workloads.Elementwise((3, 37)), "elementwise", {"repeat": 4}),
     (workloads.Elementwise((1, 20, 2, 5), packed=True), "elementwise", {"repeat": 2}),
     (workloads.FlattenAndUnpad((2, 3, 37), 4), "flatten_and_unpad", {"blocks": 2}),

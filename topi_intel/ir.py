@@ -42,6 +42,9 @@ ROUTINE = "topi_intel.routine"
 DEQUANTIZES = "topi_intel.dequantizes"
 """Function attribute: cheap enough to compute at each read, where that saves storing floats."""
 
+WIDENS = "topi_intel.widens"
+"""Function attribute: the JSON of a `NarrowDense` whose weights the function gives as floats."""
+
 
 def check_size(shape: Sequence[int], what: str) -> None:
     """Refuse a tensor that cannot exist, or that 32-bit indices cannot cover."""

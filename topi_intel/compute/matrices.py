@@ -7,14 +7,16 @@ from collections.abc import Callable, Sequence
 
 from tvm import te
 
-from ..workloads import Dense, Matmul
+from ..workloads import Dense, Matmul, NarrowDense
 from .layout import OUTPUT, Finish
 from .operand import BLOCK, Expr, Operand, ceil_div, unravel
 from .product import Product, Span, Tile, block_depth
 from .words import Dot, as_words, per_word
 
+Matrices = Dense | Matmul | NarrowDense
 
-def matrix_product(workload: Dense | Matmul, tile: Tile) -> Product:
+
+def matrix_product(workload: Matrices, tile: Tile) -> Product:
     """A tile is consecutive rows of one matrix. A line holds 16 inputs of each."""
     *batch, rows, columns = workload.output
     steps, depth = block_depth(ceil_div(workload.data[-1], per_word(workload.dtype)))
@@ -22,14 +24,14 @@ def matrix_product(workload: Dense | Matmul, tile: Tile) -> Product:
     return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth, dot=Dot.of(workload))
 
 
-def _matrix_of(operand: Operand, workload: Dense | Matmul, matrix: Expr) -> list[Expr]:
+def _matrix_of(operand: Operand, workload: Matrices, matrix: Expr) -> list[Expr]:
     """An operand's leading coordinates for one matrix of the result, under broadcasting."""
     pairs = zip(operand.shape[-3::-1], unravel(matrix, workload.output[:-2])[::-1], strict=False)
     return [index if extent > 1 else 0 for extent, index in pairs][::-1]
 
 
-def _multiply(
-    workload: Dense | Matmul,
+def multiply(
+    workload: Matrices,
     tile: Tile,
     data: Operand,
     weight: Callable[..., Expr],
@@ -57,7 +59,7 @@ def dense(
     workload: Dense, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
 ) -> te.Tensor:
     """`data @ weight.T`, with packed weights."""
-    return _multiply(workload, tile, as_words(data), lambda _, *index: weight(*index), finish, zero_points)
+    return multiply(workload, tile, as_words(data), lambda _, *index: weight(*index), finish, zero_points)
 
 
 def unpacked_weights(workload: Dense, packed: Operand) -> Operand:
@@ -79,4 +81,4 @@ def matmul(workload: Matmul, tile: Tile, data: Operand, weight: Operand, finish:
         column = (block_tile * tile.blocks + block) * BLOCK + lane
         return weight.guarded(*_matrix_of(weight, workload, place[0]), step * BLOCK + k, column)
 
-    return _multiply(workload, tile, data, weights, finish)
+    return multiply(workload, tile, data, weights, finish)

@@ -48,6 +48,18 @@ def ravel(coordinates: Sequence[Expr], shape: Sequence[int]) -> Expr:
     return offset
 
 
+def reshaped(index: Sequence[Expr], shape: Sequence[int], other: Sequence[int]) -> Sequence[Expr]:
+    """An element's coordinates in `shape`, as those in another shape of the same size."""
+    if tuple(shape) == tuple(other):
+        return index
+    # Trailing axes that both shapes have keep their coordinates, which spares a division.
+    kept = 0
+    while kept < min(len(shape), len(other)) - 1 and shape[-1 - kept] == other[-1 - kept]:
+        kept += 1
+    own, rest = len(shape) - kept, len(other) - kept
+    return (*unravel(ravel(index[:own], shape[:own]), other[:rest]), *index[own:])
+
+
 def let(value: Expr, body: Callable[[Expr], Expr]) -> Expr:
     """`body(value)`, with the value computed once, ahead of any branch in the body."""
     if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
@@ -103,16 +115,7 @@ class Operand:
         shape = tuple(shape)
         if shape == self.shape:
             return self
-        # Trailing axes that both shapes have keep their coordinates, which spares a division.
-        kept = 0
-        while kept < min(len(shape), len(self.shape)) - 1 and shape[-1 - kept] == self.shape[-1 - kept]:
-            kept += 1
-        new, old = len(shape) - kept, len(self.shape) - kept
-
-        def read(*index: Expr) -> Expr:
-            return self.read(*unravel(ravel(index[:new], shape[:new]), self.shape[:old]), *index[new:])
-
-        return Operand(shape, self.dtype, read, shape)
+        return Operand(shape, self.dtype, lambda *index: self.read(*reshaped(index, shape, self.shape)), shape)
 
     def transpose(self, order: Sequence[int]) -> Operand:
         """The axes in another order, as in numpy."""

@@ -1,12 +1,16 @@
 """One linear walk over a dataflow block, which offers each call to a list of rules."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
+import tvm_ffi
 from tvm import ir, relax, tirx
 
-from ..ir import op_name
+from ..ir import array_of, op_name
 
 Rule = Callable[["Rewriter", relax.Call], relax.Expr | None]
+
+_SMALL = 64
+"""Constants of up to so many elements are the same if their values are; larger ones only if they are one object."""
 
 
 class Rewriter:
@@ -18,6 +22,7 @@ class Rewriter:
         self._rules = rules
         self._rebuilt: dict[relax.Var, relax.Expr] = {}
         self._producers: dict[relax.Var, relax.Expr] = {}
+        self._calls: dict[Hashable, list[tuple[relax.Call, relax.Expr]]] = {}
         # What moves and casts of each constant gave.
         self.folded: dict[relax.Expr, list[tuple[relax.Call, relax.Expr]]] = {}
         # Values that are only another layout of a 4-D NCHW one: that one, and the source of each of its axes.
@@ -42,9 +47,23 @@ class Rewriter:
             for rule in self._rules:
                 if (replacement := rule(self, value)) is not None:
                     return replacement
+        return self.bind(value)
+
+    def bind(self, value: relax.Expr) -> relax.Var:
+        """A variable for a value that no rule is to see."""
         variable = self._builder.emit(value)
         self._producers[variable] = value
         return variable
+
+    def shared(self, call: relax.Call) -> relax.Expr:
+        """As `emit`, but equal calls give one value."""
+        call = self._builder.normalize(call)
+        earlier = self._calls.setdefault((op_name(call), *map(_identity, call.args)), [])
+        for other, value in earlier:
+            if tvm_ffi.structural_equal(other, call):
+                return value
+        earlier.append((call, self.emit(call)))
+        return earlier[-1][1]
 
     def substitute(self, value: relax.Expr) -> relax.Expr:
         if isinstance(value, relax.Var):
@@ -83,6 +102,15 @@ class Rewriter:
 
 def _holds_tensors(kind: ir.Type) -> bool:
     return isinstance(kind, relax.TensorType | relax.TupleType)
+
+
+def _identity(value: relax.Expr) -> Hashable:
+    if isinstance(value, relax.Tuple):
+        return tuple(map(_identity, value.fields))
+    array = array_of(value)
+    if array is not None and array.size <= _SMALL:
+        return array.shape, array.dtype.str, array.tobytes()
+    return value if isinstance(value, relax.Var) or array is not None else tvm_ffi.structural_hash(value)
 
 
 def rewrite(module: ir.IRModule, rewriter: Callable[[], Rewriter]) -> ir.IRModule:

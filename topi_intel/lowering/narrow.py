@@ -17,10 +17,16 @@ def _narrowed(node: ir.Expr) -> ir.Expr:
     return tirx.Cast(dtype, tirx.Cast("int32", node)) if dtype in _NARROW else node
 
 
+def _literal(node: tirx.IntImm) -> ir.Expr:
+    """The least int32 is printed as a literal that C takes for a `long`."""
+    least = node.value == -(2**31) and str(node.ty.dtype) == "int32"
+    return tirx.Cast("int32", tirx.IntImm("int64", node.value)) if least else node
+
+
 def KeepNarrow() -> tvm.transform.Pass:
     """Convert each result back. Else it would not wrap around, and `select`, `min` and `max` would be ambiguous."""
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        return func.with_body(tvm_ffi.structural_map(func.body, [(_OPERATORS, _narrowed)]))
+        return func.with_body(tvm_ffi.structural_map(func.body, [(_OPERATORS, _narrowed), (tirx.IntImm, _literal)]))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.KeepNarrow")

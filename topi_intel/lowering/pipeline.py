@@ -11,6 +11,7 @@ from tvm.ir.transform import Pass
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
 from .extremes import StartAtInfinity
+from .functions import InlineFunctions
 from .halves import FuseHalfSums
 from .indices import JoinIndices
 from .lets import SealLets
@@ -105,6 +106,7 @@ def finish_kernels() -> Pass:
     """From kernels to what TVM's OpenCL code generator prints."""
     passes = [
         SplitAddresses(),
+        InlineFunctions(),
         tirx.transform.LowerIntrin(),
         ReadThreadsOnce(),
         DescribeThreads(),

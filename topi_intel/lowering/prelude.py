@@ -10,11 +10,11 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import family_of
-from . import addresses, intrinsics, prefetch, unrolling, words
+from . import addresses, functions, intrinsics, prefetch, unrolling, words
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lanes_of, threads_of
 
-WRAPPERS = addresses.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
+WRAPPERS = addresses.WRAPPERS | functions.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 
 EXTENSIONS = "topi_intel.extensions"
 """Function attribute: the OpenCL extensions that a kernel needs."""

@@ -4,7 +4,19 @@ from ..compute.layout import OUTPUT, packed_output
 from ..compute.operand import Operand
 from ..templates import Config, Template
 from ..templates.base import Effort
-from . import convolution, elementwise, matrices, ragged, reductions  # noqa: F401
+from . import (  # noqa: F401
+    attention,
+    attention_forms,
+    convolution,
+    elementwise,
+    folds,
+    matrices,
+    narrow,
+    norm_forms,
+    norms,
+    ragged,
+    reductions,
+)  # noqa: F401
 from .anchors import anchor
 from .matching import matcher, template
 

@@ -16,6 +16,7 @@ from ..workloads import Workload
 NAME = "topi_intel.anchor"
 
 ir.register_op_attr(NAME, "FPurity", True)
+ir.register_op_attr(NAME, "TScriptPrinterName", NAME)
 ir.register_op_attr(NAME, "RequiresArgumentShapes", False)
 ir.register_op_attr(NAME, "FInferType", lambda call, _builder: call.ty_args[0])
 

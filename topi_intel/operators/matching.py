@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
 from tvm import ir, relax, tirx
 
 from .. import registry
 from ..errors import Error
-from ..ir import dtype_of, shape_of
+from ..ir import array_of, dtype_of, op_name, shape_of
 from ..templates.base import Config, Template
 from ..workloads import Workload
+from ..workloads.base import FLOATS
 from .anchors import anchor
 
 
@@ -26,6 +29,9 @@ class Graph(Protocol):
 
     def emit(self, value: relax.Expr) -> relax.Expr:
         """Add a call to the graph. Returns what stands for its result."""
+
+    def shared(self, call: relax.Call) -> relax.Expr:
+        """As `emit`, but equal calls give one value."""
 
 
 Rule = Callable[[Graph, relax.Call], relax.Expr | None]
@@ -79,3 +85,38 @@ def window_of(attrs: Any) -> dict[str, Any]:
     """A window's attributes, by the names of a workload's fields."""
     given = dict(stride=attrs.strides, padding=attrs.padding, dilation=attrs.dilation)
     return {name: tuple(map(int, sizes)) for name, sizes in given.items()}
+
+
+def axes_of(reduction: relax.Call) -> tuple[int, ...]:
+    """The axes that a call folds, in order and counted from the front."""
+    rank, axes = reduction.args[0].ty.ndim, reduction.attrs.axis
+    axes = range(rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
+    return tuple(sorted({int(axis) % rank for axis in axes}))
+
+
+def number_of(value: relax.Expr) -> float | None:
+    """The value of a constant that is one number."""
+    array = array_of(value)
+    return float(array.item()) if array is not None and array.size == 1 else None
+
+
+def made_by(graph: Graph, value: relax.Expr, *names: str) -> relax.Call | None:
+    """The call that gave a value, if it is of one of these operators."""
+    call = graph.producer(value)
+    return call if op_name(call) in names else None
+
+
+def with_number(graph: Graph, value: relax.Expr, name: str) -> tuple[relax.Expr, float] | None:
+    """The tensor and the finite number that a commutative operator made a value of, if the tensor kept its shape."""
+    call = made_by(graph, value, name)
+    for tensor, other in itertools.permutations(call.args) if call is not None else ():
+        if (number := number_of(other)) is not None and math.isfinite(number) and shape_of(tensor) == shape_of(value):
+            return tensor, number
+    return None
+
+
+def uncast(graph: Graph, value: relax.Expr) -> relax.Expr:
+    """A value before any casts between the two floats, for an operator that computes in float32 anyway."""
+    cast = made_by(graph, value, "astype")
+    between = cast is not None and {dtype_of(cast), dtype_of(cast.args[0])} <= set(FLOATS)
+    return uncast(graph, cast.args[0]) if cast is not None and between else value

@@ -17,7 +17,7 @@ from ..compute.words import per_word, weight_words
 from ..ir import array_of, op_name
 from ..target import Family
 from ..templates.tiled import Nest, T, TileConfig, Tiled
-from ..workloads import BYTES, Dense, Matmul, Workload
+from ..workloads import BYTES, Dense, Matmul, NarrowDense, Workload
 from .matching import Graph, described, matcher, template
 
 _MOVES = ("permute_dims", "strided_slice", "nn.pad", "flip")
@@ -37,7 +37,7 @@ def _matmul(graph: Graph, call: relax.Call) -> relax.Expr | None:
     return described(graph, call, describe, swapped=["weight"] * (packs and call.args[1].ty.ndim <= 2))
 
 
-M = TypeVar("M", Dense, Matmul)
+M = TypeVar("M", Dense, Matmul, NarrowDense)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,9 @@ class MatmulConfig(TileConfig):
     template = "matmul"
 
 
-class _Matrices(Tiled[M, T]):
+class Matrices(Tiled[M, T]):
+    """Base of the templates in which a row is a pixel, and a column a channel."""
+
     packed = False
 
     def most_pixels(self, workload: M, config: T) -> int:
@@ -71,7 +73,7 @@ class _Matrices(Tiled[M, T]):
 
 
 @template
-class DenseTemplate(_Matrices[Dense, DenseConfig]):
+class DenseTemplate(Matrices[Dense, DenseConfig]):
     """Weights are packed so that each tile streams its own from start to end."""
 
     config = DenseConfig
@@ -88,7 +90,7 @@ class DenseTemplate(_Matrices[Dense, DenseConfig]):
 
 
 @template
-class MatmulTemplate(_Matrices[Matmul, MatmulConfig]):
+class MatmulTemplate(Matrices[Matmul, MatmulConfig]):
     """A row of the second matrix is already 16 lanes side by side, so it needs no packing."""
 
     config = MatmulConfig

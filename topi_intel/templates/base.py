@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 from tvm import s_tir
 
 from ..compute.layout import Finish
-from ..compute.operand import BLOCK, Expr, Operand, Weights, ceil_div
+from ..compute.operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div
 from ..errors import Error
 from ..target import Family
 from ..workloads import Workload
@@ -149,6 +149,10 @@ class Template(Generic[W, C]):
 
     def stored_at(self, workload: W, config: C, index: Sequence[Expr]) -> Sequence[Expr] | None:
         """Where an element goes, if the definition's result has axes of its own. One past the end is dropped."""
+        return None
+
+    def stored_shape(self, workload: W, config: C) -> Shape | None:
+        """The shape that `stored_at` counts in, if it is not the result's own."""
         return None
 
     def schedule(self, sch: s_tir.Schedule, workload: W, config: C, family: Family) -> None:

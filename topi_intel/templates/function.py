@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
 from ..compute.layout import OUTPUT
-from ..compute.operand import Shape, packed_shape, unravel
+from ..compute.operand import Shape, packed_shape, reshaped, unravel
 from ..target import Family
 from ..workloads import Workload
 from .base import Config
@@ -74,24 +75,26 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
     TVM infers wrong or wide regions through `//` and `%`, so a definition iterates as it will be tiled, and only its
     store is translated.
     """
-    old = func.params[position]
+    old, template = func.params[position], template_of(choice.config)
     loops = tuple(map(int, old.shape))
-    if loops == shape:
+    own = functools.partial(template.stored_at, choice.workload, choice.config)
+    if loops == shape and own([tirx.const(0, "int32")] * len(loops)) is None:
         return func
     new = tirx.decl_buffer(shape, old.dtype, old.name)
+    extents = template.stored_shape(choice.workload, choice.config) or choice.output_shape
 
     def place(index: Sequence[Any]) -> Sequence[Any]:
-        own = template_of(choice.config).stored_at(choice.workload, choice.config, index)
-        return own or _split_axes(index, loops, shape)
+        return _split_axes(index, loops, shape) if (at := own(index)) is None else reshaped(at, extents, shape)
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
         if not node.buffer.same_as(old):
             return node
-        index = place(list(node.indices))
-        stored = tirx.BufferStore(new, node.value, index)
+        stored = tirx.BufferStore(new, node.value, place(list(node.indices)))
         if math.prod(loops) == math.prod(shape):
             return stored
-        return tirx.IfThenElse(tirx.all(*(at < extent for at, extent in zip(index, shape, strict=True))), stored, None)
+        index = own(list(node.indices))
+        pairs = zip(stored.indices, shape, strict=True) if index is None else zip(index, extents, strict=True)
+        return tirx.IfThenElse(tirx.all(*(at < tirx.const(extent) for at, extent in pairs)), stored, None)
 
     def region(node: ir.TensorRegion) -> ir.TensorRegion:
         if not node.source.same_as(old):

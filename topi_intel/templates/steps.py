@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,12 @@ def stage(sch: s_tir.Schedule, name: str) -> Block | None:
     """The stage of that name, if the definition has one."""
     found = any(sch.get(block).name_hint == name for block in sch.get_child_blocks(sch.get_sblock("root")))
     return sch.get_sblock(name) if found else None
+
+
+def stages_before(sch: s_tir.Schedule, last: str) -> dict[str, Block]:
+    """The stages ahead of one, in order, by name."""
+    blocks = {str(sch.get(block).name_hint): block for block in sch.get_child_blocks(sch.get_sblock("root"))}
+    return dict(itertools.takewhile(lambda item: item[0] != last, blocks.items()))
 
 
 def place(sch: s_tir.Schedule, block: Block, loop: Loop, scope: str = "local") -> list[Loop]:

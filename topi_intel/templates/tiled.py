@@ -91,6 +91,9 @@ class Tiled(Template[W, T]):
         """Whether reading an input takes a test, which is too slow to repeat for every product."""
         return False
 
+    def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:
+        """Place any stages that the weights of a step are computed from."""
+
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         if family.gpu:
             pixels: Sequence[int] = (1, 2, 4, 6, 7, 8, 12, 14, 16)
@@ -168,6 +171,7 @@ class Tiled(Template[W, T]):
         sch.reorder(*outer, block_tile, nest.lane, block, nest.pixel)
 
         reductions = multiply(sch, block_tile, config, family, patch=outer[-1])
+        self.stage_weights(sch, reductions[0][1])
         passes = math.prod(extent(sch, loop) for loop in nest.places)
         if config.in_turn and not family.gpu and 1 < passes <= PREFETCH_PASSES:
             ahead = gang * product.terms * config.blocks * BLOCK

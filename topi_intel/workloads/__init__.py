@@ -4,6 +4,7 @@ Shapes are the plain ones (NCHW data, OIHW weights), whatever layout a schedule 
 kernel is one number or (height, width). Padding is one number, (height, width) or (top, left, bottom, right).
 """
 
+from .attention import Attention
 from .base import BYTES as BYTES
 from .base import FLOATS as FLOATS
 from .base import INTEGERS as INTEGERS
@@ -11,12 +12,15 @@ from .base import Shape as Shape
 from .base import Slot, Workload
 from .convolution import Conv2d, Conv2dTranspose
 from .elementwise import Elementwise
-from .matrices import Dense, Matmul
+from .folds import ByteRange, Norm, Reduce
+from .matrices import Dense, Matmul, NarrowDense
 from .ragged import FlattenAndUnpad, PadAndUnflatten
 from .ragged import Ragged as Ragged
 from .reductions import GlobalPool, Pool2d, Softmax
 
 __all__ = [
+    "Attention",
+    "ByteRange",
     "Conv2d",
     "Conv2dTranspose",
     "Dense",
@@ -24,8 +28,11 @@ __all__ = [
     "FlattenAndUnpad",
     "GlobalPool",
     "Matmul",
+    "NarrowDense",
+    "Norm",
     "PadAndUnflatten",
     "Pool2d",
+    "Reduce",
     "Slot",
     "Softmax",
     "Workload",

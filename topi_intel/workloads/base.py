@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import numbers
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -179,6 +180,14 @@ class Workload:
         given = getattr(self, field)
         self._require(given in allowed, f"{field} must be one of {', '.join(map(str, allowed))}, not {given!r}")
         object.__setattr__(self, field, allowed[allowed.index(given)])
+
+    def _finite(self, *fields: str) -> None:
+        """Store fields as floats. A log can hold neither NaN nor an infinity."""
+        for field in fields:
+            given = getattr(self, field)
+            finite = isinstance(given, numbers.Real) and math.isfinite(given)
+            self._require(finite, f"{field} must be a finite number, not {given!r}")
+            object.__setattr__(self, field, float(given))
 
     def _check_asymmetric(self, asymmetric: bool) -> None:
         self._one_of("asymmetric", (False, True))

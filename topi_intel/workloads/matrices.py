@@ -92,3 +92,61 @@ class Matmul(_Matrices):
     def examples(cls, draw: Draw) -> Workload:
         dense, (left, right) = Dense.examples(draw), draw.one(((), ()), ((2,), (2,)), ((2, 1), (3,)), ((), (2,)))
         return cls((*left, *dense.data), (*right, *dense.weight[::-1]))
+
+
+@dataclass(frozen=True)
+class NarrowDense(_Matrices):
+    """`Dense` on weights of few bits, which are `(number - zero point) * scale`, and widen only in registers.
+
+    The input `words` holds each output's numbers, unsigned, the first in the lowest bits of an int32.
+    """
+
+    operator = "narrow_dense"
+    bits: int = 4
+    block: int = 32
+    """Inputs that share a scale and a zero point: a multiple of 16, or all."""
+    scale_dtype: str = "float32"
+    zero_dtype: str = ""
+    """That of the input `zero_points`. Without it, each is the middle of the range."""
+
+    def __post_init__(self) -> None:
+        self._numbers("data", 2)
+        self._numbers("weight", 2)
+        self._one_of("dtype", FLOATS)
+        self._one_of("bits", (2, 4, 8))
+        self._one_of("scale_dtype", FLOATS)
+        self._one_of("zero_dtype", ("", "uint8", *FLOATS))
+        self._require(self.data[1] == self.weight[1], f"data {self.data} and weight {self.weight} differ in length")
+        whole = type(self.block) is int and self.block > 0 and (self.block % 16 == 0 or self.block >= self.data[1])
+        self._require(whole, f"block must be a multiple of 16, or hold all inputs, not {self.block!r}")
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        outputs, inputs = self.weight
+        blocks = (outputs, -(-inputs // self.block))
+        return (
+            Slot("data", self.data, self.dtype, through="moves", narrows=True),
+            Slot("words", (outputs, -(-inputs // 16) * self.bits // 2), "int32", "weight"),
+            Slot("scales", blocks, self.scale_dtype, "weight"),
+            *[Slot("zero_points", blocks, self.zero_dtype, "weight")] * bool(self.zero_dtype),
+        )
+
+    @property
+    def output(self) -> Shape:
+        return (self.data[0], self.weight[0])
+
+    def _sample(self, slot: Slot, rng: np.random.Generator) -> np.ndarray:
+        if slot.name in ("words", "zero_points"):
+            return rng.integers(2 ** (32 if slot.name == "words" else self.bits), size=slot.shape)
+        return super()._sample(slot, rng) / (2**self.bits * math.sqrt(self.data[1]) if slot.name == "scales" else 1)
+
+    def reference(self, data: np.ndarray, words: np.ndarray, scales: np.ndarray, zero_points: Any = None) -> Any:
+        numbers = (words[..., None] >> np.arange(0, 32, self.bits)) % 2**self.bits
+        numbers, block = numbers.reshape(len(words), -1)[:, : data.shape[1]], np.arange(data.shape[1]) // self.block
+        zero = 2 ** (self.bits - 1) if zero_points is None else zero_points[:, block]
+        return data @ ((numbers - zero) * scales[:, block]).T
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        dense, types = Dense.examples(draw), (draw.one(*FLOATS), draw.one("", "uint8", "float32"))
+        return cls(dense.data, dense.weight, "float32", draw.one(2, 4, 4, 8), draw.one(16, 32, dense.data[1]), *types)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from tvm import relax, te, tirx
+from tvm import relax
 
 from ...compute.ordering import running_sum, top_k
 from ...errors import Error
@@ -19,23 +19,10 @@ def _along(at: Index, axis: int, place: Any) -> Index:
 
 @converter("ArgMax", "ArgMin", fold=True)
 def _arg_extreme(node: Node) -> relax.Expr:
-    shape, axis, x = node.shape(), node.axis(node.get("axis", 0)), node.tensor(0)
-    largest, last = node.proto.op_type == "ArgMax", node.get("select_last_index")
-    extreme = node.emit((relax.op.max if largest else relax.op.min)(x, [axis], keepdims=True))
-
-    def element(at: Index, x: te.Tensor, extreme: te.Tensor) -> tirx.Expr:
-        place = te.reduce_axis((0, shape[axis]), "place")
-        value = x(*_along(at, axis, place))
-        # TVM's reductions start from the largest finite number, so an infinity must count as equal to that.
-        if largest:
-            beaten = tirx.max(value, tirx.min_value(node.dtype())) < extreme(*at)
-        else:
-            beaten = extreme(*at) < tirx.min(value, tirx.max_value(node.dtype()))
-        index = tirx.Select(beaten, tirx.const(0 if last else shape[axis] - 1, "int32"), place.var.astype("int32"))
-        return (te.max if last else te.min)(index, place)
-
-    found = relax.op.astype(node.compute(_along(shape, axis, 1), element, x, extreme), "int64")
-    return found if node.get("keepdims", 1) else relax.op.squeeze(found, [axis])
+    op, axis, last = relax.op, node.axis(node.get("axis", 0)), node.get("select_last_index")
+    find = op.argmax if node.proto.op_type == "ArgMax" else op.argmin
+    found = find(op.flip(node.tensor(0), axis) if last else node.tensor(0), axis, bool(node.get("keepdims", 1)))
+    return op.subtract(node.scalar(node.shape()[axis] - 1, "int64"), found) if last else found
 
 
 @converter("TopK", fold=True)

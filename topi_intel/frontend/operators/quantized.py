@@ -11,8 +11,11 @@ from tvm import relax, te, tirx
 
 from ...compute import quantize
 from ...errors import Error
+from ...operators.anchors import anchor
+from ...workloads import ByteRange
 from ..network import device_constant
 from ..table import CONVERTERS, Node, broadcast_element, converter, value_shape
+from .narrow import widened_blocks
 
 _MICROSOFT = "com.microsoft"
 _NARROW = ("int4", "uint4", "int2", "uint2")
@@ -109,17 +112,18 @@ def _quantize_linear(node: Node) -> relax.Expr:
 @converter("DequantizeLinear")
 @converter("DequantizeLinear", domain=_MICROSOFT)
 def _dequantize_linear(node: Node) -> relax.Expr:
-    return _dequantized(node, 0, node.get("axis", 1), _output_dtype(node, node.dtype(1)))
+    axis, dtype = node.get("axis", 1), _output_dtype(node, node.dtype(1))
+    narrow = widened_blocks(node, axis, dtype)
+    return _dequantized(node, 0, axis, dtype) if narrow is None else narrow
 
 
 @converter("DynamicQuantizeLinear")
 def _dynamic_quantize(node: Node) -> list[relax.Expr]:
-    op, x, zero = relax.op, node.tensor(0), node.scalar(0)
-    low, high = node.emit(op.minimum(op.min(x), zero)), node.emit(op.maximum(op.max(x), zero))
-    scale = node.emit(
-        op.where(op.equal(low, high), node.scalar(1), op.divide(op.subtract(high, low), node.scalar(255)))
-    )
-    zero_point = node.emit(op.quantize(op.negative(low), scale, node.scalar(0, "uint8"), 0, "uint8"))
+    op, x, scale, zero_point = relax.op, node.tensor(0), node.scalar(1), node.scalar(0)
+    if 0 not in node.shape():
+        both = node.emit(anchor(ByteRange(node.shape()), x))
+        scale, zero_point = (node.emit(op.reshape(op.strided_slice(both, [0], [i], [i + 1]), ())) for i in (0, 1))
+    zero_point = node.emit(op.astype(zero_point, "uint8"))
     return [op.quantize(x, scale, zero_point, 0, "uint8"), scale, zero_point]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ...errors import Error
-from ...ir import check_size
+from ...ir import FREE_GROWTH, array_of, check_size
 from ..network import device_constant
 from ..table import Node, Value, converter, value_shape
 
@@ -182,7 +182,10 @@ def _taps(node: Node, axis: _Axis, places: np.ndarray, mode: str) -> tuple[np.nd
 
 
 def _blend(node: Node, x: relax.Expr, axis: _Axis, sources: np.ndarray, weights: np.ndarray) -> relax.Expr:
-    taps = sources.shape[1]
+    taps, known = sources.shape[1], array_of(x)
+    if known is not None and known.size // axis.size * sources.size <= FREE_GROWTH:  # As a table of positions is.
+        blended = (np.moveaxis(known, axis.index, -1)[..., sources] * weights).sum(-1)
+        return device_constant(np.moveaxis(blended, -1, axis.index).astype(known.dtype))
 
     def element(at: Sequence[tirx.Var], x: te.Tensor, sources: te.Tensor, weights: te.Tensor) -> tirx.Expr:
         def term(tap: tirx.Expr | int) -> tirx.Expr:

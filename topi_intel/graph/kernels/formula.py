@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
 from ...compute.operand import Expr, Operand, let
-from ...ir import DEQUANTIZES, binds_threads, bounds_of, collect
+from ...ir import DEQUANTIZES, WIDENS, binds_threads, bounds_of, collect
 from ...lowering.lanes import is_call
 
 
@@ -74,6 +74,8 @@ class Formula:
     """For each input: the channel read is the output's channel."""
     moves: bool
     """Whether it only copies elements and constants."""
+    gathers: bool = False
+    """Whether an input goes into an index."""
 
     def __call__(self, operands: Sequence[Operand], index: Sequence[Expr]) -> Expr:
         """One element. Reads are clamped, since lanes past the channel count evaluate it too."""
@@ -176,5 +178,5 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
         same.append(keeps[-1] and all(own(param, load, 1) for load in reads))
     moves = _moves(body)
     # A reduction may repeat what it reads through a view, and a variable can be bound only once.
-    body = body if moves or DEQUANTIZES in func.attrs else _loads_first(body)
-    return Formula(tuple(params), axes, body, tuple(pointwise), tuple(keeps), tuple(same), moves)
+    body = body if moves or DEQUANTIZES in func.attrs or WIDENS in func.attrs else _loads_first(body)
+    return Formula(tuple(params), axes, body, tuple(pointwise), tuple(keeps), tuple(same), moves, bool(indexing))

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from tvm import ir, relax
 
-from ...ir import dtype_of, shape_of
+from ...ir import collect, dtype_of, shape_of
 from ...workloads import BYTES, Slot
 from .nodes import Node
 
@@ -40,6 +40,12 @@ def _is_move(node: Node | None) -> bool:
     return [i for i, arg in enumerate(node.inputs) if not isinstance(arg, ir.Constant) or arg.value.shape] == [0]
 
 
+def _joins_parts(node: Node) -> bool:
+    """Whether a node puts its inputs side by side, other than in place."""
+    moves = node.formula is not None and node.formula.moves and not node.formula.gathers
+    return moves and not _is_move(node) and not node.joins_channels
+
+
 def _reads_pointwise(consumer: Node, var: relax.Var) -> bool:
     formula = consumer.formula
     return formula is not None and all(
@@ -49,6 +55,8 @@ def _reads_pointwise(consumer: Node, var: relax.Var) -> bool:
 
 def _dequantizes_in_place(node: Node, reader: Node) -> bool:
     """Whether an anchor, or a formula that the node cannot join, reads the bytes themselves."""
+    if node.widens:
+        return reader.formula is not None and reader.formula.gathers and reader.inputs[0].same_as(node.var)
     if not node.dequantizes or not all(isinstance(arg, ir.Constant) and not arg.value.shape for arg in node.inputs[1:]):
         return False
     if reader.workload is not None:
@@ -110,9 +118,15 @@ class _Fuser:
     def _viewed(self, node: Node, reader: Node, group: Group) -> str | None:
         """What the node's inputs may be read through, if its reader can compute it and keep its block reads."""
         through = self.through.get(reader, "nothing")
+        if reader.reshapes and reader in self.through and self._is_trivial(node, reader):
+            return through
         if reader is group.anchor:
             kinds = {slot.through for slot in _slots(reader, node.var)}
             through = kinds.pop() if len(kinds) == 1 else "nothing"
+        elif reader.formula is not None and not reader.formula.gathers and self._is_trivial(node, reader):
+            return through
+        elif reader not in self.through and _joins_parts(reader):
+            through = "moves"
         elif not (reader.reshapes or _is_move(reader) or _reads_pointwise(reader, node.var)):
             through = "nothing"
         if through != "nothing" and _is_move(node):
@@ -128,6 +142,15 @@ class _Fuser:
     def _own_source(self, value: relax.Expr) -> Node | None:
         """The node of a value that has one reader."""
         return self.producers.get(value) if len(self.readers[value]) == 1 and value not in self.kept else None
+
+    def _is_trivial(self, node: Node, reader: Node) -> bool:
+        """Whether a node is a little arithmetic on run-time numbers, such as a scale, that its reader broadcasts."""
+        if not node.reshapes and (node.formula is None or node.formula.gathers or collect(node.formula.body, ir.Call)):
+            return False
+        numbers = all(isinstance(arg, ir.Constant) or math.prod(shape_of(arg) or ()) <= 2 for arg in node.inputs)
+        joins = reader not in self.through and _reads_pointwise(reader, node.var)
+        room = len(self.home[reader].views) < MOST_FUSED // 2
+        return numbers and room and not joins and not node.widens and not self._follows_anchor(node)
 
     def _follows_anchor(self, node: Node, depth: int = 0) -> bool:
         """Whether a formula can be an earlier kernel's epilogue, which computes it once."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import tvm
 from tvm import relax, tirx
 
-from ...ir import DEQUANTIZES, JOINS_CHANNELS, Bounds, bounds_of, is_reshape, op_name, shape_of
+from ...ir import DEQUANTIZES, JOINS_CHANNELS, WIDENS, Bounds, bounds_of, is_reshape, op_name, shape_of
 from ...operators.anchors import NAME, anchored
 from ...workloads import Workload
 from .formula import Formula, formula_of
@@ -31,6 +31,7 @@ class Node:
     reshapes: bool = False
     joins_channels: bool = False
     dequantizes: bool = False
+    widens: bool = False
 
     @property
     def var(self) -> relax.Var:
@@ -59,7 +60,8 @@ def _call_node(binding: relax.Binding, func: tirx.PrimFunc, formula: Formula | N
     inputs = tuple(binding.value.args[1].fields)
     if formula is None or any(shape_of(arg) is None for arg in inputs):
         return _passed_on(binding)
-    marks = dict(joins_channels=JOINS_CHANNELS in func.attrs, dequantizes=DEQUANTIZES in func.attrs)
+    names = dict(joins_channels=JOINS_CHANNELS, dequantizes=DEQUANTIZES, widens=WIDENS)
+    marks = {mark: name in func.attrs for mark, name in names.items()}
     return Node(binding, inputs, formula=formula, bounds=tuple(bounds_of(func)), **marks)  # type: ignore[arg-type]
 
 

@@ -12,7 +12,7 @@ from tvm import ir, relax, te
 
 from ...choices import Chooser
 from ...compute.layout import Finish, unchanged
-from ...compute.operand import BLOCK, Expr, Operand, let, round_up
+from ...compute.operand import BLOCK, Expr, Operand, let, reshaped, round_up
 from ...errors import Error
 from ...ir import JOINS_CHANNELS, array_of, constant, dtype_of, static_shape
 from ...templates import template_of
@@ -111,11 +111,10 @@ class _Kernel:
                 packed = position == 0 and as_given and template.reads_packed(workload)
                 inputs.append(arranged(self._input(self.arguments, value, slot.name, packed), slot, anchor.swapped))
         operands = self._operands(template.writes_packed(workload))
-        coordinates = Operand(self.shape, "int32", lambda *index: index, self.shape).reshape(workload.output)
 
         def finish(value: Expr, index: Sequence[Expr]) -> Expr:
             value = value.asobject() if isinstance(value, te.TensorSlice) else value
-            return self._evaluate(operands, value, coordinates.read(*index))
+            return self._evaluate(operands, value, reshaped(index, workload.output, self.shape))
 
         self._call(choice, inputs, finish, {}, anchor.others)
 

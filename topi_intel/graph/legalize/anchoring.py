@@ -17,6 +17,7 @@ from ..precision.sums import widen_sums
 from ..rewriter import Rewriter, Rule, rewrite
 from ..simplify.canonical import canonical
 from ..simplify.constants import fold_constants
+from .epilogues import before_reshape, drop_neutral
 
 
 def _rule(matchers: Sequence[registry.Matcher]) -> Rule:
@@ -41,9 +42,10 @@ def Match() -> tvm.transform.Pass:
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         first, last = ([each for each in registry.matchers() if each.last == last] for last in (False, True))
+        moves = drop_neutral, before_reshape
         module = relax.transform.ConvertToDataflow(min_size=1)(module)
         module = rewrite(module, lambda: Rewriter(module, (fold_constants, canonical, _rule(first))))
         module = rewrite(module, lambda: Widener(module))
-        return rewrite(module, lambda: Rewriter(module, (_rule(last), widen_sums)))
+        return rewrite(module, lambda: Rewriter(module, (fold_constants, canonical, *moves, _rule(last), widen_sums)))
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.Match")

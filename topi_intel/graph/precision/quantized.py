@@ -17,20 +17,25 @@ from ..simplify import Simplify
 from ..simplify.canonical import canonical
 from ..simplify.constants import fold_constants
 from . import quantized_rules as rules
-from .quantized_products import Declined, integer_product, is_quantized
+from .quantized_products import Declined, integer_product, is_quantized, weights_only_product
 from .sums import SUMS
 
 _INTEGERS = (*BYTES, "int16", "uint16")
+_ON_SCALES = ("astype", "reshape", "strided_slice")
 _READ_BYTES = ("nn.avg_pool2d", "mean", "sum")
 """Their templates dequantise as they read, which loses nothing."""
 
 
 class _Spreader(Rewriter):
-    """Gives each reader a `dequantize` of its own, which can then go into the reader's kernel."""
+    """Gives each reader its own `dequantize`, and its own arithmetic on a run-time scale, to go into its kernel."""
 
     def substitute(self, value: relax.Expr) -> relax.Expr:
-        value = super().substitute(value)
+        return self._again(super().substitute(value))
+
+    def _again(self, value: relax.Expr) -> relax.Expr:
         source = self.producer(value)
+        if source is not None and op_name(source) in _ON_SCALES and shape_of(value) in ((), (1,)):
+            return self.emit(self.with_arguments(source, [self._again(source.args[0]), *source.args[1:]]))
         return self.emit(source) if op_name(source) == "dequantize" else value
 
 
@@ -60,6 +65,9 @@ def Quantized() -> tvm.transform.Pass:
             kind, reason = dtype_of(call), "there is no int8 template for it"
             if name in ("nn.conv2d", "matmul"):
                 try:
+                    floats = name == "matmul" and not is_quantized(rewriter, call.args[0])
+                    if floats and (narrow := weights_only_product(rewriter, call)) is not None:
+                        return rewriter.emit(narrow)
                     return integer_product(rewriter, call)
                 except Declined as error:
                     reason = str(error)

@@ -5,13 +5,14 @@ from tvm import ir, relax
 from ..rewriter import Rewriter, rewrite
 from .canonical import canonical
 from .constants import fold_constants
-from .layouts import elementwise_before_view, window_as_nchw
+from .layouts import channels_last_as_view, elementwise_before_view, window_as_nchw
+from .products import ProductMerger
 from .scales import ScaleFolder
 from .sharing import Sharer
 
 __all__ = ["Simplify"]
 
-_RULES = (fold_constants, canonical, window_as_nchw, elementwise_before_view)
+_RULES = (fold_constants, canonical, window_as_nchw, channels_last_as_view, elementwise_before_view)
 
 
 def Simplify(share: bool = True) -> ir.transform.Pass:
@@ -26,6 +27,7 @@ def Simplify(share: bool = True) -> ir.transform.Pass:
         module = rewrite(module, lambda: Sharer(module)) if share else module
         # Scales fold only along values with one reader, so dead readers must be gone first.
         module = rewrite(module, lambda: ScaleFolder(module))
+        module = rewrite(module, lambda: ProductMerger(module))
         return relax.transform.DeadCodeElimination()(module)
 
     return ir.transform.module_pass(simplify, opt_level=0, name="topi_intel.Simplify")

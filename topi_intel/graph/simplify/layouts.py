@@ -1,12 +1,13 @@
 """1-D and channels-last convolutions and pools, rewritten as the 2-D NCHW ones that have templates.
 
 The step back to the user's layout moves down past elementwise operators, so that these still fuse, and it cancels
-against the next layer's step in.
+against the next layer's step in. A model's own step to channels last, as ConvNeXt takes, moves down likewise.
 """
 
 from tvm import relax
 
-from ...ir import op_name, shape_of
+from ...ir import array_of, dtype_of, op_name, shape_of
+from ...workloads.base import FLOATS
 from ..rewriter import Rewriter
 
 # For each axis of a 4-D tensor, the axis of the user's tensor that it is; None for an added one of size 1.
@@ -17,12 +18,15 @@ _WINDOWS = {
     for name in ("conv{}d", "conv{}d_transpose", "max_pool{}d", "avg_pool{}d", "adaptive_avg_pool{}d")
     for rank in (1, 2)
 }
-_ELEMENTWISE = frozenset(
+ELEMENTWISE = frozenset(
     {"abs", "add", "astype", "clip", "divide", "erf", "exp", "log", "maximum", "minimum", "multiply", "negative"}
     | {"power", "rsqrt", "sigmoid", "sqrt", "square", "subtract", "tanh"}
     | {"nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.relu", "nn.selu", "nn.silu", "nn.softplus"}
 )
 _UNCHANGED: Axes = (0, 1, 2, 3)
+_CHANNELS_LAST: Axes = (0, 3, 1, 2)
+_FARTHEST = 32
+"""Operators that a search for a window goes back through."""
 
 
 def _axes(layout: str, wanted: str) -> Axes | None:
@@ -81,7 +85,7 @@ def window_as_nchw(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
 
 
 def elementwise_before_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
-    if not rewriter.views or op_name(call) not in _ELEMENTWISE or (shape := shape_of(call)) is None:
+    if not rewriter.views or op_name(call) not in ELEMENTWISE or (shape := shape_of(call)) is None:
         return None
     for source in call.args:
         if isinstance(source, relax.Var) and source in rewriter.views and shape_of(source) == shape:
@@ -95,3 +99,37 @@ def elementwise_before_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr 
         return None
     operands = [_to_4d(rewriter, value, axes) if tensor else value for value, tensor in pairs]
     return _from_4d(rewriter, rewriter.emit(rewriter.with_arguments(call, operands)), axes)
+
+
+def channels_last_as_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
+    """Note a convolution's result that is turned to channels last; and keep its means and dense layers in NCHW."""
+    name, source = op_name(call), call.args[0] if call.args else None
+    if name == "permute_dims" and list(call.attrs.axes or ()) == [0, 2, 3, 1] and _is_image(rewriter, source):
+        result = rewriter.bind(call)
+        rewriter.views[result] = source, _CHANNELS_LAST
+        return result
+    if not isinstance(source, relax.Var) or rewriter.views.get(source, (None, None))[1] != _CHANNELS_LAST:
+        return None
+    image = rewriter.views[source][0]
+    if name in ("mean", "sum", "max", "min") and call.attrs.keepdims and call.attrs.axis is not None:
+        axes = sorted(_CHANNELS_LAST.index(int(axis) % 4) for axis in call.attrs.axis)
+        return _from_4d(rewriter, rewriter.emit(getattr(relax.op, name)(image, axes, True)), _CHANNELS_LAST)
+    weight = array_of(call.args[1]) if name == "matmul" else None
+    if weight is None or weight.ndim != 2 or not dtype_of(call) == dtype_of(image) == str(weight.dtype) in FLOATS:
+        return None
+    kernel = rewriter.emit(
+        relax.op.reshape(rewriter.emit(relax.op.permute_dims(call.args[1])), (*weight.T.shape, 1, 1))
+    )
+    return _from_4d(rewriter, rewriter.emit(relax.op.nn.conv2d(image, kernel)), _CHANNELS_LAST)
+
+
+def _is_image(rewriter: Rewriter, value: relax.Expr) -> bool:
+    """Whether a value comes from a window by elementwise operators, and so will lie in blocks of channels."""
+    waiting = [value]
+    for _ in range(_FARTHEST):
+        call = rewriter.producer(waiting.pop(0)) if waiting else None
+        if op_name(call) in _WINDOWS:
+            return bool(shape_of(value))
+        if call is not None and op_name(call) in ELEMENTWISE:
+            waiting += [arg for arg in call.args if isinstance(arg, relax.Var) and shape_of(arg) == shape_of(value)]
+    return False

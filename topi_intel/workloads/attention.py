@@ -1,0 +1,92 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .base import FLOATS, Shape, Slot, Workload
+from .draws import Draw
+
+
+@dataclass(frozen=True)
+class Attention(Workload):
+    """`softmax(where(mask, scale * query @ key.T, fill) + bias) @ value`, as (batch, queries, heads, depth).
+
+    Query, key and value are (batch, heads, length, depth). Neighbouring query heads may share a key head.
+    """
+
+    operator = "attention"
+    query: Shape
+    key: Shape
+    value: Shape
+    scale: float = 1.0
+    causal: int | None = None
+    """If given, query i sees only the keys up to i + `causal`."""
+    bias: Shape = ()
+    """If given, the shape of a float32 input that broadcasts to (batch, heads, keys, queries)."""
+    mask: Shape = ()
+    """Likewise, of a bool input."""
+    fill: float | None = None
+    """The score where the mask is false; by default minus infinity."""
+    keeps_zeros: bool = False
+    """Whether a query whose softmax is NaN, as where it sees no key, gives zeros."""
+    dtype: str = "float32"
+
+    def __post_init__(self) -> None:
+        for field in ("query", "key", "value", "bias", "mask"):
+            self._numbers(field, 0 if field in ("bias", "mask") and not len(getattr(self, field)) else 4)
+        self._finite("scale", *["fill"] * (self.fill is not None))
+        self._one_of("keeps_zeros", (False, True))
+        self._one_of("dtype", FLOATS)
+        self._require(self.causal is None or type(self.causal) is int, f"causal must be an int, not {self.causal!r}")
+        batch, heads, queries, depth = self.query
+        fits = self.key[::3] == (batch, depth) and heads % self.key[1] == 0 and self.key[:3] == self.value[:3]
+        self._require(fits, f"query {self.query}, key {self.key} and value {self.value} do not fit together")
+        scores = (batch, heads, self.key[2], queries)
+        for shape in (self.bias, self.mask):
+            fits = all(own in (1, size) for own, size in zip(shape, scores, strict=False))
+            self._require(fits, f"{shape} does not broadcast to (batch, heads, keys, queries), {scores}")
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        names = ("query", "key", "value")
+        slots = [Slot(name, getattr(self, name), self.dtype, through="moves", narrows=True) for name in names]
+        slots += [Slot("bias", self.bias, "float32", "parameter", "formulas")] * bool(self.bias)
+        return (*slots, *[Slot("mask", self.mask, "bool", "parameter", "formulas")] * bool(self.mask))
+
+    @property
+    def output(self) -> Shape:
+        return (self.query[0], self.query[2], self.query[1], self.value[3])
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.query[:3]) * self.key[2] * (self.query[3] + self.value[3])
+
+    def reference(
+        self, query: np.ndarray, key: np.ndarray, value: np.ndarray, bias: Any = 0, mask: Any = True
+    ) -> np.ndarray:
+        key, value = (np.repeat(each, self.query[1] // self.key[1], 1) for each in (key, value))
+        scores = np.where(mask, key @ query.mT * self.scale, -np.inf if self.fill is None else self.fill) + bias
+        if self.causal is not None:
+            scores = np.where(np.tri(self.query[2], self.key[2], self.causal, bool).T, scores, -np.inf)
+        with np.errstate(invalid="ignore"):
+            powers = np.exp(scores - scores.max(2, keepdims=True))
+            shares = powers / powers.sum(2, keepdims=True)
+        return ((np.nan_to_num(shares) if self.keeps_zeros else shares).mT @ value).transpose(0, 2, 1, 3)
+
+    @classmethod
+    def examples(cls, draw: Draw) -> Workload:
+        batch, heads, group = draw.between(1, 2), draw.between(1, 2), draw.one(1, 1, 3)
+        queries, keys = draw.one(1, 5, 16, 37, 64), draw.one(1, 9, 32, 70, 300)
+        depth, columns = draw.one((3, 5), (16, 16), (32, 40), (40, 64))
+
+        def broadcast() -> Shape:
+            return draw.one((), tuple(draw.one(1, size) for size in (batch, heads * group, keys, queries)))
+
+        shapes = (batch, heads * group, queries, depth), (batch, heads, keys, depth), (batch, heads, keys, columns)
+        causal, fill = draw.one(None, None, 0, keys - queries), draw.one(None, -2.0)
+        return cls(*shapes, depth**-0.5, causal, broadcast(), broadcast(), fill, keeps_zeros=True)
