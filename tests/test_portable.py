@@ -13,7 +13,7 @@ from tests.frontend.models import normal, reference
 from tests.frontend.test_cases import CASES, read
 from tests.lowering import kernels
 from tests.samples import SAMPLES, assert_right, inputs_of
-from topi_intel import registry
+from tests.templates.draws import NAMES
 from topi_intel.frontend import networks
 from topi_intel.runtime import Model
 from topi_intel.templates.tiled import SHARING
@@ -45,7 +45,7 @@ def oclgrind(tmp_path, monkeypatch):
 
 def test_samples_cover_every_template_and_way_of_sharing():
     configs = [config for _, config in SAMPLES.values()]
-    assert {config["template"] for config in configs} == set(registry.templates())
+    assert {config["template"] for config in configs} == set(NAMES)
     assert {config.get("share", "shuffle") for config in configs} == set(SHARING)
 
 

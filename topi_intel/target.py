@@ -19,6 +19,11 @@ MATRIX_ENGINES = "matrix_engines"
 """A feature: XMX, which multiplies tiles of float16 or bytes in one instruction, `dpas`."""
 BLOCK_2D = "block_2d"
 """A feature: block reads of a rectangle, which give zeros outside their surface."""
+EXTENSIONS = {
+    MATRIX_ENGINES: "cl_intel_subgroup_matrix_multiply_accumulate",
+    BLOCK_2D: "cl_intel_subgroup_2d_block_io",
+}
+"""The OpenCL extension behind each feature."""
 
 _AVX2, _AVX512 = 8, 16
 """Floats in a vector register."""
@@ -34,7 +39,7 @@ class Family:
     registers: int
     """32-bit values that one lane can keep in registers, addresses included."""
     threads: int
-    """Sub-groups that a typical device of the family runs at once."""
+    """Sub-groups that run at once: on the device in use, else on a typical one."""
     flops_per_byte: float
     """Peak float32 operations in the time that one byte takes to arrive from memory."""
     local_memory: int = 64 * 1024
@@ -66,7 +71,26 @@ class Family:
 
 
 # 128 registers of 32 bytes (64 on Xe2) are 64 (128) floats a lane. Threads are execution units times the
-# threads of each, for a common part: UHD 630, Iris Xe, Arc A380 and Arc 140V.
+# threads of each, for a common part: UHD 630, Iris Xe, Meteor Lake H, Arc A380, Arc 140V and Panther Lake H.
+_XE_HPG = Family(
+    "intel/xe-hpg",
+    "xe-hpg",
+    registers=64,
+    threads=128 * 8,
+    flops_per_byte=25,
+    message=256,
+    lanes=(8, 16),
+    features=frozenset({MATRIX_ENGINES}),
+)
+_XE2 = Family(
+    "intel/xe2",
+    "xe2",
+    registers=128,
+    threads=64 * 8,
+    flops_per_byte=30,
+    message=256,
+    features=frozenset({MATRIX_ENGINES, BLOCK_2D}),
+)
 _CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=2, flops_per_byte=7, local_memory=256 * 1024, gpu=False)
 FAMILIES = {
     family.name: family
@@ -74,25 +98,10 @@ FAMILIES = {
         Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30),
         Family("intel/gen9", "gen9", registers=64, threads=24 * 7, flops_per_byte=15),
         Family("intel/xe-lp", "xe-lp", registers=64, threads=96 * 7, flops_per_byte=30),
-        Family(
-            "intel/xe-hpg",
-            "xe-hpg",
-            registers=64,
-            threads=128 * 8,
-            flops_per_byte=25,
-            message=256,
-            lanes=(8, 16),
-            features=frozenset({MATRIX_ENGINES}),
-        ),
-        Family(
-            "intel/xe2",
-            "xe2",
-            registers=128,
-            threads=64 * 8,
-            flops_per_byte=30,
-            message=256,
-            features=frozenset({MATRIX_ENGINES, BLOCK_2D}),
-        ),
+        Family("intel/xe-lpg", "xe-lpg", registers=64, threads=128 * 8, flops_per_byte=40, message=256),
+        _XE_HPG,
+        _XE2,
+        dataclasses.replace(_XE2, name="intel/xe3", table="xe3", threads=96 * 10, flops_per_byte=50),
         _CPU,
         Family(
             "intel/portable",

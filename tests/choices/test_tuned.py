@@ -139,3 +139,12 @@ def test_use_log_reaches_the_relax_pipeline(write, caplog):
         module = executable_pipeline()(builder.get())
     assert "covers 1 of 3 workloads" in caplog.text
     assert '\\"template\\": \\"conv2d_pixels\\", \\"blocks\\": 1, \\"pixels\\": 3' in module.script()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("logged", "target"), [("intel/xe-hpg", "intel/xe-lpg"), ("intel/xe-lp", "intel/xe-lp")])
+def test_records_from_before_device_ids_are_this_devices_own(write, logged, target):
+    other = [trial(config, 1.0, "Arc [0x7dd5]", target) for config in (B, C)]
+    source = Tuned(family_of(target), "Arc [0x7d55]", write(trial(A, 2.0, "Arc", logged), *other))
+    assert next(source(CONV)) == A
+    source.report([CONV], [CONV])

@@ -1,7 +1,9 @@
+import ctypes
 import dataclasses
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -11,6 +13,9 @@ from topi_intel.runtime.devices import Device, Limits, choose
 
 LIMITS = Limits(allocation=1 << 30, memory=1 << 32, local_memory=1 << 16, work_group=256, work_items=(256, 256, 256))
 SUB_GROUPS = {"extensions": frozenset({"cl_intel_subgroups"}), "sub_group_sizes": (8, 16, 32)}
+XMX = SUB_GROUPS["extensions"] | {"cl_intel_subgroup_matrix_multiply_accumulate"}
+NARROW_ENGINES = {"extensions": XMX}
+WIDE_ENGINES = {"extensions": XMX | {"cl_intel_subgroup_2d_block_io"}, "sub_group_sizes": (16, 32)}
 
 
 def fake(name="Intel(R) Graphics", index=0, platform="Intel(R) OpenCL Graphics", kind="gpu", intel=True, **facts):
@@ -28,21 +33,31 @@ def ip(architecture, release):
         ({"ip_version": ip(11, 0)}, "intel/gen9"),
         ({"ip_version": ip(12, 0)}, "intel/xe-lp"),
         ({"ip_version": ip(12, 10)}, "intel/xe-lp"),
-        ({"ip_version": ip(12, 55)}, "intel/xe-hpg"),
-        ({"ip_version": ip(12, 71)}, "intel/xe-hpg"),
+        ({"ip_version": ip(12, 55), **NARROW_ENGINES}, "intel/xe-hpg"),
+        ({"ip_version": ip(12, 74), **NARROW_ENGINES}, "intel/xe-hpg"),
+        ({"device_id": 0x7D51, **NARROW_ENGINES}, "intel/xe-hpg"),
+        ({"device_id": 0x4F80, **NARROW_ENGINES}, "intel/xe-hpg"),
+        ({"device_id": 0x4F87}, "intel/xe-lpg"),
+        ({"ip_version": ip(12, 70)}, "intel/xe-lpg"),
+        ({"ip_version": ip(30, 0), **WIDE_ENGINES}, "intel/xe3"),
+        ({"name": "Intel(R) Arc(TM) B390 GPU", **WIDE_ENGINES}, "intel/xe3"),
+        ({"ip_version": ip(12, 60), **WIDE_ENGINES}, "intel/xe2"),
+        ({"kind": "cpu", "intel": False}, "intel/portable"),
+        ({"intel": False}, "intel/portable"),
+        ({"ip_version": ip(12, 71)}, "intel/xe-lpg"),
         ({"ip_version": ip(12, 60)}, "intel_graphics"),
         ({"ip_version": ip(20, 4), "name": "Intel(R) Iris(R) Xe Graphics"}, "intel/xe2"),
         ({"ip_version": ip(40, 0), "name": "Intel(R) Arc(TM) A770 Graphics"}, "intel_graphics"),
         ({"ip_version": 12 << 16, "device_id": 0x9A49}, "intel/xe-lp"),
         ({"device_id": 0x3E92}, "intel/gen9"),
         ({"device_id": 0xE20B}, "intel/xe2"),
-        ({"name": "Intel(R) Graphics [0x56a0]"}, "intel/xe-hpg"),
+        ({"name": "Intel(R) Graphics [0x56a0]", **NARROW_ENGINES}, "intel/xe-hpg"),
         ({"name": "Intel(R) UHD Graphics 630"}, "intel/gen9"),
         ({"name": "Intel(R) Iris(R) Plus Graphics 655"}, "intel/gen9"),
         ({"name": "Intel(R) Gen9 HD Graphics NEO"}, "intel/gen9"),
         ({"name": "Intel(R) UHD Graphics 770"}, "intel/xe-lp"),
         ({"name": "Intel(R) Iris(R) Xe Graphics"}, "intel/xe-lp"),
-        ({"name": "Intel(R) Arc(TM) A380 Graphics"}, "intel/xe-hpg"),
+        ({"name": "Intel(R) Arc(TM) A380 Graphics", **NARROW_ENGINES}, "intel/xe-hpg"),
         ({"name": "Intel(R) Arc(TM) B580 Graphics"}, "intel/xe2"),
         ({"name": "Intel(R) Arc(TM) 140V GPU (16GB)"}, "intel/xe2"),
         ({"name": "Intel(R) HD Graphics 5500"}, "intel_graphics"),
@@ -63,8 +78,36 @@ def test_processors_of_one_name_are_told_apart(floats, table, suffix):
     assert "not a GPU" in device.label
 
 
-def test_a_gpu_goes_by_its_name():
+def test_gpus_of_one_name_are_told_apart():
     assert fake().identity == fake().label == "Intel(R) Graphics"
+    assert fake(device_id=0x7D55).identity == "Intel(R) Graphics [0x7d55]"
+    assert fake("Intel(R) Graphics [0x56a0]", device_id=0x56A0).identity == "Intel(R) Graphics [0x56a0]"
+
+
+def test_threads_are_the_devices_own():
+    assert fake(ip_version=ip(12, 55), compute_units=512, threads_per_unit=8, **NARROW_ENGINES).family.threads == 4096
+    assert fake(ip_version=ip(9, 1), compute_units=48).family.threads == 48 * 7
+
+
+def test_a_driver_without_the_extension_gets_no_emulated_engines():
+    assert fake(ip_version=ip(20, 1), **WIDE_ENGINES).family.features == {"matrix_engines", "block_2d"}
+    assert fake(ip_version=ip(20, 1)).family.features == set()
+
+
+def test_a_query_has_room_for_any_answer(monkeypatch):
+    sizes = (ctypes.c_size_t * 4096)(*range(1, 4097))
+
+    def get_info(_device, _parameter, room, values, size):
+        if values is None:
+            size._obj.value = ctypes.sizeof(sizes)
+        elif room.value < ctypes.sizeof(sizes):
+            return -30
+        else:
+            values[:] = sizes
+        return 0
+
+    monkeypatch.setattr(opencl, "loader", lambda: types.SimpleNamespace(clGetDeviceInfo=get_info))
+    assert opencl.query(types.SimpleNamespace(int_ptr=0), 0x4108, ctypes.c_size_t) == tuple(sizes)
 
 
 def test_family_is_lowered_to_the_device_and_never_raised():

@@ -16,6 +16,7 @@ from ..cache.versions import file_digest
 from ..errors import TuningLogWarning
 from ..files import PathLike
 from ..paths import data_folder
+from ..runtime.detect import same_place
 from ..target import Family
 from ..templates import Config
 from ..text import printable
@@ -77,6 +78,14 @@ class Log:
         places = self.histories.setdefault(workload, {})
         return places.get(place) or places.setdefault(place, History())
 
+    def seen_from(self, here: Place) -> Log:
+        """A copy in which the records that an earlier release made here, under another name, are in this place."""
+        log = Log((), self.name)
+        for workload, places in self.histories.items():
+            for place, history in places.items():
+                log.history(workload, here if same_place(place, here) else place).records += history.records
+        return log
+
 
 @functools.cache
 def _shipped(folder: Path) -> Log:
@@ -112,6 +121,8 @@ class Tuned:
     ) -> None:
         self._family, self._device = family, device
         self._log = _IN_USE.get() if log is None else Log.read(log)
+        if self._log is not None and device is not None:
+            self._log = self._log.seen_from((device, family.name))
         self._use_shipped = shipped
 
     def __call__(self, workload: Workload) -> Iterator[Config]:

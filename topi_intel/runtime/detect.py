@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Collection
 
-_GEN9, _XE_LP, _XE_HPG, _XE2 = "intel/gen9", "intel/xe-lp", "intel/xe-hpg", "intel/xe2"
+from ..target import BLOCK_2D, MATRIX_ENGINES
 
-# Gen11 has Gen9's registers and instructions, and Meteor Lake's Xe-LPG has those of Xe-HPG.
+_GEN9, _XE_LP, _XE_LPG = "intel/gen9", "intel/xe-lp", "intel/xe-lpg"
+_XE_HPG, _XE2, _XE3 = "intel/xe-hpg", "intel/xe2", "intel/xe3"
+
+# Gen11 has Gen9's registers and instructions. Xe-LPG has those of Xe-HPG, and only the matrix engines tell them apart.
 # Each row: architecture, its releases, family.
 _BY_IP_VERSION = (
     (9, range(256), _GEN9),
@@ -15,17 +19,20 @@ _BY_IP_VERSION = (
     (12, range(55, 58), _XE_HPG),
     (12, range(70, 75), _XE_HPG),
     (20, range(256), _XE2),
+    (30, range(256), _XE3),
 )
 
 # The high byte of the PCI device id names the product line.
 _BY_DEVICE_ID = {
     _GEN9: (0x19, 0x31, 0x3E, 0x45, 0x4E, 0x59, 0x5A, 0x87, 0x8A, 0x9B),
     _XE_LP: (0x46, 0x49, 0x4C, 0x9A, 0xA7),
-    _XE_HPG: (0x56, 0x7D),
+    _XE_HPG: (0x4F, 0x56, 0x7D, 0xB6),
     _XE2: (0x64, 0xE2),
+    _XE3: (0xB0, 0xFD),
 }
 
 _BY_NAME = (
+    (r"\barc (pro |graphics )?b3[79]0\b", _XE3),
     (r"\barc (pro )?b(\d\d|[57]\d0)\b|\barc (graphics )?1[34]0v\b", _XE2),
     (r"\barc (pro )?a\d|\barc (graphics )?1[34]0t\b|\bflex 1[47]0\b", _XE_HPG),
     (r"\biris xe\b|\buhd graphics p?7\d\d\b|\bgen12", _XE_LP),
@@ -33,7 +40,7 @@ _BY_NAME = (
 )
 
 
-def gpu_family_name(ip_version: int | None, device_id: int | None, name: str) -> str | None:
+def _by_generation(ip_version: int | None, device_id: int | None, name: str) -> str | None:
     """The family by the first of these facts that settles it; None for a GPU that is none of ours."""
     # Early drivers packed the version in another way, which leaves these bits zero.
     if ip_version and ip_version >> 22:
@@ -46,3 +53,25 @@ def gpu_family_name(ip_version: int | None, device_id: int | None, name: str) ->
         if device_id and device_id >> 8 in lines:
             return family
     return next((family for pattern, family in _BY_NAME if re.search(pattern, words)), None)
+
+
+def gpu_family_name(
+    ip_version: int | None, device_id: int | None, name: str, features: Collection[str], lanes: int
+) -> str | None:
+    """The family, or None for a GPU that is none of ours. `lanes` is its smallest sub-group size."""
+    family = _by_generation(ip_version, device_id, name)
+    if MATRIX_ENGINES not in features:
+        return _XE_LPG if family == _XE_HPG else family
+    if lanes == 8:
+        return _XE_HPG
+    return family if family in (_XE2, _XE3) else _XE2 if BLOCK_2D in features else None
+
+
+def same_place(logged: tuple[str, str], here: tuple[str, str]) -> bool:
+    """Whether a log's device and target are these, as an earlier release may have named them.
+
+    That one knew a GPU without its id, gave Xe-LPG the target of Xe-HPG, and gave Xe3 the generic one.
+    """
+    (device, target), former = here, {_XE_LPG: _XE_HPG, _XE3: "intel_graphics"}
+    unnumbered = re.sub(r" \[0x[0-9a-f]{4}\]$", "", device)
+    return logged[0] in (device, unnumbered) and logged[1] in (target, former.get(target))

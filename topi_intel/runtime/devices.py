@@ -16,12 +16,14 @@ from typing import Any
 import pyopencl as cl
 
 from ..errors import Error
-from ..target import FAMILIES, KEY, Family, cpu_family
+from ..target import EXTENSIONS, FAMILIES, KEY, Family, cpu_family
 from . import opencl
 from .detect import gpu_family_name
 
 _INTEL = 0x8086
-_SUB_GROUP_SIZES, _IP_VERSION, _DEVICE_ID = 0x4108, 0x4250, 0x4251
+_SUB_GROUP_SIZES, _IP_VERSION, _DEVICE_ID, _THREADS_PER_UNIT = 0x4108, 0x4250, 0x4251, 0x4255
+_USUAL_THREADS_PER_UNIT = 7
+"""Of the GPUs whose drivers are too old to say."""
 _LISTING = threading.Lock()
 
 
@@ -63,11 +65,20 @@ class Device:
     device_id: int | None = field(default=None, repr=False)
     handle: Any = field(default=None, repr=False, compare=False)
     """The `pyopencl.Device`."""
+    threads_per_unit: int | None = field(default=None, repr=False)
+    """Hardware threads in each of an Intel GPU's compute units."""
 
     @property
     def has_sub_groups(self) -> bool:
         """Whether it runs Intel's sub-group instructions at the width that every family's templates use."""
-        return "cl_intel_subgroups" in self.extensions and set(FAMILIES[KEY].lanes) <= set(self.sub_group_sizes)
+        # PoCL lists the extension too, and cannot build all of it.
+        listed = self.intel and "cl_intel_subgroups" in self.extensions
+        return listed and set(FAMILIES[KEY].lanes) <= set(self.sub_group_sizes)
+
+    @property
+    def features(self) -> frozenset[str]:
+        """Those of a family's features that it has in hardware. Kernels emulate the others."""
+        return frozenset(feature for feature, extension in EXTENSIONS.items() if extension in self.extensions)
 
     @property
     def family(self) -> Family:
@@ -77,7 +88,10 @@ class Device:
         elif self.kind == "cpu":
             family = cpu_family(self.vector_floats, self.compute_units)
         else:
-            family = FAMILIES[(self.intel and gpu_family_name(self.ip_version, self.device_id, self.name)) or KEY]
+            facts = self.ip_version, self.device_id, self.name, self.features, min(self.sub_group_sizes)
+            family = FAMILIES[gpu_family_name(*facts) or KEY]
+            threads = self.compute_units * (self.threads_per_unit or _USUAL_THREADS_PER_UNIT)
+            family = dataclasses.replace(family, threads=threads, features=family.features & self.features)
         return dataclasses.replace(
             family,
             local_memory=min(family.local_memory, self.limits.local_memory),
@@ -86,9 +100,10 @@ class Device:
 
     @property
     def identity(self) -> str:
-        """What tuning logs know it by. Intel's CPU runtime gives one name to processors of either vector width."""
+        """What tuning logs know it by. One name can cover several GPUs, or processors of either vector width."""
         if not (self.intel and self.kind == "cpu"):
-            return self.name
+            number = f" [0x{self.device_id:04x}]" if self.device_id else ""
+            return self.name.removesuffix(number) + number
         width = "AVX-512" if self.vector_floats >= 16 else "AVX2" if self.vector_floats >= 8 else "SSE"
         return f"{self.name} ({width})"
 
@@ -115,6 +130,9 @@ def _describe(index: int, raw: cl.Device) -> Device:
     def ask(extension: str, parameter: int, item: Any) -> tuple[int, ...]:
         return opencl.query(raw, parameter, item) if extension in extensions else ()
 
+    def attribute(parameter: int) -> int | None:
+        return next(iter(ask("cl_intel_device_attribute_query", parameter, ctypes.c_uint)), None)
+
     return Device(
         index=index,
         name=raw.name.strip(),
@@ -136,8 +154,9 @@ def _describe(index: int, raw: cl.Device) -> Device:
         sub_group_sizes=ask("cl_intel_required_subgroup_size", _SUB_GROUP_SIZES, ctypes.c_size_t),
         vector_floats=raw.native_vector_width_float,
         shares_memory=bool(raw.host_unified_memory),
-        ip_version=next(iter(ask("cl_intel_device_attribute_query", _IP_VERSION, ctypes.c_uint)), None),
-        device_id=next(iter(ask("cl_intel_device_attribute_query", _DEVICE_ID, ctypes.c_uint)), None),
+        ip_version=attribute(_IP_VERSION),
+        device_id=attribute(_DEVICE_ID),
+        threads_per_unit=attribute(_THREADS_PER_UNIT),
         handle=raw,
     )
 
@@ -189,8 +208,8 @@ def choose(devices: Sequence[Device], wanted: int | str | None) -> Device:
 
 def _how_to_get_one() -> str:
     gpu = (
-        "For an Intel GPU, install its driver (on Debian and Ubuntu `apt install intel-opencl-icd`, and join the "
-        "group `render`; on Windows, Intel's graphics driver)."
+        "For an Intel GPU, install its driver (on Debian 12 and Ubuntu `apt install intel-opencl-icd`, and join the "
+        "group `render`; on Windows, Intel's graphics driver; docs/devices.md has more)."
     )
     if opencl.cpu_runtime() is None:
         return f'{gpu} To run on an x86 processor, install the `cpu` extra: `pip install ".[cpu]"` in a checkout.'
@@ -201,5 +220,5 @@ def _how_to_get_one() -> str:
         )
     return (
         f"{gpu} The `cpu` extra is installed but did not load: check that intel-cmplr-lib-rt is installed too, "
-        "and use topi_intel before any other OpenCL call in the process."
+        "use topi_intel before any other OpenCL call in the process, and on Windows use a shell that is not elevated."
     )

@@ -19,15 +19,20 @@ _CONTEXTS: dict[cl.Device, cl.Context] = {}
 _CONTEXTS_LOCK = threading.Lock()
 
 
+def _installed(package: str, *patterns: str) -> str | None:
+    """A file that a package has installed."""
+    try:
+        files = importlib.metadata.files(package) or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    paths = (os.path.abspath(file.locate()) for file in files if any(map(file.match, patterns)))
+    return next((path for path in paths if os.path.exists(path)), None)
+
+
 @functools.cache
 def cpu_runtime() -> str | None:
     """The library of Intel's CPU runtime, if the `cpu` extra is installed."""
-    try:
-        files = importlib.metadata.files("intel-opencl-rt") or []
-    except importlib.metadata.PackageNotFoundError:
-        return None
-    paths = (os.path.abspath(file.locate()) for file in files if file.name in _RUNTIME_FILES)
-    return next((path for path in paths if os.path.exists(path)), None)
+    return _installed("intel-opencl-rt", *_RUNTIME_FILES)
 
 
 def raw_devices() -> list[cl.Device]:
@@ -55,21 +60,22 @@ def raw_devices() -> list[cl.Device]:
 def loader() -> ctypes.CDLL:
     """The OpenCL loader that pyopencl uses. Its wheels bring their own, which its module links to."""
     if sys.platform == "win32":
-        return ctypes.WinDLL("OpenCL.dll")
+        # Windows does not look for a symbol in a library's dependencies.
+        return ctypes.WinDLL(_installed("pyopencl", "[Oo]pen[Cc][Ll]*.dll") or "OpenCL.dll")
     return ctypes.CDLL(cl._cl.__file__)
 
 
 def query(device: cl.Device, parameter: int, item: Any) -> tuple[int, ...]:
     """A vendor's device query, as integers of the ctypes type `item`; empty if the driver does not answer."""
-    values, size = (item * 32)(), ctypes.c_size_t()
     try:
         get_info = loader().clGetDeviceInfo
     except (OSError, AttributeError):
         return ()
-    handle, room = ctypes.c_void_p(device.int_ptr), ctypes.c_size_t(ctypes.sizeof(values))
-    if get_info(handle, ctypes.c_uint(parameter), room, values, ctypes.byref(size)):
+    question, size = (ctypes.c_void_p(device.int_ptr), ctypes.c_uint(parameter)), ctypes.c_size_t()
+    if get_info(*question, ctypes.c_size_t(0), None, ctypes.byref(size)):
         return ()
-    return tuple(values[: size.value // ctypes.sizeof(item)])
+    values = (item * (size.value // ctypes.sizeof(item)))()
+    return () if get_info(*question, ctypes.c_size_t(ctypes.sizeof(values)), values, None) else tuple(values)
 
 
 def context_of(device: cl.Device) -> cl.Context:

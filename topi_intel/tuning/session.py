@@ -37,9 +37,10 @@ class Session:
     """The log's file is the only state: whatever a run knows, the next one reads from there."""
 
     def __init__(self, subject: Subject, bench: Bench, path: PathLike, log: Log, deadline: float) -> None:
-        self._subject, self._bench, self._path, self._log = subject, bench, path, log
+        self._subject, self._bench, self._path = subject, bench, path
         self._family = bench.site.family
         self._place = bench.site.identity, self._family.name
+        self._log = log.seen_from(self._place)
         self._new_trials = 0
 
         start = time.monotonic()
@@ -54,7 +55,7 @@ class Session:
 
         shipped, self._tasks = Tuned(self._family, bench.site.identity).shipped, []
         for workload, layer in subject.layers(self._baseline).items():
-            history = log.history(workload, self._place)
+            history = self._log.history(workload, self._place)
             chosen = [*(record.config for record in history.decisions()[:1]), *shipped(workload)[:1]]
             seeds = list(dict.fromkeys([*layer.configs, *self._usable(workload, chosen)]))
             space = list(dict.fromkeys([*seeds, *templates.space(workload, self._family)]))
