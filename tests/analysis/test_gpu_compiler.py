@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import shutil
 
 import pytest
@@ -11,9 +12,18 @@ from topi_intel.analysis import assembly, gpu_compiler, ocloc
 from topi_intel.runtime import Model
 from topi_intel.workloads import Dense
 
-GPUS = ["intel/gen9", "intel/xe-lp", "intel/xe-hpg", "intel/xe2"]
+GPUS = ["intel/gen9", "intel/xe-lp", "intel/xe-hpg", "intel/xe2", "intel/xe-lpg", "intel/xe3"]
+
+
+def knows(device):
+    try:
+        return bool(ocloc.find(device))
+    except topi_intel.Error:
+        return False
+
+
 needs_tools = pytest.mark.skipif(
-    not (shutil.which("ocloc") and shutil.which("iga64")), reason="needs intel-opencl-icd and libigc-tools"
+    not (knows("skl") and knows("ptl") and shutil.which("iga64")), reason="needs both GPU compilers: see docs/gpus.md"
 )
 
 
@@ -92,7 +102,42 @@ def test_report_of_a_model(dense):
     (product,) = (kernel for kernel in report.kernels if kernel.flops)
     assert product.threads == (8 // 4) * (96 // 32) * 2
     assert report.multiply_add_share == pytest.approx(product.multiply_add_share)
-    assert "pvc (a stand-in" in str(report)
+    assert "compiled for bmg by ocloc " in str(report)
+    assert gpu_compiler.report(dense, gpu="lnl").compiled_for == "lnl-m"
+
+
+@needs_tools
+def test_an_old_compiler_alone_has_a_stand_in_for_xe2(dense, monkeypatch):
+    monkeypatch.setenv("PATH", os.path.dirname(ocloc.find("skl").path))
+    assert "pvc (a stand-in" in str(gpu_compiler.report(dense, gpu="intel/xe2"))
+    with pytest.raises(topi_intel.Error, match="no ocloc on the PATH knows the device ptl"):
+        gpu_compiler.report(dense, gpu="intel/xe3")
+
+
+@needs_tools
+@pytest.mark.parametrize("gpu", ["intel/gen9", "intel/xe2"])
+def test_a_private_array_in_memory_counts_as_a_spill(gpu):
+    source = """kernel void k(global float* p, global int* at, int n) {
+      float a[8192];
+      for (int i = 0; i < n; i++) a[at[i]] = p[i + get_global_id(0)];
+      p[get_global_id(0)] = a[at[get_global_id(0)]];
+    }"""
+    assert gpu_compiler.spills(source, gpu) is True
+
+
+def test_dpas_is_counted_without_waits_and_dummies():
+    counts = assembly.count(
+        """L0:
+(W)     send.ugm (1|M0)   r19   r8   null:0  0x0  0x03000403  // wr:1+0, rd:16; load_block2d.ugm.d32.a64
+        sync.nop          null
+        dpas.8x1 (8|M0)   r9:f   null:f   r9:hf   r9.0:hf
+        dpas.8x8 (8|M0)   r62:f  r62:f    r19:hf  r111.0:hf
+        dpas.8x8 (8|M0)   r70:f  r70:f    r27:hf  r111.0:hf
+(W)     jmpi              L0
+        mad (16|M0)       r4.0<1>:f     r4.0<8;1>:f     r8.0<8;1>:f       r9.0<0>:f
+"""
+    )
+    assert (counts.loop_instructions, counts.loop_dpas, counts.loop_others, counts.block_reads) == (6, 2, 2, 1)
 
 
 @needs_tools
@@ -115,17 +160,11 @@ def tools(tmp_path, monkeypatch):
     """A PATH that holds only the scripts that a test puts there."""
     monkeypatch.setenv("PATH", str(tmp_path))
 
-    def forget():
-        ocloc.binary.cache_clear()
-        ocloc.spilled.cache_clear()
-
     def install(name, script):
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
         (tmp_path / name).chmod(0o755)
 
-    forget()
-    yield install
-    forget()
+    return install
 
 
 def test_missing_tools(dense, tools):
@@ -136,9 +175,13 @@ def test_missing_tools(dense, tools):
 
 @pytest.mark.parametrize(
     ("script", "message"),
-    [("echo Build succeeded.", "binary format"), ("echo Could not determine device target; exit 223", "device target")],
+    [
+        ("echo Build succeeded.", "binary format"),
+        ("echo Unknown acronym; exit 223", "knows the device skl"),
+        ('[ "$1" = ids ] || { echo Out of luck; exit 1; }', "Out of luck"),
+    ],
 )
-def test_newer_tools(dense, tools, script, message):
+def test_tools_that_fail(dense, tools, script, message):
     tools("ocloc", script)
     tools("iga64", "exit 1")
     with pytest.raises(topi_intel.Error, match=message):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import logging
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -25,12 +26,16 @@ from . import assembly, ocloc
 __all__ = ["KernelReport", "Report", "report", "spills"]
 
 _CHIPS = {
-    "intel/gen9": ocloc.Chip("skl", "9"),
-    "intel/xe-lp": ocloc.Chip("tgllp", "12p1"),
-    "intel/xe-hpg": ocloc.Chip("dg2-g10", "12p71"),
-    "intel/xe2": ocloc.Chip("pvc", "12p72"),
+    "intel/gen9": ("skl",),
+    "intel/xe-lp": ("tgllp",),
+    "intel/xe-lpg": ("mtl-h",),
+    "intel/xe-hpg": ("dg2-g10", "arl-h"),
+    "intel/xe2": ("bmg", "lnl-m"),
+    "intel/xe3": ("ptl",),
 }
-_STAND_INS = {"intel/xe2": "a stand-in with the same register width: this compiler has no Xe2"}
+"""Each family's devices, as ocloc names them. The first is the default."""
+_STAND_INS = {"intel/xe2": "pvc"}
+"""For an old compiler, a device with the same registers."""
 _USUAL = "intel/xe-lp"
 """The GPU for a target that names none."""
 _log = logging.getLogger("topi_intel")
@@ -56,6 +61,12 @@ class KernelReport:
     loop_instructions: int
     multiply_add_share: float
     """Float multiply-adds' share of the instructions in the loop that holds most of them."""
+    dpas: int
+    """Instructions of the matrix engines in the main loop."""
+    others_per_dpas: float
+    """The rest of that loop's instructions, messages to memory included, for each of them; 0 without any."""
+    registers: int
+    """Of a thread."""
     source: str = field(repr=False)
     assembly: str = field(repr=False)
     tir: str | None = field(repr=False)
@@ -70,17 +81,24 @@ class Report:
     gpu: str
     """The family whose machine code was counted."""
     kernels: tuple[KernelReport, ...]
-
-    @property
-    def compiled_for(self) -> str:
-        """The device that ocloc was given, with a note if it stands in for another."""
-        return _CHIPS[self.gpu].device + (f" ({_STAND_INS[self.gpu]})" if self.gpu in _STAND_INS else "")
+    compiled_for: str
+    """The device that ocloc was given, with a note if it stands in for another."""
+    compiler: str
 
     @property
     def multiply_add_share(self) -> float:
-        """The kernels' shares, averaged by their operations."""
-        total = sum(kernel.flops for kernel in self.kernels)
-        return sum(kernel.flops * kernel.multiply_add_share for kernel in self.kernels) / max(total, 1)
+        """The shares of the kernels without `dpas`, averaged by their operations."""
+        return _average((k.flops, k.multiply_add_share) for k in self.kernels if not k.dpas)
+
+    @property
+    def dpas_share(self) -> float:
+        """The share of all operations that is in kernels with `dpas`."""
+        return _average((k.flops, k.dpas > 0) for k in self.kernels)
+
+    @property
+    def others_per_dpas(self) -> float:
+        """Of the kernels with `dpas`, averaged by their operations."""
+        return _average((k.flops, k.others_per_dpas) for k in self.kernels if k.dpas)
 
     def to_json(self) -> dict[str, Any]:
         """All but the code."""
@@ -89,7 +107,10 @@ class Report:
             "target": self.target,
             "gpu": self.gpu,
             "compiled_for": self.compiled_for,
+            "compiler": self.compiler,
             "multiply_add_share": self.multiply_add_share,
+            "dpas_share": self.dpas_share,
+            "others_per_dpas": self.others_per_dpas,
             "kernels": [{name: getattr(kernel, name) for name in names} for kernel in self.kernels],
         }
 
@@ -106,19 +127,32 @@ class Report:
                     atomic_write(Path(folder, f"{stem}.{suffix}"), text, durable=False)
 
     def __str__(self) -> str:
+        engines = any(kernel.dpas for kernel in self.kernels)
         header = ["kernel", "launches", "threads", "SIMD", "spills", "scratch", "block reads", "loop", "multiply-adds"]
-        rows = [
-            [
-                *(k.name, k.launches, k.threads, k.simd, "yes" if k.spills else "no", k.scratch, k.block_reads),
-                *((k.loop_instructions, f"{k.multiply_add_share:.0%}") if k.multiply_add_share else ("-", "-")),
-            ]
-            for k in self.kernels
-        ]
+        header += ["registers", "dpas", "others for each"] * engines
+        rows = []
+        for k in self.kernels:
+            row = [k.name, k.launches, k.threads, k.simd, "yes" if k.spills else "no", k.scratch, k.block_reads]
+            row.append(k.loop_instructions if k.multiply_add_share or k.dpas else "-")
+            row.append(f"{k.multiply_add_share:.0%}" if k.multiply_add_share and not k.dpas else "-")
+            rows.append(row + [k.registers, k.dpas or "-", f"{k.others_per_dpas:.1f}" if k.dpas else "-"] * engines)
+        summary = f"multiply-adds are {self.multiply_add_share:.1%} of the main loops' instructions"
+        if engines:
+            summary = (
+                f"{self.dpas_share:.1%} of the operations are in kernels with dpas, whose main loops have "
+                f"{self.others_per_dpas:.2f} other instructions for each"
+            )
         return (
-            f"kernels of {self.target}, compiled for {self.compiled_for}\n{table(header, rows, '<>>>>>>>>')}\n"
-            f"{sum(kernel.spills for kernel in self.kernels)} of {len(self.kernels)} kernels spill; multiply-adds are "
-            f"{self.multiply_add_share:.1%} of the main loops' instructions, averaged by operations"
+            f"kernels of {self.target}, compiled for {self.compiled_for} by {self.compiler}\n"
+            f"{table(header, rows, '<'.ljust(len(header), '>'))}\n"
+            f"{sum(k.spills for k in self.kernels)} of {len(self.kernels)} kernels spill; "
+            f"{summary}, averaged by operations"
         )
+
+
+def _average(weighted: Iterable[tuple[int, float]]) -> float:
+    pairs = list(weighted)
+    return sum(weight * value for weight, value in pairs) / max(sum(weight for weight, _ in pairs), 1)
 
 
 def make_folder(folder: PathLike) -> None:
@@ -130,25 +164,29 @@ def make_folder(folder: PathLike) -> None:
 
 
 def spills(source: str, family: Family | str) -> bool | None:
-    """Whether a kernel spills registers on the family's GPUs; for `intel_graphics`, on any of Gen9 to Xe-HPG.
+    """Whether a kernel spills or uses private memory on the family's GPUs; for `intel_graphics`, on Gen9 to Xe-HPG.
 
     None where that cannot be known: ocloc is missing or cannot build it, or the family is no Intel GPU.
     """
-    name = family_of(family).name
-    gpus = [gpu for gpu in _CHIPS if gpu == name or (name == KEY and gpu not in _STAND_INS)]
-    try:
-        return any(ocloc.spilled(source, _CHIPS[gpu]) for gpu in gpus) if gpus else None
-    except Error:
-        return None
+    name, answers = family_of(family).name, []
+    for gpu in ("intel/gen9", _USUAL, "intel/xe-hpg") if name == KEY else {name} & _CHIPS.keys():
+        with contextlib.suppress(Error):
+            answers.append(ocloc.binary(source, _compiler_for(name, gpu)[1]).spilled)
+    return any(answers) if answers else None
 
 
-def _gpu_for(target: str, gpu: str | None) -> str:
+def _compiler_for(target: str, gpu: str | None) -> tuple[str, ocloc.Compiler]:
+    """The family to count for, and its compiler."""
     if gpu is None and not family_of(target).gpu:
         raise Error(f"{target} is not a GPU's target; choose one of {KEY}, {', '.join(_CHIPS)}")
     gpu = gpu or (target if target in _CHIPS else _USUAL)
-    if gpu not in _CHIPS:
-        raise Error(f"unknown GPU family {gpu!r}; choose one of {', '.join(_CHIPS)}")
-    return gpu
+    if gpu in _CHIPS:
+        return gpu, ocloc.find(_CHIPS[gpu][0], *filter(None, [_STAND_INS.get(gpu)]))
+    chips = {chip: family for family, own in _CHIPS.items() for chip in own}
+    for chip, family in chips.items():
+        if gpu in (chip, chip.partition("-")[0]):
+            return family, ocloc.find(chip)
+    raise Error(f"unknown GPU family {gpu!r}; choose one of {', '.join(_CHIPS)}, or a device: {', '.join(chips)}")
 
 
 def _compile(source: Any, options: Mapping[str, Any]) -> tuple[Model, dict[str, str]]:
@@ -161,15 +199,17 @@ def _compile(source: Any, options: Mapping[str, Any]) -> tuple[Model, dict[str, 
     return model, {launch.name: launch.tir.script() for launch in launches}
 
 
-def _kernels(model: Model, chip: ocloc.Chip, tir: Mapping[str, str]) -> Iterator[KernelReport]:
+def _kernels(model: Model, compiler: ocloc.Compiler, tir: Mapping[str, str]) -> Iterator[KernelReport]:
     groups: dict[str, list[Kernel]] = {}
     for kernel in model.kernels:
         groups.setdefault(kernel.source, []).append(kernel)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     try:
-        binaries = pool.map(lambda source: ocloc.binary(source, chip), groups)
+        binaries = pool.map(lambda source: ocloc.binary(source, compiler), groups)
         for done, (launches, binary) in enumerate(zip(groups.values(), binaries, strict=True), 1):
             _log.info("running Intel's GPU compiler", extra={"progress": (done, len(groups))})
+            if not binary.assembly:
+                raise Error(f"{compiler.name} needs an iga64 for {compiler.device}: `apt-get install libigc-tools`")
             kernel, counts = launches[0], assembly.count(binary.assembly)
             group = math.prod(kernel.local_size)
             yield KernelReport(
@@ -184,6 +224,9 @@ def _kernels(model: Model, chip: ocloc.Chip, tir: Mapping[str, str]) -> Iterator
                 instructions=counts.instructions,
                 loop_instructions=counts.loop_instructions,
                 multiply_add_share=counts.multiply_add_share,
+                dpas=counts.loop_dpas,
+                others_per_dpas=counts.loop_others / max(counts.loop_dpas, 1),
+                registers=binary.registers,
                 source=kernel.source,
                 assembly=binary.assembly,
                 tir=tir.get(kernel.name),
@@ -195,14 +238,15 @@ def _kernels(model: Model, chip: ocloc.Chip, tir: Mapping[str, str]) -> Iterator
 def report(source: Any, *, target: Any = None, gpu: str | None = None, **options: Any) -> Report:
     """Build each kernel of a `Model`, or of anything that `topi_intel.compile` takes, for an Intel GPU.
 
-    `target`, by default `intel_graphics`, and further options go to `topi_intel.compile`. `gpu` is the family whose
-    machine code is counted: by default the target's own, and Xe-LP for a target that runs on several.
+    `target`, by default `intel_graphics`, and further options go to `topi_intel.compile`. `gpu` is the family, or
+    one of its devices, whose machine code is counted: by default the target's own, and Xe-LP for a target that runs
+    on several.
     """
     compiled = isinstance(source, Model)
     if compiled and (target is not None or options):
         raise Error("the model is already compiled, so only `gpu` can be given")
     name = source.target if compiled else family_of(KEY if target is None else target).name
-    gpu = _gpu_for(name, gpu)
-    ocloc.require("ocloc", "iga64")
+    gpu, compiler = _compiler_for(name, gpu)
     model, tir = (source, {}) if compiled else _compile(source, {**options, "target": name})
-    return Report(name, gpu, tuple(_kernels(model, _CHIPS[gpu], tir)))
+    note = "" if compiler.device in _CHIPS[gpu] else " (a stand-in with the same registers: this compiler is too old)"
+    return Report(name, gpu, tuple(_kernels(model, compiler, tir)), compiler.device + note, compiler.name)

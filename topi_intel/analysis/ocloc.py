@@ -1,8 +1,14 @@
-"""Runs Intel's offline GPU compiler and its disassembler, which need no GPU."""
+"""Runs Intel's offline GPU compiler and its disassembler, which need no GPU.
+
+Current releases have dropped Gen9, and old ones lack the later GPUs. So the PATH may hold several, and each GPU gets
+the newest that knows it.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
+import os
 import re
 import shutil
 import subprocess
@@ -10,23 +16,32 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+
 from ..errors import Error
 
-_PACKAGES = {"ocloc": "intel-opencl-icd", "iga64": "libigc-tools"}
-_KNOWN = "inspect is known to work with Debian 12's intel-opencl-icd 22.43 and libigc-tools 1.0.12504"
+_INSTALL = "docs/gpus.md says how to get Intel's GPU compilers"
 _SECONDS = 600
 
-# Patch tokens of the binary, and the 32-bit field of each that is wanted (patch_list.h in Intel's compiler).
+# Old releases write patch tokens. These are the token and the 32-bit field that are wanted (patch_list.h in IGC).
 _SIMD_WIDTH = (23, 3)
+_REGISTERS = (23, 20)
 _SCRATCH_BYTES = ((18, 1), (55, 1), (38, 3))
+_IGA_PLATFORMS = {"skl": "9", "tgllp": "12p1", "dg2-g10": "12p71", "pvc": "12p72"}
 
 
 @dataclass(frozen=True)
-class Chip:
-    """A GPU as the two tools name it."""
+class Compiler:
+    """One `ocloc`, for one of the devices that it knows."""
 
+    path: str
+    version: tuple[int, ...]
+    """Empty for an old release, which does not say."""
     device: str
-    platform: str
+
+    @property
+    def name(self) -> str:
+        return f"ocloc {'.'.join(map(str, self.version[:2]))}" if self.version else "an older ocloc"
 
 
 @dataclass(frozen=True)
@@ -34,38 +49,71 @@ class Binary:
     """A compiled kernel."""
 
     simd: int
+    registers: int
     spilled: bool
     """Whether it warned of a spill or took scratch memory. Of a small spill, it often gives no warning."""
     scratch: int
     """Bytes of memory that a thread gets for what does not stay in registers: spills and indexed private arrays."""
     assembly: str
+    """Empty where an old release has no `iga64` to go with it."""
 
 
-def require(*tools: str) -> None:
-    """Raise unless the tools are installed."""
-    if missing := [tool for tool in tools if shutil.which(tool) is None]:
-        raise Error(
-            f"Intel's {' and '.join(missing)} cannot be found on the PATH; on Debian or Ubuntu, run "
-            f"`apt-get install {' '.join(_PACKAGES[tool] for tool in missing)}`"
-        )
+class _Environment(msgspec.Struct):
+    simd_size: int
+    grf_count: int = 128
+    spill_size: int = 0
+    private_size: int = 0
+
+
+class _Memory(msgspec.Struct):
+    size: int = 0
+
+
+class _Kernel(msgspec.Struct):
+    execution_env: _Environment
+    per_thread_memory_buffers: list[_Memory] = []
+
+
+class _ZeInfo(msgspec.Struct):
+    """What current releases say about a binary."""
+
+    kernels: list[_Kernel]
 
 
 def _run(folder: str, *command: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", timeout=_SECONDS)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Error(f"{command[0]} did not run: {error}; {_KNOWN}") from error
+        raise Error(f"{command[0]} did not run: {error}; {_INSTALL}") from error
 
 
-def _build(folder: str, source: str, chip: Chip) -> bool:
-    """Leave the binary in the folder as `kernel`, and say whether the compiler warns of a spill."""
-    Path(folder, "kernel.cl").write_text(source, encoding="utf-8")
-    naming = "-output", "kernel", "-output_no_suffix"
-    result = _run(folder, "ocloc", "compile", "-file", "kernel.cl", "-device", chip.device, *naming)
-    log = (result.stdout + result.stderr).strip()
-    if result.returncode:
-        raise Error(f"ocloc cannot compile a kernel for {chip.device}; {_KNOWN}. It said:\n{log[:2000]}")
-    return "spilled" in log
+def _on_path(tool: str, search_path: str) -> list[str]:
+    paths = (shutil.which(tool, path=folder) for folder in search_path.split(os.pathsep))
+    return list(dict.fromkeys(os.path.realpath(path) for path in paths if path))
+
+
+@functools.cache
+def _compilers(search_path: str, device: str) -> list[Compiler]:
+    found = []
+    with tempfile.TemporaryDirectory() as folder:
+        for path in _on_path("ocloc", search_path):
+            if _run(folder, path, "ids", device).returncode == 0:
+                version = re.match(r"\d+(\.\d+)+", _run(folder, path, "--version").stdout)
+                found.append(Compiler(path, tuple(map(int, version[0].split("."))) if version else (), device))
+    return found
+
+
+def find(*devices: str) -> Compiler:
+    """The newest compiler on the PATH for the first of the devices that any knows."""
+    if shutil.which("ocloc") is None:
+        raise Error(
+            "Intel's ocloc cannot be found on the PATH; on Debian 12 or Ubuntu, run "
+            f"`apt-get install intel-opencl-icd libigc-tools`. For later GPUs, {_INSTALL}"
+        )
+    for device in devices:
+        if found := _compilers(os.environ.get("PATH", ""), device):
+            return max(found, key=lambda compiler: compiler.version)
+    raise Error(f"no ocloc on the PATH knows the device {devices[0]}; {_INSTALL}")
 
 
 def _field(tokens: str, token: int, index: int) -> int:
@@ -74,33 +122,42 @@ def _field(tokens: str, token: int, index: int) -> int:
     return int.from_bytes(content[4 * index : 4 * index + 4], "little")
 
 
-def _scratch(tokens: str) -> int:
-    return sum(_field(tokens, *place) for place in _SCRATCH_BYTES)
+def _from_tokens(parts: Path, device: str) -> tuple[int, int, int, str]:
+    tokens, code = (parts / "PTM.txt").read_text(errors="replace"), ""
+    # A current disassembler has dropped old GPUs too.
+    tools = _on_path("iga64", os.environ.get("PATH", "")) if device in _IGA_PLATFORMS else []
+    for iga, heap in itertools.product(tools, parts.glob("*KernelHeap.dat")):
+        result = _run(str(parts), iga, "-d", f"-p={_IGA_PLATFORMS[device]}", str(heap))
+        if result.returncode == 0:
+            code = result.stdout
+            break
+    scratch = sum(_field(tokens, *place) for place in _SCRATCH_BYTES)
+    return _field(tokens, *_SIMD_WIDTH), _field(tokens, *_REGISTERS) or 128, scratch, code
 
 
-def _unpack(folder: str, chip: Chip) -> str:
-    """Leave the binary's parts in the folder. Returns its patch tokens, which a newer format lacks."""
-    _run(folder, "ocloc", "disasm", "-file", "kernel", "-device", chip.device, "-dump", "parts")
-    tokens = Path(folder, "parts", "PTM.txt")
-    return tokens.read_text(errors="replace") if tokens.exists() else ""
-
-
-@functools.lru_cache(maxsize=1024)
-def spilled(source: str, chip: Chip) -> bool:
-    """As `Binary.spilled`. With a newer binary format, only the compiler's warning is known."""
-    with tempfile.TemporaryDirectory() as folder:
-        return _build(folder, source, chip) or _scratch(_unpack(folder, chip)) > 0
+def _from_zebin(parts: Path) -> tuple[int, int, int, str]:
+    kernel = msgspec.yaml.decode((parts / ".ze_info").read_bytes(), type=_ZeInfo).kernels[0]
+    facts, buffers = kernel.execution_env, sum(memory.size for memory in kernel.per_thread_memory_buffers)
+    code = "".join(path.read_text(errors="replace") for path in sorted(parts.glob(".text.*.asm")))
+    return facts.simd_size, facts.grf_count, max(facts.spill_size + facts.private_size, buffers), code
 
 
 @functools.lru_cache(maxsize=256)
-def binary(source: str, chip: Chip) -> Binary:
+def binary(source: str, compiler: Compiler) -> Binary:
     """Compile one kernel, with no build options, and disassemble it."""
     with tempfile.TemporaryDirectory() as folder:
-        warned, tokens = _build(folder, source, chip), _unpack(folder, chip)
-        heaps = list(Path(folder, "parts").glob("*KernelHeap.dat"))
-        if len(heaps) != 1 or not tokens:
-            raise Error(f"this ocloc writes a binary format that inspect cannot read, as newer ones do; {_KNOWN}")
-        result = _run(folder, "iga64", "-d", f"-p={chip.platform}", str(heaps[0]))
-        if result.returncode or not result.stdout:
-            raise Error(f"iga64 cannot read code for {chip.device}; {_KNOWN}. It said:\n{result.stderr[:2000]}")
-    return Binary(_field(tokens, *_SIMD_WIDTH), warned or _scratch(tokens) > 0, _scratch(tokens), result.stdout)
+        Path(folder, "kernel.cl").write_text(source, encoding="utf-8")
+        device, naming = ("-device", compiler.device), ("-output", "kernel", "-output_no_suffix")
+        result = _run(folder, compiler.path, "compile", "-file", "kernel.cl", *device, *naming)
+        log = (result.stdout + result.stderr).strip()
+        if result.returncode:
+            raise Error(f"{compiler.name} cannot compile a kernel for {compiler.device}. It said:\n{log[:2000]}")
+        output = "kernel.bin" if Path(folder, "kernel.bin").exists() else "kernel"
+        _run(folder, compiler.path, "disasm", "-file", output, *device, "-dump", "parts")
+        parts = Path(folder, "parts")
+        try:
+            old = (parts / "PTM.txt").exists()
+            simd, registers, scratch, code = _from_tokens(parts, compiler.device) if old else _from_zebin(parts)
+        except (OSError, IndexError, msgspec.DecodeError) as error:
+            raise Error(f"{compiler.name} writes a binary format that inspect cannot read; {_INSTALL}") from error
+    return Binary(simd, registers, "spilled" in log or scratch > 0, scratch, code)
