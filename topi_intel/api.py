@@ -14,6 +14,7 @@ from tvm import tirx
 
 from . import frontend, templates
 from .choices import Chooser, Tuned
+from .choices.advice import suggest_half
 from .errors import Error
 from .graph.kernels.emitter import observing
 from .graph.kernels.single import Epilogue, single_module
@@ -152,6 +153,7 @@ def compile(
     chooser.report(pair for pair in origins if not isinstance(source, Workload) or (pair[0] == source and not config))
     if found is not None:
         check_limits(plan, found)
+        suggest_half(found, family, (workload for workload, _ in origins))
     return Model(plan, found)
 
 

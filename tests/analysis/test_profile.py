@@ -64,3 +64,13 @@ def test_the_peak_probe_does_the_work_that_it_is_credited_with(accumulators, wid
     steps = 96
     before, after = (executor.run([[count, 1, 1]])[0].sum() for count in (0, steps))
     assert after - before == steps * roofline._UNROLL * 16
+
+
+def test_kernels_with_dpas_are_held_against_the_engines(profile):
+    sources = ["x = a * b;", *(roofline.engine_probe(dtype, 16) for dtype in ("float16", "int8"))]
+    kernels = tuple(KernelTime(dataclasses.replace(profile.kernels[0].kernel, source=s), 2e-5) for s in sources)
+    for peaks, shares in {(): [1.5] * 3, (750, 1500): [1.5, 0.2, 0.1]}.items():
+        changed = dataclasses.replace(profile, kernels=kernels, roofline=Roofline(100, 10, *peaks))
+        assert [changed.share_of_peak(entry) for entry in kernels] == pytest.approx(shares)
+        assert ("1500 GOP/s in int8" in str(changed)) == bool(peaks)
+        assert len(plot_roofline(changed).axes[0].lines) == 1 + len(peaks)

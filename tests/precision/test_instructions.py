@@ -1,14 +1,14 @@
 """What Intel's GPU compiler makes of float16 and int8 kernels."""
 
 import re
-import shutil
 
 import pytest
 
+from tests.analysis.test_gpu_compiler import needs_tools
 from topi_intel.analysis import gpu_compiler
 from topi_intel.workloads import Conv2d, Dense
 
-pytestmark = pytest.mark.skipif(not shutil.which("ocloc"), reason="needs intel-opencl-icd and libigc-tools")
+pytestmark = needs_tools
 
 LAYERS = {
     "3x3": lambda **fields: Conv2d((1, 128, 28, 28), (128, 128, 3, 3), padding=1, **fields),
@@ -24,7 +24,7 @@ CASES = [
     )
     for layer in LAYERS
     for dtype in TYPES
-    for target in ("intel/xe-lp", "intel/xe-hpg")
+    for target in ("intel/xe-lp", "intel/xe-lpg")
 ]
 
 
@@ -36,3 +36,9 @@ def test_the_main_loop_multiplies_in_the_narrow_type(layer, dtype, target):
     written = kernel.source.count("fma(" if dtype == "float16" else f"ti_dot_{dtype}(") - (dtype != "float16")
     assert len(narrow) >= (0.5 if dtype == "uint8" else 1) * written > 0  # Sums for the zero points may be shared.
     assert layer == "depthwise" or kernel.multiply_add_share > 0.3  # That one is mostly loads.
+
+
+@pytest.mark.parametrize("target", ["intel/xe-lp", pytest.param("intel/xe-lpg", marks=pytest.mark.slow)])
+def test_bytes_have_tiles_of_their_own(target):
+    report = gpu_compiler.report(Conv2d((1, 256, 56, 56), (128, 256, 1, 1), dtype="uint8"), target=target)
+    assert report.multiply_add_share >= 0.7 and not any(kernel.spills for kernel in report.kernels)

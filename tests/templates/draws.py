@@ -3,7 +3,8 @@
 import topi_intel
 from topi_intel import registry
 
-NAMES = list(registry.templates())
+NAMES = [name for name, template in registry.templates().items() if not template.requires]
+"""Those that every family has. tests/engines has the rest."""
 
 
 def draw_workload(name, draw):

@@ -60,8 +60,8 @@ class Profile:
         return float(np.median(self.latencies))
 
     def share_of_peak(self, entry: KernelTime) -> float:
-        """Can pass 1: flops are those of the direct float32 algorithm, and Winograd's does fewer."""
-        return entry.gflops / self.roofline.peak_gflops
+        """Can pass 1: flops are those of the direct algorithm, and Winograd's does fewer."""
+        return entry.gflops / self.roofline.peak_of(entry.kernel)
 
     def __repr__(self) -> str:
         def row(index: int, entry: KernelTime) -> list[object]:
@@ -78,6 +78,10 @@ class Profile:
         lines += [
             printable(f"device   {self.device.label}; driver {self.device.driver}"),
             f"ceiling  {roofline.peak_gflops:.0f} GFLOP/s in float32 and {roofline.bandwidth_gbs:.0f} GB/s, measured",
+            *(
+                f"engines  {peak:.0f} {unit}, measured; a kernel with dpas is held against this"
+                for unit, peak in _engine_peaks(roofline).items()
+            ),
             printable(f"target   {self.target}"),
             f"kernels  {busy * 1e3:.2f} ms in {len(self.kernels)} launches",
             f"latency  {self.latency * 1e3:.2f} ms, host array to host array "
@@ -112,6 +116,11 @@ class Profile:
                 for entry in self.kernels
             ],
         }
+
+
+def _engine_peaks(roofline: Roofline) -> dict[str, float]:
+    peaks = {"GFLOP/s in float16": roofline.engine_float16_gflops, "GOP/s in int8": roofline.engine_int8_gops}
+    return {unit: peak for unit, peak in peaks.items() if peak}
 
 
 def profile_model(model: Model, inputs: Inputs | None = None, *, repeats: int = 30) -> Profile:
@@ -168,6 +177,10 @@ def plot_roofline(profile: Profile, path: PathLike | None = None, *, axes: Any =
     corners = [min(intensities) / 2, ridge, max(intensities) * 2]
     label = f"measured: {roofline.peak_gflops:.0f} GFLOP/s, {roofline.bandwidth_gbs:.0f} GB/s"
     axes.loglog(corners, [roofline.ceiling(x) for x in corners], color="black", linewidth=1, label=label)
+    for (unit, peak), style in zip(_engine_peaks(roofline).items(), ("--", ":"), strict=False):
+        bends = [ridge, peak / roofline.bandwidth_gbs, max(corners[-1], 2 * peak / roofline.bandwidth_gbs)]
+        heights = [min(peak, x * roofline.bandwidth_gbs) for x in bends]
+        axes.loglog(bends, heights, style, color="black", linewidth=1, label=f"matrix engines: {peak:.0f} {unit}")
     axes.set_title(_plot_text(profile.device.label), fontsize="medium")
     axes.set_xlabel("operations per byte of arguments")
     axes.set_ylabel("GFLOP/s of the direct algorithm")

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..runtime import Device, Executor, Kernel, Plan, find_device
 from ..runtime.plan import Port, View
+from ..target import MATRIX_ENGINES
 
 # Too few independent sums leave the pipeline idle, and too many spill. Where the best count lies depends on
 # the registers (8 sub-group values with AVX2, 32 with AVX-512, 64 or more on a GPU), so several are tried.
@@ -19,6 +21,9 @@ _PASSES = 5
 _STREAM_BYTES = 256 << 20
 """Several times the last cache of a desktop processor."""
 _READS = 16
+# The end of the builtin's name, the type of its sums, and the terms that it adds to each.
+_ENGINES = {"float16": ("f16_matrix_mad_k16", "float", 16), "int8": ("i8_matrix_mad_k32", "int", 32)}
+_CHAINS = 8
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,15 @@ class Roofline:
     """float32, a multiply-add counting as two."""
     bandwidth_gbs: float
     """Reading from main memory. A kernel whose data is in a cache can pass it."""
+    engine_float16_gflops: float | None = None
+    engine_int8_gops: float | None = None
+    """The matrix engines' peaks, on a device that has them."""
+
+    def peak_of(self, kernel: Kernel) -> float:
+        """The peak of the units that do a kernel's arithmetic."""
+        peaks = {"float16": self.engine_float16_gflops, "int8": self.engine_int8_gops}
+        used = (peaks[dtype] for dtype, (builtin, *_) in _ENGINES.items() if builtin in kernel.source)
+        return next(used, None) or self.peak_gflops
 
     def ceiling(self, flops_per_byte: float) -> float:
         """The GFLOP/s allowed to a kernel of this intensity."""
@@ -42,7 +56,8 @@ def measure_roofline(device: Device | int | str | None = None) -> Roofline:
 
 @functools.cache
 def _measure(device: Device) -> Roofline:
-    return Roofline(_peak(device) / 1e9, _bandwidth(device) / 1e9)
+    engines = [_engine_peak(device, dtype) / 1e9 for dtype in _ENGINES if MATRIX_ENGINES in device.family.features]
+    return Roofline(_peak(device) / 1e9, _bandwidth(device) / 1e9, *engines)
 
 
 def _group(device: Device) -> int:
@@ -77,23 +92,52 @@ def _peak(device: Device) -> float:
     """Operations a second, by the best of the probes."""
     # Without sub-groups, a processor's vector units are reached through vector types.
     width = device.vector_floats if device.kind == "cpu" and not device.has_sub_groups else 1
+    names = {f"peak{count}": count for count in _ACCUMULATORS}
+    source = "".join(_multiply_adds(name, device, count, width) for name, count in names.items())
+    # Steps stay a multiple of every count, so that all the probes do the same work.
+    steps = int(np.lcm.reduce(_ACCUMULATORS)) * width
+    return 2 * _UNROLL * _steps_a_second(device, source, list(names), 4 * width, steps)
+
+
+def _steps_a_second(device: Device, source: str, names: Sequence[str], result: int, steps: int) -> float:
+    """Over all work-items, by the fastest kernel. Each takes its steps from `settings`, and writes `result` bytes."""
     items = device.compute_units * _group(device) * 16
-    settings, out = View(0, 0, 12), View(1, 0, 4 * width * items)
-    source = "".join(_multiply_adds(f"peak{count}", device, count, width) for count in _ACCUMULATORS)
+    settings, out = View(0, 0, 12), View(1, 0, result * items)
     kernels = tuple(
-        Kernel(f"peak{count}", source, 0, "hand-written", (settings, out), (items,), (_group(device),))
-        for count in _ACCUMULATORS
+        Kernel(name, source, 0, "hand-written", (settings, out), (items,), (_group(device),)) for name in names
     )
     port = Port("settings", (3,), "float32", "float32", settings)
     executor = Executor(Plan("probe", (), (settings.size, out.size), {}, (port,), (), kernels), device)
-
-    # `steps` stays a multiple of every count, so that all the probes do the same work.
-    steps = int(np.lcm.reduce(_ACCUMULATORS)) * width
     while True:
         executor.run([np.array([steps, 0.5, 1], np.float32)])
         if executor.times(2).min() >= _LAUNCH_SECONDS or steps > 1 << 22:
-            return float(2 * steps * _UNROLL * items / executor.times(_PASSES).min())
+            return float(steps * items / executor.times(_PASSES).min())
         steps *= 2
+
+
+def engine_probe(dtype: str, lanes: int) -> str:
+    """A kernel whose step is one `dpas` on each of several sums."""
+    (ending, scalar, _), rows, sums = _ENGINES[dtype], "int8" if lanes == 8 else "short8", range(_CHAINS)
+    builtin = f"intel_sub_group_{ending.partition('_')[0]}_{ending}"
+    return f"""
+{scalar}8 __attribute__((overloadable)) {builtin}({rows}, int8, {scalar}8);
+__attribute__((intel_reqd_sub_group_size({lanes})))
+__kernel void engines(__global const float* settings, __global {scalar}8* out) {{
+    const int item = get_global_id(0), steps = (int)settings[0];
+    const int8 b = (int8)(1, 2, 3, 4, 5, 6, 7, 8) * item & 0x23ff23ff;
+    const {rows} a = convert_{rows}(b & 0x23ff);
+    {" ".join(f"{scalar}8 s{n} = convert_{scalar}8(b + {n});" for n in sums)}
+    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {{
+        {" ".join(f"s{n} = {builtin}(a, b, s{n});" for n in sums)}
+    }}
+    out[item] = {" + ".join(f"s{n}" for n in sums)};
+}}"""
+
+
+def _engine_peak(device: Device, dtype: str) -> float:
+    """Operations a second. In each `dpas`, a work-item adds to 8 sums."""
+    source = engine_probe(dtype, min(device.family.lanes))
+    return 2 * _CHAINS * 8 * _ENGINES[dtype][2] * _steps_a_second(device, source, ["engines"], 32, 1)
 
 
 def _reads(name: str, width: int) -> str:

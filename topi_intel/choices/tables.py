@@ -15,7 +15,10 @@ from ..errors import Error
 from ..paths import data_folder
 from ..target import Family
 from ..templates import Config
-from ..workloads import Workload
+from ..workloads import BYTES, Workload
+
+_OF_BYTES = "-int8"
+"""After a template's name: the entries that take the place of its others for int8 and uint8."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,9 @@ def _entries(table: str) -> dict[str, list[Entry]]:
     """A table's entries by template. For a template that it leaves out, those of the table it names as `base`."""
     content = tomllib.loads((data_folder("schedules") / f"{table}.toml").read_text(encoding="utf-8"))
     entries = dict(_entries(content.pop("base"))) if "base" in content else {}
-    for template, rows in content.items():
-        entries[template] = [Entry(config, row["rate"]) for row in rows for config in _configs(template, row["config"])]
+    for name, rows in content.items():
+        template = name.removesuffix(_OF_BYTES)
+        entries[name] = [Entry(config, row["rate"]) for row in rows for config in _configs(template, row["config"])]
     return entries
 
 
@@ -59,7 +63,8 @@ def hand_written(workload: Workload, family: Family, constant_weights: bool = Tr
     for template, refusal in templates.candidates(workload).items():
         if refusal or template.lacks(family) or (template.needs_constant_weights and not constant_weights):
             continue
-        listed = _entries(family.table).get(template.name)
+        entries = _entries(family.table)
+        listed = entries.get(template.name + _OF_BYTES * (workload.dtype in BYTES)) or entries.get(template.name)
         for entry in listed or [Entry(*pair) for pair in template.defaults(family).items()]:
             config = template.fit(workload, entry.config)
             if config not in times and template.misfit(workload, config, family) is None:

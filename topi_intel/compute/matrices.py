@@ -24,7 +24,7 @@ def matrix_product(workload: Matrices, tile: Tile) -> Product:
     return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth, dot=Dot.of(workload))
 
 
-def _matrix_of(operand: Operand, workload: Matrices, matrix: Expr) -> list[Expr]:
+def matrix_of(operand: Operand, workload: Matrices, matrix: Expr) -> list[Expr]:
     """An operand's leading coordinates for one matrix of the result, under broadcasting."""
     pairs = zip(operand.shape[-3::-1], unravel(matrix, workload.output[:-2])[::-1], strict=False)
     return [index if extent > 1 else 0 for extent, index in pairs][::-1]
@@ -44,7 +44,7 @@ def multiply(
     def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, position: Expr) -> Expr:
         matrix, row_tile = place
         row = rows.start(row_tile) + position // BLOCK
-        return data.guarded(*_matrix_of(data, workload, matrix), row, step * BLOCK + position % BLOCK)
+        return data.guarded(*matrix_of(data, workload, matrix), row, step * BLOCK + position % BLOCK)
 
     result = matrix_product(workload, tile).define(line, lambda row, _, k: row * BLOCK + k, weight, zero_points)
 
@@ -79,6 +79,6 @@ def matmul(workload: Matmul, tile: Tile, data: Operand, weight: Operand, finish:
     def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, *index: Expr) -> Expr:
         _, _, k, block, lane = index
         column = (block_tile * tile.blocks + block) * BLOCK + lane
-        return weight.guarded(*_matrix_of(weight, workload, place[0]), step * BLOCK + k, column)
+        return weight.guarded(*matrix_of(weight, workload, place[0]), step * BLOCK + k, column)
 
     return multiply(workload, tile, data, weights, finish)

@@ -15,12 +15,20 @@ from tvm import ir, tirx
 
 from ..target import family_of
 from . import intrinsics
-from .intrinsics import BlockAccess
+from .engines import Engine
+from .intrinsics import BlockAccess, Rectangle
 from .lanes import is_call, lanes_of
 
 _PARTIAL = "is not reached by the full sub-group"
 _BLOCK_FAULTS = (_PARTIAL, "has pointers that differ between lanes", "is misaligned", "is out of bounds")
 _LANE_FAULTS = (_PARTIAL, "names a lane that does not exist", "names lanes that differ")
+_RECTANGLE_FAULTS = (
+    _PARTIAL,
+    "has arguments that differ between lanes",
+    "is misaligned",
+    "has a surface of an unlawful size",
+    "is out of bounds",
+)
 
 _NOTE = """\
 int ti_note(int* fault, int code, int holds) {
@@ -37,6 +45,9 @@ _SUB_GROUP = """\
 int ti_full(int* fault, int code) {{
   return ti_note(fault, code, sub_group_reduce_add(1) == {lanes});
 }}
+int ti_engine(int* fault, int code, int lanes) {{
+  return ti_note(fault, code, sub_group_reduce_add(1) == lanes && get_max_sub_group_size() == lanes);
+}}
 int ti_block(int* fault, int code, __global const void* start, long offset, long high, int alignment) {{
   int holds = ti_full(fault, code);
   holds &= ti_note(fault, code + 1, sub_group_all(offset == sub_group_broadcast(offset, 0)) != 0);
@@ -49,6 +60,20 @@ int ti_owner(int* fault, int code, int lane, int uniform) {{
   holds &= ti_note(fault, code + 2, !uniform | (sub_group_all(lane == sub_group_broadcast(lane, 0)) != 0));
   return holds ? lane : 0;
 }}"""
+_RECTANGLE = """\
+#define ti_same(value) (sub_group_all((value) == sub_group_broadcast(value, 0)) != 0)
+int ti_surface(int* fault, int code, __global const void* start, long offset, int width, int height, int pitch,
+    int x, int y, int columns, int rows, long size) {
+  int holds = ti_note(fault, code, sub_group_reduce_add(1) == 16);
+  holds &= ti_note(fault, code + 1,
+    ti_same(offset) & ti_same(width) & ti_same(height) & ti_same(pitch) & ti_same(x) & ti_same(y));
+  holds &= ti_note(fault, code + 2, (((size_t)start + offset) & 63) == 0 && ((x | width) & 3) == 0 && pitch % 16 == 0);
+  holds &= ti_note(fault, code + 3, 64 <= width && width <= min(pitch, 1 << 24) && 0 < height && height <= 1 << 24);
+  long left = max(x, 0), right = min(x + columns, width), top = max(y, 0), bottom = min(y + rows, height);
+  int inside = 0 <= offset + top * pitch + left && offset + (bottom - 1) * pitch + right <= size;
+  return holds & ti_note(fault, code + 4, left >= right || top >= bottom || inside);
+}"""
+_IF = "#define ti_if(holds, action) if (holds) action"
 
 
 def _bytes(dtype: Any) -> int:
@@ -144,6 +169,13 @@ class _Checker:
         node = mutator.default_mutate(node)
         if access := BlockAccess.of(node):
             return self._block(access, node)
+        if rectangle := Rectangle.of(node):
+            return self._rectangle(rectangle, node)
+        if (engine := Engine.of(node)) and not self.known_full:
+            self.known_full = engine.lanes == self.lanes
+            self.helpers[_IF] = None
+            holds = self._test(self.sub_group, "ti_engine", "int32", [f"a dpas {_PARTIAL} of its size"], engine.lanes)
+            return tirx.call_extern("void", "ti_if", holds, node)
         if is_call(node, "call_extern") and node.args[0].value in (intrinsics.BROADCAST, intrinsics.SHUFFLE):
             return self._from_lane(node)
         return node
@@ -159,10 +191,21 @@ class _Checker:
             self.sub_group, "ti_block", "int32", causes, data, base.astype("int64") * size, high, alignment
         )
         if access.action == "write":
-            self.helpers["#define ti_if(holds, action) if (holds) action"] = None
+            self.helpers[_IF] = None
             return tirx.call_extern("void", "ti_if", holds, call)
         zero = tirx.const(0, access.dtype)
         return tirx.if_then_else(holds != 0, call, zero if access.width == 1 else tirx.Broadcast(zero, access.width))
+
+    def _rectangle(self, access: Rectangle, call: ir.Call) -> ir.Expr:
+        _, data, base, width, height, pitch, x, y, _ = call.args
+        buffer = _variable(data)
+        assert buffer is not None
+        causes = [f"a 2-D block read of {buffer.name} {fault}" for fault in _RECTANGLE_FAULTS]
+        surface = data, base.astype("int64") * access.size, width, height, pitch
+        read = x * access.size, y, access.blocks * access.COLUMNS * access.size, access.rows
+        self.helpers[_IF] = None
+        holds = self._test(_RECTANGLE, "ti_surface", "int32", causes, *surface, *read, self.sizes[buffer])
+        return tirx.call_extern("void", "ti_if", holds, call)
 
     def _from_lane(self, call: ir.Call) -> ir.Expr:
         name, value, lane = call.args

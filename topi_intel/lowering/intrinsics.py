@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from tvm import ir, tirx
 
@@ -38,6 +38,7 @@ ELEMENTS = {
     "int32": Element("int", *_WORD),
     "uint32": Element("uint", *_WORD),
     "float16": Element("half", *_SHORT),
+    "int16": Element("short", *_SHORT),
     "int8": Element("char", *_BYTE),
     "uint8": Element("uchar", *_BYTE),
 }
@@ -88,6 +89,65 @@ class BlockAccess:
         # such call and never asks for its lane is run for lane 0 alone.
         marker = "(void)get_sub_group_local_id(), " if element.size < 4 else ""
         return f"#define {self.name}(p, i, {values}) {marker}{intrinsic}({pointer}, {vector})"
+
+
+_RECTANGLE = """\
+#ifdef cl_intel_subgroup_2d_block_io
+#define {name}(p, i, width, height, pitch, x, y, to) \\
+  intel_sub_group_2d_block_read_{bits}b_{rows}r16x{blocks}c((__global void*)((p) + (i)), width, height, pitch, \\
+    (int2)(x, y), to)
+#else
+static inline void {name}_emulated(__global const char* base, int width, int height, int pitch, int x, int y,
+    {carrier}* to) {{
+  _Pragma("unroll 1") for (int n = 0; n < {rows} * {blocks}; n++) {{
+    int row = y + n % {rows}, byte = (x + n / {rows} * 16 + (int)get_sub_group_local_id()) * {size};
+    bool inside = 0 <= row && row < height && 0 <= byte && byte < width;
+    to[n] = inside ? *(__global const {carrier}*)(base + (long)row * pitch + byte) : 0;
+  }}
+}}
+#define {name}(p, i, ...) {name}_emulated((__global const char*)((p) + (i)), __VA_ARGS__)
+#endif"""
+
+
+@dataclass(frozen=True)
+class Rectangle:
+    """A 2-D block read of blocks that lie side by side. Lane l gets column l of each row, one block after another."""
+
+    size: int
+    """Bytes of an element."""
+    rows: int
+    blocks: int = 1
+
+    COLUMNS: ClassVar[int] = 16
+    ALIGNMENT: ClassVar[int] = 64
+    """Bytes that a surface starts on, and its least width."""
+    LARGEST: ClassVar[int] = 1 << 24
+    """A surface's most rows, and most bytes in one."""
+
+    @property
+    def name(self) -> str:
+        return f"{PREFIX}rectangle_{self.size}_{self.rows}_{self.blocks}"
+
+    @property
+    def count(self) -> int:
+        """Elements that a lane gets."""
+        return self.rows * self.blocks
+
+    @staticmethod
+    def of(node: Any) -> Rectangle | None:
+        """The read that a node calls, if it calls one."""
+        if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "rectangle_")):
+            return None
+        return Rectangle(*map(int, node.args[0].value.split("_")[-3:]))
+
+    def call(self, buffer: ir.Expr, base: ir.Expr, *rest: Any) -> ir.Expr:
+        """The rest: the surface's width in bytes, height, and pitch in bytes; x and y; and a private array's data."""
+        return tirx.call_extern("void", self.name, buffer, base, *rest)
+
+    def wrapper(self) -> str:
+        """The builtin where the device has it, else the same from plain reads."""
+        carrier = {2: "ushort", 4: "uint"}[self.size]
+        return _RECTANGLE.format(name=self.name, bits=8 * self.size, carrier=carrier, **vars(self))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from tvm.ir.transform import Pass
 
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
+from .engines import VerifySums
 from .extremes import StartAtInfinity
 from .functions import InlineFunctions
 from .halves import FuseHalfSums
@@ -19,6 +20,7 @@ from .narrow import KeepNarrow
 from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
+from .rectangles import LowerRectangles
 from .scalars import DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
 from .unrolling import LeaveLoopsToDriver
@@ -88,6 +90,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         StartAtInfinity(),
         _for_device(NarrowBarriers()),
         InsertPrefetches(),
+        _for_device(LowerRectangles()),
         # Unrolling comes late, so that the passes above see short functions.
         _for_device(LeaveLoopsToDriver()),
         flat.UnrollLoop(),
@@ -97,6 +100,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.RewriteUnsafeSelect(),
         _for_device(LowerBlockIO(block_io)),
         _for_device(UnbranchReads()),
+        _for_device(VerifySums()),
         flat.SplitHostDevice(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")

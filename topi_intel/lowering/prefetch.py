@@ -1,4 +1,4 @@
-"""Prefetching on the CPU, for data that several work-groups in a row all go through."""
+"""Prefetching: on the CPU what the next work-groups will go through, and on a GPU what a loop will read next."""
 
 from __future__ import annotations
 
@@ -15,7 +15,12 @@ PREFETCH = "topi_intel.prefetch"
 """Loop annotation [ahead, passes]: `passes` consecutive work-groups copy the same global data into registers in this
 loop, and the next ones will copy what lies `ahead` elements on. Each of the passes prefetches its share of that."""
 
+STREAM = "topi_intel.stream"
+"""Loop annotation [ahead]: the loop's last copy reads global memory from end to end, and each iteration prefetches
+what the one `ahead` of it will read."""
+
 CACHE_LINE = 64
+_LINES = PREFIX + "prefetch_lines"
 _NAME = PREFIX + "prefetch"
 # OpenCL's own `prefetch` is a slow call that does nothing on the CPU runtime, which alone has this extension.
 WRAPPERS = {
@@ -23,31 +28,55 @@ WRAPPERS = {
 #define {_NAME}(p, i) __builtin_prefetch((p) + (i), 0, 2)
 #else
 #define {_NAME}(p, i)
-#endif"""
+#endif""",
+    # On a GPU this is one message, which fetches a cache line for each lane.
+    _LINES: f"#define {_LINES}(p, i) prefetch((p) + (i), 1)",
 }
+
+
+def _copies(loop: tirx.For, lane: tirx.Var) -> list[tuple[Any, Any, int]]:
+    """Each copy from global memory in a loop: its buffer, where an iteration starts, and the step if it is constant."""
+    inner, loads, zero = {lane}, [], tirx.const(0, "int32")
+
+    def store(node: tirx.BufferStore) -> None:
+        if isinstance(node.value, ir.TensorLoad) and node.value.source.scope() == "global":
+            loads.append(node.value)
+
+    tvm_ffi.structural_walk(loop.body, [(tirx.BufferStore, store), (tirx.For, lambda node: inner.add(node.loop_var))])
+    copies = []
+    for load in loads:
+        start = tvm_ffi.structural_map(load.indices[0], [(tirx.Var, lambda var: zero if var in inner else var)])
+        terms = sym.detect_linear_equation(start, [loop.loop_var])
+        copies.append((load.source, start, terms[0].value if terms and isinstance(terms[0], tirx.IntImm) else 0))
+    return copies
 
 
 def _prefetches(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> list[tirx.Stmt]:
     ahead, passes = map(int, loop.annotations[PREFETCH])
-    inner, copies = {threads["threadIdx.x"][0]}, []
-
-    def store(node: tirx.BufferStore) -> None:
-        if isinstance(node.value, ir.TensorLoad) and node.value.source.scope() == "global":
-            copies.append(node.value)
-
-    tvm_ffi.structural_walk(loop.body, [(tirx.BufferStore, store), (tirx.For, lambda node: inner.add(node.loop_var))])
+    copies = _copies(loop, threads["threadIdx.x"][0])
     if len(copies) != 1:
         return []
-    buffer, zero = copies[0].source, tirx.const(0, "int32")
-    start = tvm_ffi.structural_map(copies[0].indices[0], [(tirx.Var, lambda var: zero if var in inner else var)])
-    terms = sym.detect_linear_equation(start, [loop.loop_var])
-    if len(terms) != 2 or not isinstance(terms[0], tirx.IntImm):
-        return []
+    ((buffer, start, step),) = copies
     line = CACHE_LINE * 8 // buffer.ty.dtype.dtype.bits
-    share = -(-terms[0].value // (line * passes))
+    share = -(-step // (line * passes))
     first = start + ahead + threads["blockIdx.x"][0] % passes * (share * line)
     first = tirx.min(first, max(0, int(buffer.shape[0]) - share * line))
     return [tirx.Evaluate(tirx.call_extern("void", _NAME, buffer.data, first + n * line)) for n in range(share)]
+
+
+def _stream(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> list[tirx.Stmt]:
+    (ahead,), (lane, lanes) = map(int, loop.annotations[STREAM]), threads["threadIdx.x"]
+    *_, (buffer, start, step) = [(None, None, 0), *_copies(loop, lane)]
+    if not step:
+        return []
+    line = CACHE_LINE * 8 // buffer.ty.dtype.dtype.bits
+    reach = -(-step // (line * lanes)) * line * lanes
+    if reach > int(buffer.shape[0]):
+        return []
+    first = tirx.min(start + ahead * step, int(buffer.shape[0]) - reach) + lane * line
+    return [
+        tirx.Evaluate(tirx.call_extern("void", _LINES, buffer.data, first + n)) for n in range(0, reach, line * lanes)
+    ]
 
 
 def InsertPrefetches() -> tvm.transform.Pass:
@@ -56,6 +85,7 @@ def InsertPrefetches() -> tvm.transform.Pass:
     def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
         def visit(loop: tirx.For) -> tirx.Stmt:
             first = _prefetches(loop, threads_of(kernel)) if PREFETCH in loop.annotations else []
+            first = _stream(loop, threads_of(kernel)) if STREAM in loop.annotations else first
             if not first:
                 return loop
             body = list(loop.body.seq) if isinstance(loop.body, tirx.SeqStmt) else [loop.body]

@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import family_of
-from . import addresses, functions, intrinsics, prefetch, unrolling, words
+from . import addresses, engines, functions, intrinsics, prefetch, unrolling, words
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lanes_of, threads_of
 
@@ -46,8 +46,9 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if access := BlockAccess.of(node):
             lines[access.wrapper()] = None
             extensions.add(ELEMENTS[access.dtype].extension)
-        elif blend := intrinsics.Blend.of(node):
-            lines[blend.wrapper()] = None
+        elif wrapped := intrinsics.Blend.of(node) or intrinsics.Rectangle.of(node) or engines.Engine.of(node):
+            lines[wrapped.wrapper()] = None
+            extensions.update(["cl_khr_fp16"] * (getattr(wrapped, "dtype", "") == "float16"))
         elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
             lines[f"#define {intrinsics.SYNC}() sub_group_barrier(CLK_LOCAL_MEM_FENCE)"] = None
         elif is_call(node, "call_pure_extern") and node.args[0].value in _C_NAMES:
@@ -61,8 +62,15 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         extensions.update(f"cl_khr_fp{bits}" for bits in (16, 64) if dtype.startswith(f"float{bits}"))
         return node
 
+    large: list[bool] = []
+
+    def pragma(node: tirx.AttrStmt) -> tirx.Stmt:
+        large.append(node.attr_key == engines.LARGE_REGISTERS)
+        return node.body if large[-1] else node
+
     typed = (tirx.DeclBuffer, tirx.AllocBuffer, tirx.Cast)
-    body = tvm_ffi.structural_map(func.body, [(ir.Call, call), (tirx.FloatImm, _exact), (typed, declared)])
+    callbacks = [(ir.Call, call), (tirx.FloatImm, _exact), (typed, declared), (tirx.AttrStmt, pragma)]
+    body = tvm_ffi.structural_map(func.body, callbacks)
 
     family = family_of(func.attrs["target"])
     if GENERIC not in func.attrs and (lanes := lanes_of(body, family)):
@@ -72,6 +80,8 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if family.sub_groups:
             attributes += f", intel_reqd_sub_group_size({lanes.size})"
             extensions.add("cl_intel_subgroups")
+        if any(large):
+            attributes += ', annotate("num-thread-per-eu 4")'
         # TVM's code generator can print neither a kernel's attributes nor a loop's pragma, so macros add them.
         name = func.attrs["global_symbol"]
         lines[f"#define {name} __attribute__(({attributes})) {name}"] = None

@@ -19,10 +19,23 @@ class _Audit(LaneRewriter):
     def __init__(self, kernel: tirx.Stmt, lanes: Lanes, buffers: set[tirx.Var]) -> None:
         super().__init__(kernel, lanes)
         self.buffers = buffers
+        self._first_alone = False
+        """Whether only lane 0 is active. The simplifier has then put 0 in the lane's place."""
+
+    def _branch(self, node: Any, mutator: Any, condition: ir.Expr) -> Any:
+        before = self._first_alone
+        if isinstance(node, tirx.IfThenElse) and node.else_case is None:
+            with self.analyzer.constraint_scope(condition):
+                self._first_alone |= self.analyzer.can_prove(self.lane < 1)
+        result = super()._branch(node, mutator, condition)
+        self._first_alone = before
+        return result
 
     def _note(self, buffer: tirx.Var, index: ir.Expr) -> None:
-        if buffer in self.buffers and ((base := self.block_base(index)) is None or not self.multiple(base, self.size)):
-            self.buffers.remove(buffer)
+        if buffer in self.buffers:
+            base = index if self._first_alone and self.uniform(index) else self.block_base(index)
+            if base is None or not self.multiple(base, self.size):
+                self.buffers.remove(buffer)
 
     def load(self, node: ir.TensorLoad) -> ir.Expr:
         self._note(node.source, node.indices[0])

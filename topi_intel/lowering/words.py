@@ -1,4 +1,4 @@
-"""Words of four bytes, and their dot product."""
+"""Neighbouring bytes or halves as one integer, and the dot product of words of four bytes."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ WORD = 4
 """Bytes."""
 
 _JOIN = PREFIX + "word"
+_PAIRS = {1: PREFIX + "byte_pair", 2: PREFIX + "half_pair"}
 _DOTS = {dtype: f"{PREFIX}dot_{dtype}" for dtype in ("int8", "uint8")}
 
 # Intel's GPU compiler turns exactly this into one dp4a, where the device has it. Written as a single expression, the
@@ -33,12 +34,17 @@ static inline int {name}(int data, int weight, int sum) {{
 WRAPPERS = {
     # Without the rotation, that compiler sees through the word to its bytes, and multiplies them one by one.
     _JOIN: f"#define {_JOIN}(a, b, c, d) rotate(as_int((uchar4)((uchar)(d), (uchar)(a), (uchar)(b), (uchar)(c))), 24)",
+    _PAIRS[1]: f"#define {_PAIRS[1]}(a, b) as_short((uchar2)((uchar)(a), (uchar)(b)))",
+    _PAIRS[2]: f"#define {_PAIRS[2]}(a, b) as_int((half2)((half)(a), (half)(b)))",
     **{name: _DOT.format(name=name, bytes=ELEMENTS[dtype].name) for dtype, name in _DOTS.items()},
 }
 
 
 def word(values: Sequence[ir.Expr]) -> ir.Expr:
-    """Four bytes as an int32, the first lowest."""
+    """Four bytes or two halves as an int32, or two bytes as an int16; the first lowest."""
+    if len(values) == 2:
+        size = values[0].ty.dtype.bits // 8
+        return tirx.call_pure_extern(f"int{16 * size}", _PAIRS[size], *values)
     return tirx.call_pure_extern("int32", _JOIN, *values)
 
 
@@ -56,23 +62,25 @@ def _lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     aliases: dict[tirx.Var, tirx.Var] = {}
 
     def load_together(node: ir.Call) -> ir.Expr:
-        if _called(node) != _JOIN or not all(isinstance(byte, ir.TensorLoad) for byte in node.args[1:]):
+        if _called(node) not in (_JOIN, *_PAIRS.values()) or not all(
+            isinstance(byte, ir.TensorLoad) for byte in node.args[1:]
+        ):
             return node
-        first = node.args[1]
+        first, count, dtype = node.args[1], len(node.args) - 1, str(node.ty.dtype)
         for offset, byte in enumerate(node.args[1:]):
             if not byte.source.same_as(first.source):
                 return node
             if not analyzer.can_prove_equal(byte.indices[0], first.indices[0] + offset):
                 return node
         residues = analyzer.modular_set(first.indices[0])
-        if first.source.scope() == "global" and residues.coeff % WORD == 0 and residues.base % WORD == 0:
+        if first.source.scope() == "global" and residues.coeff % count == 0 and residues.base % count == 0:
             source = first.source
             if source not in aliases:
-                size = int(source.shape[0]) // WORD
-                aliases[source] = tirx.decl_buffer((size,), "int32", f"{source.name}_words")
-            return tirx.BufferLoad(aliases[source], [analyzer.simplify(first.indices[0] // WORD)])
-        together = tirx.BufferLoad(first.source, [tirx.Ramp(first.indices[0], 1, WORD)])
-        return tirx.call_pure_extern("int32", "as_int", together)
+                size = int(source.shape[0]) // count
+                aliases[source] = tirx.decl_buffer((size,), dtype, f"{source.name}_words")
+            return tirx.BufferLoad(aliases[source], [analyzer.simplify(first.indices[0] // count)])
+        together = tirx.BufferLoad(first.source, [tirx.Ramp(first.indices[0], 1, count)])
+        return tirx.call_pure_extern(dtype, f"as_{ELEMENTS[dtype].name}", together)
 
     def accumulate(node: tirx.Add) -> ir.Expr:
         for total, term in ((node.a, node.b), (node.b, node.a)):
@@ -81,7 +89,7 @@ def _lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         return node
 
     def store(node: tirx.BufferStore) -> Any:
-        if str(node.buffer.dtype) != "int32":
+        if str(node.buffer.dtype) not in ("int32", "int16"):
             return node
         return tvm_ffi.structural_map(node, [(ir.Call, load_together), (tirx.Add, accumulate)])
 

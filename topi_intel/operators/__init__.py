@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     attention_forms,
     convolution,
     elementwise,
+    engines,
     folds,
     matrices,
     narrow,
@@ -16,7 +17,7 @@ from . import (  # noqa: F401
     norms,
     ragged,
     reductions,
-)  # noqa: F401
+)
 from .anchors import anchor
 from .matching import matcher, template
 

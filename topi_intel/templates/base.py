@@ -128,6 +128,10 @@ class Template(Generic[W, C]):
         """Whether the data should arrive as NCHW16c. Either layout gives the right result."""
         return self.packed
 
+    def reads_stored(self, config: C) -> bool:
+        """Whether the main loop is fast only on data as it lies in memory. A view of it is then stored first."""
+        return False
+
     def writes_packed(self, workload: W) -> bool:
         """Whether the first result is NCHW16c."""
         return self.packed

@@ -109,7 +109,8 @@ class _Kernel:
                 inputs.append(self.arguments.operand(self._packed(choice, slot, value, anchor), name=slot.name))
             else:
                 packed = position == 0 and as_given and template.reads_packed(workload)
-                inputs.append(arranged(self._input(self.arguments, value, slot.name, packed), slot, anchor.swapped))
+                read = self._stored if position == 0 and template.reads_stored(choice.config) else self._input
+                inputs.append(arranged(read(self.arguments, value, slot.name, packed), slot, anchor.swapped))
         operands = self._operands(template.writes_packed(workload))
 
         def finish(value: Expr, index: Sequence[Expr]) -> Expr:
@@ -154,6 +155,13 @@ class _Kernel:
         return Operand(
             shape, dtype_of(value), lambda *index: formula(operands, index), (*shape[:1], *channels, *shape[2:])
         )
+
+    def _stored(self, arguments: Arguments, value: relax.Expr, name: str, packed: bool) -> Operand:
+        if value not in self.group.views:
+            return self._input(arguments, value, name, packed)
+        own = Arguments()
+        stored = self.emitter.copy("store_view", own, self._input(own, value, name, packed), packed)
+        return arguments.operand(stored, static_shape(value), name)
 
     def _constant(self, array: np.ndarray, channels: int | None) -> Operand:
         return self.weights.borrowed(array, self.arguments) or self.arguments.constant(array, channels)

@@ -1,0 +1,67 @@
+"""Drawn shapes, types and configs for each template on the matrix engines, under emulation, against numpy."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+import topi_intel
+from topi_intel import registry, templates
+from topi_intel.runtime import Executor
+from topi_intel.target import FAMILIES, MATRIX_ENGINES
+from topi_intel.workloads import BYTES, Conv2d, Dense
+from topi_intel.workloads.draws import Draw
+
+TEMPLATES = [template for template in registry.templates().values() if MATRIX_ENGINES in template.requires]
+FORMS = [
+    pytest.param(template, FAMILIES[target], id=f"{template.name}-{min(FAMILIES[target].lanes)}")
+    for template in TEMPLATES
+    for target in ("intel/xe-hpg", "intel/xe2")
+    if template.lacks(FAMILIES[target]) is None
+]
+
+
+def draw_workload(template, draw):
+    while True:
+        try:
+            workload = draw.one(*template.operators).examples(draw)
+            fields = {"dtype": draw.one("float16", "float16", *BYTES)}
+            if fields["dtype"] in BYTES and isinstance(workload, Conv2d | Dense):
+                fields["asymmetric"] = draw.one(False, True)
+                fields |= {"pad_value": draw.one(0, 5, 127)} if isinstance(workload, Conv2d) else {}
+            workload = dataclasses.replace(workload, **fields)
+        except topi_intel.Error:
+            continue
+        if template.declines(workload) is None:
+            return workload
+
+
+def check(template, family, seed, device):
+    draw = Draw(seed, min(family.lanes), *template.name.encode())
+    workload = draw_workload(template, draw)
+    config = draw.one(*template.space(workload, family))
+    # A log from another release may hold a legal config that is not in the space.
+    other = dataclasses.replace(config, **{k: draw.between(1, 3) for k in ("split", "depth") if hasattr(config, k)})
+    config = draw.one(config, config if templates.illegal(workload, other, family) else other)
+    # The epilogue is not zero at zero, so it shows a lane or a pixel that should have been left alone.
+    model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x + 1, check=seed % 2 == 0)
+    assert any("matrix_mad" in kernel.source for kernel in model.kernels)
+    inputs = workload.sample_inputs(draw.rng)
+    executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
+    (result,), expected = executor.run(inputs), workload.expected(inputs)[0] + 1
+    # Sums are float32, so only the result and the epilogue are rounded. Those of bytes are exact.
+    error = 0 if workload.dtype in BYTES else 2e-3 * np.abs(expected).max()
+    np.testing.assert_allclose(result, expected, rtol=0, atol=error, err_msg=f"{workload} {config}")
+    assert executor.damaged_buffers() == []
+
+
+@pytest.mark.parametrize(("template", "family"), FORMS)
+def test_a_draw(template, family, intel_device):
+    check(template, family, 1, intel_device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(2, 10))
+@pytest.mark.parametrize(("template", "family"), FORMS)
+def test_many_draws(template, family, seed, intel_device):
+    check(template, family, seed, intel_device)

@@ -1,0 +1,172 @@
+"""Fewer and wider messages: neighbouring block reads and writes are merged."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, sym, tirx
+
+from ..target import Family
+from .intrinsics import ELEMENTS, BlockAccess
+from .lanes import is_call
+
+
+@dataclass(frozen=True)
+class _Move:
+    """A statement that is one block write, or one block read into a register, perhaps guarded."""
+
+    statement: tirx.Stmt
+    access: BlockAccess
+    call: ir.Call
+    guard: tuple[ir.Expr, ...]
+    """The condition and the value otherwise, or nothing."""
+
+    @staticmethod
+    def of(statement: tirx.Stmt) -> _Move | None:
+        reads = isinstance(statement, tirx.BufferStore) and statement.buffer.scope() == "local"
+        if not reads and not isinstance(statement, tirx.Evaluate):
+            return None
+        call, guard = statement.value, ()
+        if reads and is_call(call, "if_then_else") and isinstance(call.args[2], tirx.IntImm | tirx.FloatImm):
+            call, guard = call.args[1], (call.args[0], call.args[2])  # type: ignore[assignment]
+        access = BlockAccess.of(call)
+        return None if access is None else _Move(statement, access, call, guard)
+
+    def follows(self, other: _Move, lanes: int, analyzer: sym.Analyzer) -> bool:
+        return bool(
+            self.access == other.access
+            and tvm_ffi.structural_equal([self.call.args[1], *self.guard], [other.call.args[1], *other.guard])
+            and analyzer.can_prove_equal(self.call.args[2], other.call.args[2] + lanes)
+            and not (self.access.action == "write" and _mentions(self.call.args[3], self.call.args[1]))
+        )
+
+
+def _mentions(value: ir.Expr, data: ir.Expr) -> bool:
+    """Whether a value may read the buffer behind `data`, so that writes before it cannot wait."""
+    buffers: list[tirx.Var] = []
+    used: set[tirx.Var] = set()
+    tvm_ffi.structural_walk(data, [(tirx.Var, buffers.append)])
+    tvm_ffi.structural_walk(value, [(tirx.Var, used.add)])
+    return any(buffer in used for buffer in buffers)
+
+
+def _certain_reads(value: ir.Expr) -> list[ir.Call]:
+    """The block reads that evaluating a value always makes, in order."""
+    reads = []
+
+    def call(node: ir.Call) -> Any:
+        if BlockAccess.of(node):
+            reads.append(node)
+        return tvm_ffi.WalkResult.SKIP if is_call(node, "if_then_else") or BlockAccess.of(node) else None
+
+    branching = (tirx.Select, tirx.And, tirx.Or), lambda _: tvm_ffi.WalkResult.SKIP
+    tvm_ffi.structural_walk(value, [(ir.Call, call), branching], order="pre")
+    return reads
+
+
+def _read_together(values: Sequence[ir.Expr], lanes: int, family: Family) -> tuple[list[tirx.Stmt], list[ir.Expr]]:
+    """Wide reads of what an epilogue reads for neighbouring results, and its values in terms of them."""
+    analyzer, bound, bindings = sym.Analyzer(), set(), []
+    replaced: dict[ir.Call, ir.Expr] = {}
+    for value in values:
+        tvm_ffi.structural_walk(value, [(tirx.Let, lambda let: bound.add(let.var))])
+    for reads in zip(*map(_certain_reads, values), strict=False):
+        (name, data, base), access = reads[0].args, BlockAccess.of(reads[0])
+        used: set[tirx.Var] = set()
+        tvm_ffi.structural_walk(base, [(tirx.Var, used.add)])
+        neighbours = not used & bound and all(
+            tvm_ffi.structural_equal([name, data], list(read.args[:2]))
+            and analyzer.can_prove_equal(read.args[2], base + number * lanes)
+            for number, read in enumerate(reads)
+        )
+        if access and neighbours and len(reads) <= family.widest_block(ELEMENTS[access.dtype].size, lanes):
+            wide = BlockAccess("read", access.dtype, len(reads)).call(data, base)
+            bindings.append(tirx.Bind(tirx.Var("block", wide.ty), wide))
+            replaced |= {read: tirx.Shuffle([bindings[-1].var], [number]) for number, read in enumerate(reads)}
+    if not replaced:
+        return [], list(values)
+    return bindings, [tvm_ffi.structural_map(v, [(ir.Call, lambda call: replaced.get(call, call))]) for v in values]
+
+
+def _flat(statement: tirx.Stmt) -> Iterator[tirx.Stmt]:
+    if isinstance(statement, tirx.SeqStmt):
+        yield from itertools.chain.from_iterable(map(_flat, statement.seq))
+    else:
+        yield statement
+
+
+def _sequence(statements: Iterable[tirx.Stmt]) -> tirx.Stmt:
+    first, *rest = statements
+    return tirx.SeqStmt([first, *rest]) if rest else first
+
+
+def _guard(statement: tirx.Stmt) -> ir.Expr | None:
+    """The condition of a branch with one arm, if no statement can change its value."""
+    if not isinstance(statement, tirx.IfThenElse) or statement.else_case is not None:
+        return None
+    reads: list[Any] = []
+    tvm_ffi.structural_walk(statement.condition, [((ir.TensorLoad, ir.Call), reads.append)])
+    return None if reads else statement.condition
+
+
+def _join_branches(sequence: tirx.SeqStmt) -> tirx.Stmt:
+    """Neighbours under the same condition share one branch."""
+    joined: list[tirx.Stmt] = []
+    for statement in _flat(sequence):
+        guard = _guard(statement)
+        if joined and guard is not None and tvm_ffi.structural_equal(guard, _guard(joined[-1])):
+            arms = *_flat(joined.pop().then_case), *_flat(statement.then_case)
+            statement = tirx.IfThenElse(guard, tirx.SeqStmt(arms), None)
+        joined.append(statement)
+    return _sequence(joined)
+
+
+def _merged(moves: Sequence[_Move], lanes: int, family: Family) -> Iterator[tirx.Stmt]:
+    first, width = moves[0], len(moves)
+    wide = BlockAccess(first.access.action, first.access.dtype, width)
+    buffer, base = first.call.args[1], first.call.args[2]
+    if width == 1:
+        yield first.statement
+    elif wide.action == "write":
+        reads, values = _read_together([move.call.args[3] for move in moves], lanes, family)
+        yield from reads
+        yield tirx.Evaluate(wide.call(buffer, base, *values))
+    else:
+        value = wide.call(buffer, base)
+        if first.guard:
+            value = tirx.if_then_else(first.guard[0], value, tirx.Broadcast(first.guard[1], width))
+        vector = tirx.Var("block", value.ty)
+        yield tirx.Bind(vector, value)
+        for index, move in enumerate(moves):
+            yield tirx.BufferStore(move.statement.buffer, tirx.Shuffle([vector], [index]), move.statement.indices)
+
+
+def widen(kernel: tirx.Stmt, lanes: int, family: Family) -> tirx.Stmt:
+    """Merge runs of moves of consecutive blocks into the 2, 4 and 8 wide forms."""
+    analyzer = sym.Analyzer()
+
+    def flush(run: list[_Move]) -> Iterator[tirx.Stmt]:
+        while run:
+            widest = family.widest_block(ELEMENTS[run[0].access.dtype].size, lanes)
+            width = min(widest, 1 << (len(run).bit_length() - 1))
+            yield from _merged(run[:width], lanes, family)
+            del run[:width]
+
+    def merge(statements: Sequence[tirx.Stmt]) -> Iterator[tirx.Stmt]:
+        run: list[_Move] = []
+        for statement in statements:
+            move = _Move.of(statement)
+            if run and (move is None or not move.follows(run[-1], lanes, analyzer)):
+                yield from flush(run)
+            if move is None:
+                yield statement
+            else:
+                run.append(move)
+        yield from flush(run)
+
+    kernel = tvm_ffi.structural_map(kernel, [(tirx.SeqStmt, _join_branches)])
+    return tvm_ffi.structural_map(kernel, [(tirx.SeqStmt, lambda sequence: _sequence(merge(list(_flat(sequence)))))])
