@@ -2,25 +2,50 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array
 
 from ..errors import Error
 from .devices import Device, find_device
+from .edges import with_edges
 from .limits import check_limits, recompile_hint
 from .memory import Memory
 from .opencl import context_of
-from .plan import Kernel, Plan, View
-from .ports import Inputs, bind, filled
+from .plan import Kernel, Plan, Port, View
+from .ports import Inputs, bind, check_on_device, filled
 from .programs import build_programs
+from .queues import Queue, Result, Run, doubtful, raise_fault
+from .results import Results
 
-_ZERO = np.zeros(1, np.int32)
+_Launch = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
+
+
+def _replaceable(plan: Plan) -> set[int]:
+    """The buffers that hold one port and nothing else, so that a caller's buffer can stand in for them."""
+    whole = {p.view.buffer for p in (*plan.inputs, *plan.outputs) if p.nbytes == plan.buffers[p.view.buffer]}
+    # A caller's input may be a sub-buffer, which cannot be divided again.
+    divided = {view.buffer for kernel in plan.kernels for view in kernel.args if view.offset}
+    return whole - set(plan.constants) - (divided & {port.view.buffer for port in plan.inputs})
+
+
+def _buffer_of(array: Array) -> cl.Buffer | None:
+    """The buffer that starts with an array. This handle does not keep it from returning to its pool."""
+    return cl.Buffer.from_int_ptr(array.base_data.int_ptr) if array.size and not array.offset else None
+
+
+def _mark(queue: cl.CommandQueue) -> cl.Event:
+    """An event for all that is in a queue. Another queue may wait for it only after a flush."""
+    event = cl.enqueue_marker(queue)
+    queue.flush()
+    return event
 
 
 class Executor:
@@ -42,59 +67,155 @@ class Executor:
     ) -> None:
         self.plan, self.device = plan, find_device(device)
         check_limits(plan, self.device)
-        self._poison = poison
+        self._edges = with_edges(plan, self.device)
+        self._whole = whole = self._edges.plan
+        self._poison, self._cache = poison, cache
         self._lock = threading.Lock()
+        self._arguments: dict[int, list[tuple[cl.Kernel, int, View]]] = collections.defaultdict(list)
+        self._tests: dict[Kernel, _Launch] = {}
+        self._replaceable = set() if poison or guard else _replaceable(whole)
         with self._on_device():
-            self._queue = cl.CommandQueue(context_of(self.device.handle))
-            programs = build_programs((kernel.source for kernel in plan.kernels), self.device, cache=cache)
-            self._memory = Memory(plan, self.device, self._queue, guard=guard)
+            self.queue = Queue(context_of(self.device.handle))
+            programs = build_programs((kernel.source for kernel in whole.kernels), self.device, cache=cache)
+            self._memory = Memory(whole, self.device, self.queue, guard=guard)
+            self._results = Results(whole, self.queue, self.device.shares_memory)
             # OpenCL refuses an empty range.
-            self._active = [index for index, kernel in enumerate(plan.kernels) if all(kernel.global_size)]
-            self._launches = [self._launch(plan.kernels[i], programs[plan.kernels[i].source]) for i in self._active]
+            active = {index: kernel for index, kernel in enumerate(whole.kernels) if all(kernel.global_size)}
+            self._launches = {index: self._launch(k, programs[k.source]) for index, k in active.items()}
 
-    def run(self, inputs: Inputs) -> list[np.ndarray]:
-        """The outputs, in new arrays."""
-        plan, memory = self.plan, self._memory
-        arrays = bind(plan.inputs, inputs)
-        outputs = [np.empty(port.shape, port.stored) for port in plan.outputs]
-        flags = [np.empty_like(_ZERO) for _ in plan.checks]
-        counts = {index: (port.count, np.empty_like(_ZERO)) for index, port in enumerate(plan.outputs) if port.count}
+    def run(self, inputs: Inputs, *, on_device: bool = False) -> list[Any]:
+        """The outputs, in new arrays: numpy's, or with `on_device` pyopencl's, which are not waited for."""
+        ports = self._whole.outputs
+        arrays = bind(self._whole.inputs, inputs)
+        for port, array in zip(self._whole.inputs, arrays, strict=True):
+            self._check_context(port, array)
+        for port in ports if on_device else ():
+            check_on_device(port)
+        # The shape of a counted output is known only after a wait.
+        if on_device and not any(port.count for port in ports):
+            return self._run_ahead(arrays)
+        outputs = self._run_and_wait(arrays)
+        if not on_device:
+            return outputs
         with self._on_device():
-            if self._poison:
-                memory.poison()
-            # Dropping a copy's event waits for the copy, so all are kept until the end.
-            copies = [memory.write(p.view, array, wait=False) for p, array in zip(plan.inputs, arrays, strict=True)]
-            copies += [memory.write(check.view, _ZERO, wait=False) for check in plan.checks]
-            for launch in self._launches:
-                cl.enqueue_nd_range_kernel(self._queue, *launch)
-            copies += [memory.read(p.view, array, wait=False) for p, array in zip(plan.outputs, outputs, strict=True)]
-            copies += [memory.read(c.view, flag, wait=False) for c, flag in zip(plan.checks, flags, strict=True)]
-            copies += [memory.read(count.view, value, wait=False) for count, value in counts.values()]
-            self._queue.finish()
-            # A command that the driver aborted, as after a GPU reset, shows in its event and not always in `finish`.
-            for copy in copies:
-                if copy is not None:
-                    copy.wait()
-        for check, flag in zip(plan.checks, flags, strict=True):
-            if flag[0]:
-                raise Error(check.describe(int(flag[0])))
-        for index, (count, value) in counts.items():
-            outputs[index] = filled(outputs[index], count.axis, int(value[0]))
-        return [array.astype(port.dtype, copy=False) for port, array in zip(plan.outputs, outputs, strict=True)]
+            results = [Result(self.queue, output.shape, output.dtype) for output in outputs]
+            for result, output in zip(results, outputs, strict=True):
+                result.set(output)
+        return results
+
+    def _run_ahead(self, arrays: Sequence[Any]) -> list[Result]:
+        with self._on_device():
+            self.queue.make_room()
+            results = [self._results.on_device(port) for port in self._whole.outputs]
+            self._results.trim()
+            # The caller may change a host array as soon as this returns.
+            arrays = [array if isinstance(array, Array) else array.copy() for array in arrays]
+            runs = self._enqueue(arrays, [(result, _buffer_of(result)) for result in results], {}, waiting=False)
+            self.queue.watch(runs)
+        for result in results:
+            result.runs, result.events = runs, [runs[-1].done]
+        return results
+
+    def _run_and_wait(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+        ports = self._whole.outputs
+        counts = {port.count.view: np.empty(1, np.int32) for port in ports if port.count}
+        with self._on_device():
+            targets = [self._results.on_host(index, port) for index, port in enumerate(ports)]
+            try:
+                runs = self._enqueue(arrays, targets, counts, waiting=True)
+            finally:  # Kernels may be writing to the host's memory.
+                cl.CommandQueue.finish(self.queue)
+            if runs[-1].has_finished() and runs[-1].fault:  # The host's own conversion can name the value.
+                for port, array in zip(self.plan.inputs, arrays, strict=True):
+                    if isinstance(array, np.ndarray):
+                        bind([port], [array])
+            raise_fault(runs)
+            self.queue.report()
+        outputs = [
+            filled(array, port.count.axis, int(counts[port.count.view][0])) if port.count else array
+            for port, (array, _) in zip(ports, targets, strict=True)
+        ]
+        return [array.astype(port.dtype, copy=False) for port, array in zip(ports, outputs, strict=True)]
+
+    def _enqueue(
+        self,
+        arrays: Sequence[Any],
+        targets: Sequence[tuple[Any, cl.Buffer | None]],
+        counts: Mapping[View, np.ndarray],
+        *,
+        waiting: bool,
+    ) -> tuple[Run, ...]:
+        """All of a run's commands. Returns the runs that its results depend on, itself last.
+
+        A target is an output's array, and the buffer through which kernels can write straight to it.
+        """
+        plan, memory = self._whole, self._memory
+        given = {index: array for index, array in enumerate(arrays) if isinstance(array, Array) and array.size}
+        tests = [test for index in given for test in self._edges.tests[index]]
+        launches = [*(self._test(kernel) for kernel, _ in tests), *self._launches.values()]
+        flags = [(check, np.empty(1, np.int32)) for check in (*(check for _, check in tests), *plan.checks)]
+
+        sources = {plan.inputs[index].view.buffer: _buffer_of(array) for index, array in given.items()}
+        # Only a kernel's output is written in place, and for one port alone.
+        taken = {port.view.buffer for port in plan.inputs}
+        sinks = {
+            p.view.buffer: to for p, (_, to) in zip(plan.outputs, targets, strict=True) if p.view.buffer not in taken
+        }
+        lent = {n: buffer for n, buffer in (sources | sinks).items() if buffer is not None and n in self._replaceable}
+        self._borrow(lent)
+
+        others = {array.queue for array in given.values()} - {self.queue, None}
+        earlier = [event for array in given.values() for event in array.events] + [_mark(queue) for queue in others]
+        if earlier:
+            cl.enqueue_barrier(self.queue, wait_for=earlier)
+        if self._poison:
+            memory.poison()
+        # Dropping a copy's event waits for the copy, so all are kept until the end.
+        kept: list[Any] = [memory, *lent.values(), *earlier, *(array.base_data for array in given.values())]
+        for port, array in zip(plan.inputs, arrays, strict=True):
+            if not isinstance(array, Array):
+                kept.append(memory.fill(port.view, array) if waiting else memory.write(port.view, array, wait=False))
+            elif array.size and port.view.buffer not in lent:
+                kept.append(memory.copy_in(port.view, array))
+        kept += [memory.clear(check.view) for check, _ in flags]
+        for launch in launches:
+            last = cl.enqueue_nd_range_kernel(self.queue, *launch)
+        kept += [last] if launches else []
+        for port, (array, buffer) in zip(plan.outputs, targets, strict=True):
+            in_place = buffer is not None and lent.get(port.view.buffer) is buffer
+            if not isinstance(array, Array):
+                kept += memory.publish(port.view, array) if in_place else [memory.read(port.view, array, wait=False)]
+            elif array.size and not in_place:
+                kept.append(memory.copy_out(port.view, array))
+        kept += [memory.read(check.view, flag, wait=False) for check, flag in flags]
+        kept += [memory.read(view, count, wait=False) for view, count in counts.items()]
+
+        done = _mark(self.queue)
+        # Whatever changes an input next must come after the kernels that read it.
+        for queue in others:
+            cl.enqueue_barrier(queue, wait_for=[done])
+        for array in given.values():
+            array.events[:] = [done]
+        inherited = doubtful(run for array in arrays if isinstance(array, Result) for run in array.runs)
+        return (*inherited, Run(done, flags, kept))
 
     def times(self, repeats: int = 1) -> np.ndarray:
         """Seconds on the device, a row for each pass over the plan and a column for each launch.
 
-        The passes work on the inputs of the last `run`, which must come first.
+        The passes work on the inputs of the last `run`, which must come first and be given numpy arrays.
         """
         seconds = np.zeros((repeats, len(self.plan.kernels)))
+        own = self._edges.own
+        launches = {index - own.start: launch for index, launch in self._launches.items() if index in own}
         with self._on_device():
+            cl.CommandQueue.finish(self.queue)
+            self._borrow({})
             # Profiling slows every launch, so it has a queue of its own.
-            queue = cl.CommandQueue(self._queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+            queue = cl.CommandQueue(self.queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
             for row in seconds:
-                events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in self._launches]
+                events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in launches.values()]
                 queue.finish()
-                row[self._active] = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+                row[list(launches)] = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
         return seconds
 
     def read(self, view: View, dtype: Any = np.uint8) -> np.ndarray:
@@ -119,10 +240,31 @@ class Executor:
             except cl.Error as error:
                 raise Error(f"OpenCL failed on {self.device.name}, driver {self.device.driver}: {error}") from error
 
-    def _launch(self, kernel: Kernel, program: Any) -> tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]:
+    def _check_context(self, port: Port, array: Any) -> None:
+        if isinstance(array, Array) and array.size:
+            if array.context != self.queue.context or not isinstance(array.base_data, cl.MemoryObjectHolder):
+                raise Error(
+                    f"input {port.name!r} is not in a buffer of this model's OpenCL context; "
+                    "make it with pyopencl.array.to_device(model.queue, ...)"
+                )
+
+    def _borrow(self, buffers: Mapping[int, cl.Buffer]) -> None:
+        for changed in self._memory.borrow(buffers):
+            for function, index, view in self._arguments[changed]:
+                function.set_arg(index, self._memory.argument(view))
+
+    def _test(self, kernel: Kernel) -> _Launch:
+        """Built when first needed, as most callers never pass indices on the device."""
+        if kernel not in self._tests:
+            programs = build_programs([kernel.source], self.device, cache=self._cache)
+            self._tests[kernel] = self._launch(kernel, programs[kernel.source])
+        return self._tests[kernel]
+
+    def _launch(self, kernel: Kernel, program: Any) -> _Launch:
         function, device = cl.Kernel(program, kernel.name), self.device
         for index, view in enumerate(kernel.args):
             function.set_arg(index, self._memory.argument(view))
+            self._arguments[view.buffer].append((function, index, view))
         # These two are known only once the driver has compiled the kernel.
         local_memory = function.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.handle)
         if local_memory > device.limits.local_memory:

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 import numpy as np
 import pyopencl as cl
+from pyopencl.array import Array
 
 from .devices import Device
 from .plan import Plan, View
 from .stored import pieces_of
 
 GUARD_BYTES = 4096
+LARGE_BYTES = 1 << 15
+"""From this size on, a tensor is worth mapping in place of copying."""
 # Both patterns read as NaN in float32 and in float16, so a stray read shows in the results.
 _POISON = np.uint8(0xFF)
 _GUARD = np.full(GUARD_BYTES // 2, 0x7FDE, np.uint16).view(np.uint8)
@@ -24,7 +30,13 @@ class Memory:
         self._parts: dict[View, cl.Buffer] = {}
         # OpenCL has no empty buffer.
         sizes = [max(size + 2 * self._margin, 1) for size in plan.buffers]
-        self._buffers = [cl.Buffer(queue.context, cl.mem_flags.READ_WRITE, size) for size in sizes]
+        self._mapped = {p.view.buffer for p in plan.inputs if device.shares_memory and p.nbytes >= LARGE_BYTES}
+        self._own = [
+            cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * (n in self._mapped), size)
+            for n, size in enumerate(sizes)
+        ]
+        self._buffers = list(self._own)
+        self._lent: Mapping[int, cl.Buffer] = {}
         for index in plan.constants:
             offset = 0
             for piece in pieces_of(plan.constants, index):
@@ -34,6 +46,16 @@ class Memory:
             for index in range(len(sizes)):
                 for band in self._bands(index):
                     self.write(band, _GUARD)
+
+    def borrow(self, buffers: Mapping[int, cl.Buffer]) -> set[int]:
+        """Use these in place of the plan's own, until the next call. Returns the indices that change."""
+        changed = {index for index in {*self._lent, *buffers} if self._lent.get(index) is not buffers.get(index)}
+        self._lent = buffers
+        for index in changed:
+            self._buffers[index] = buffers.get(index, self._own[index])
+        if changed:
+            self._parts = {view: part for view, part in self._parts.items() if view.buffer not in changed}
+        return changed
 
     def argument(self, view: View) -> cl.Buffer:
         """The buffer that a kernel gets for a view."""
@@ -49,6 +71,33 @@ class Memory:
             return None
         buffer, start = self._buffers[view.buffer], self._margin + view.offset
         return cl.enqueue_copy(self._queue, buffer, array, dst_offset=start, is_blocking=wait)
+
+    def fill(self, view: View, array: np.ndarray) -> cl.Event | None:
+        """`write`, for a caller who will wait anyway. Memory that the host shares is written through a mapping."""
+        if view.buffer not in self._mapped:
+            return self.write(view, array, wait=False)
+        mapped, _ = self._map(view, array, cl.map_flags.WRITE_INVALIDATE_REGION, wait=True)
+        mapped[...] = array.reshape(-1)
+        return mapped.base.release(self._queue)
+
+    def publish(self, view: View, array: np.ndarray) -> list[cl.Event]:
+        """Have `array`, whose memory is this borrowed buffer's, show what the kernels have written."""
+        mapped, event = self._map(view, array, cl.map_flags.READ, wait=False)
+        return [event, mapped.base.release(self._queue)]
+
+    def copy_in(self, view: View, array: Array) -> cl.Event:
+        buffer, start = self._buffers[view.buffer], self._margin + view.offset
+        offsets = {"src_offset": array.offset, "dst_offset": start}
+        return cl.enqueue_copy(self._queue, buffer, array.base_data, byte_count=array.nbytes, **offsets)
+
+    def copy_out(self, view: View, array: Array) -> cl.Event:
+        buffer, start = self._buffers[view.buffer], self._margin + view.offset
+        return cl.enqueue_copy(self._queue, array.base_data, buffer, byte_count=array.nbytes, src_offset=start)
+
+    def clear(self, view: View) -> cl.Event:
+        """Set a flag to zero."""
+        buffer, start = self._buffers[view.buffer], self._margin + view.offset
+        return cl.enqueue_fill_buffer(self._queue, buffer, np.int32(0), start, 4)
 
     def read(self, view: View, array: np.ndarray, *, wait: bool = True) -> cl.Event | None:
         if not array.size:
@@ -74,6 +123,10 @@ class Memory:
                     found.append(index)
                     break
         return found
+
+    def _map(self, view: View, like: np.ndarray, flags: int, *, wait: bool) -> tuple[Any, cl.Event]:
+        buffer, start = self._buffers[view.buffer], self._margin + view.offset
+        return cl.enqueue_map_buffer(self._queue, buffer, flags, start, (like.size,), like.dtype, is_blocking=wait)
 
     def _bands(self, index: int) -> tuple[View, View]:
         return View(index, -GUARD_BYTES, GUARD_BYTES), View(index, self._plan.buffers[index], GUARD_BYTES)

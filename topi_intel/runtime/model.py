@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import threading
+from typing import Any
 
-import numpy as np
+import pyopencl as cl
 
 from ..files import PathLike
 from .archive import read_plan, write_plan
@@ -57,9 +58,17 @@ class Model:
                 self._executor = Executor(self._plan, self._device)
             return self._executor
 
-    def run(self, inputs: Inputs = ()) -> list[np.ndarray]:
-        """Take arrays by name or in order; return new arrays in the graph's order."""
-        return self.prepare().run(inputs)
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """The queue that the model runs on. Inputs may be pyopencl arrays made on it."""
+        return self.prepare().queue
+
+    def run(self, inputs: Inputs = (), *, on_device: bool = False) -> list[Any]:
+        """Take arrays by name or in order; return new arrays in the graph's order.
+
+        With `on_device` they are pyopencl arrays, returned without waiting for the kernels.
+        """
+        return self.prepare().run(inputs, on_device=on_device)
 
     def save(self, path: PathLike) -> None:
         """Write the model to one file, which `load` runs without TVM or ONNX."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,12 +48,17 @@ class Port:
     dtype: str
     """The type that the caller sees."""
     stored: str
-    """The type on the device; the host converts where the two differ."""
+    """The type on the device; the runtime converts where the two differ."""
     view: View
     ranges: tuple[IndexRange, ...] = ()
-    """For an input that kernels index with. The host tests them, which takes no launch."""
+    """For an input that kernels index with. The host tests a host array, which takes no launch."""
     count: Count | None = None
     """For an output whose size depends on the data. `shape` is then the largest that it can have."""
+
+    @property
+    def nbytes(self) -> int:
+        """Of its elements on the device."""
+        return math.prod(self.shape) * np.dtype(self.stored).itemsize
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from pyopencl.array import Array
 
 from ..errors import Error
 from ..text import axes_advice
@@ -13,10 +14,11 @@ from .plan import Port
 
 Inputs = Mapping[str, Any] | Sequence[Any] | np.ndarray
 """Arrays by name, arrays in order, or the one array of a model with one input."""
+HALF_ADVICE = 'outside float16\'s range of ±65504; rescale it, or run a float32 model with precision "float32"'
 
 
-def bind(ports: Sequence[Port], inputs: Inputs) -> list[np.ndarray]:
-    """One contiguous array a port, of the type that the device stores."""
+def bind(ports: Sequence[Port], inputs: Inputs) -> list[Any]:
+    """One contiguous array a port, of the type that the device stores. pyopencl arrays stay as they are."""
     return [_convert(port, value) for port, value in zip(ports, _in_order(ports, inputs), strict=True)]
 
 
@@ -32,7 +34,7 @@ def _in_order(ports: Sequence[Port], inputs: Inputs) -> Sequence[Any]:
         if faults:
             raise Error(f"{', '.join(faults)}; {_expected(ports)}")
         return [inputs[name] for name in names]
-    values = [inputs] if isinstance(inputs, np.ndarray) else inputs
+    values = [inputs] if isinstance(inputs, np.ndarray | Array) else inputs
     if not isinstance(values, Sequence) or isinstance(values, str | bytes):
         raise Error(f"inputs must be a dict or a list of arrays, not {type(inputs).__name__}; {_expected(ports)}")
     if len(values) != len(ports):
@@ -40,20 +42,37 @@ def _in_order(ports: Sequence[Port], inputs: Inputs) -> Sequence[Any]:
     return values
 
 
-def _convert(port: Port, value: Any) -> np.ndarray:
+def _check_shape(port: Port, shape: tuple[int, ...]) -> None:
+    if shape != port.shape:
+        advice = axes_advice(shape, port.shape) or "pass that shape, or compile again if the model allows this one"
+        raise Error(f"input {port.name!r} has shape {shape}, but the model was compiled for {port.shape}; {advice}")
+
+
+def check_on_device(port: Port) -> None:
+    """Refuse a port that only the host can convert."""
+    if port.dtype != port.stored:
+        raise Error(
+            f"{port.name!r} is {port.dtype}, which this device cannot convert to or from the {port.stored} that the "
+            f"model computes in; use numpy arrays, or export the model with {port.stored}"
+        )
+
+
+def _convert(port: Port, value: Any) -> Any:
+    if isinstance(value, Array):
+        _check_shape(port, value.shape)
+        check_on_device(port)
+        if value.dtype != port.dtype:
+            raise Error(f"input {port.name!r} is a pyopencl array of {value.dtype}; {_expected([port])}")
+        if value.size and not value.flags.c_contiguous:
+            raise Error(f"input {port.name!r} is a pyopencl array with gaps or in another order; pass one in C order")
+        return value
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"input {port.name!r} is not an array ({error}); {_expected([port])}") from error
     if array.dtype.kind not in "biuf":
         raise Error(f"input {port.name!r} holds {array.dtype}, not real numbers; {_expected([port])}")
-    if array.shape != port.shape:
-        advice = (
-            axes_advice(array.shape, port.shape) or "pass that shape, or compile again if the model allows this one"
-        )
-        raise Error(
-            f"input {port.name!r} has shape {array.shape}, but the model was compiled for {port.shape}; {advice}"
-        )
+    _check_shape(port, array.shape)
     for dtype in (port.dtype, port.stored):
         if array.dtype != dtype:
             array = _cast(port, array, np.dtype(dtype))
@@ -76,8 +95,7 @@ def _cast(port: Port, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
         if array.dtype.kind == dtype.kind == "f":
             if dtype == np.float16 and _overflows(array, cast):
                 raise Error(
-                    f"input {port.name!r} holds {array[np.isinf(cast) & np.isfinite(array)][0]:.3g}, outside "
-                    'float16\'s range of ±65504; rescale it, or run a float32 model with precision "float32"'
+                    f"input {port.name!r} holds {array[np.isinf(cast) & np.isfinite(array)][0]:.3g}, {HALF_ADVICE}"
                 )
             return cast
         # The way back alone would miss -1 wrapping to an unsigned value and back again.

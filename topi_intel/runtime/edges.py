@@ -1,0 +1,103 @@
+"""Kernels at a model's edges: they do for a tensor on the device what `ports` does for one on the host."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from .devices import Device
+from .plan import Check, IndexRange, Kernel, Plan, Port, View
+from .ports import HALF_ADVICE
+
+_GROUP = 64
+_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
+_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_FLAG_BYTES = 4
+
+
+@dataclass(frozen=True)
+class Edges:
+    """A plan whose float ports hold the caller's types, by way of kernels before and after its own."""
+
+    plan: Plan
+    own: range
+    """Where the model's kernels are among the plan's."""
+    tests: Mapping[int, tuple[tuple[Kernel, Check], ...]]
+    """By input, what tests its indices if the host cannot."""
+
+
+def _kernel(name: str, parameters: str, body: str, count: int, *args: View) -> Kernel:
+    doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in parameters)
+    head = f"{doubles}__kernel void {name}({parameters}) {{\n  size_t i = get_global_id(0);\n"
+    source = f"{head}  if (i < {count}) {{ {body} }}\n}}\n"
+    return Kernel(name, source, 0, "hand-written", args, (-(-count // _GROUP) * _GROUP,), (_GROUP,))
+
+
+def _conversion(source: str, target: str, count: int, *args: View) -> Kernel:
+    """A third view is a flag, set where a finite value does not fit a half. `vload_half` needs no extension."""
+    parameters = f"__global const {_FLOATS[source]}* x, __global {_FLOATS[target]}* y"
+    value = "vload_half(i, x)" if source == "float16" else "x[i]"
+    body = f"vstore_half_rte({value}, i, y);" if target == "float16" else f"y[i] = {value};"
+    if len(args) == 3:
+        parameters += ", __global int* flag"
+        body += " if (fabs(x[i]) >= 65520.0f && fabs(x[i]) < INFINITY) *flag = 1;"
+    return _kernel(f"{source}_to_{target}", parameters, body, count, *args)
+
+
+def _index_test(port: Port, allowed: IndexRange, flag: View) -> Kernel:
+    dtype = np.dtype(port.stored)
+    name = "u" * (dtype.kind != "i") + _INTEGERS[dtype.itemsize]
+    low = allowed.low if dtype.kind == "i" else max(allowed.low, 0)
+    body = f"if (x[i] < {low}L || x[i] >= {allowed.high}L) *flag = 1;"
+    parameters = f"__global const {name}* x, __global int* flag"
+    return _kernel("test_indices", parameters, body, math.prod(port.shape), port.view, flag)
+
+
+def with_edges(plan: Plan, device: Device) -> Edges:
+    """Ports that the device cannot convert stay as they are, for the host."""
+    buffers, checks = list(plan.buffers), []
+    before: list[Kernel] = []
+    after: list[Kernel] = []
+
+    def new(size: int) -> View:
+        buffers.append(size)
+        return View(len(buffers) - 1, 0, size)
+
+    def converted(port: Port, is_input: bool) -> Port:
+        types, count = {port.dtype, port.stored}, math.prod(port.shape)
+        size = count * np.dtype(port.dtype).itemsize
+        able = types <= _FLOATS.keys() and ("float64" not in types or "cl_khr_fp64" in device.extensions)
+        if len(types) == 1 or not able or size > device.limits.allocation:
+            return port
+        outer = new(size)
+        if not is_input:
+            after.append(_conversion(port.stored, port.dtype, count, port.view, outer))
+        elif port.stored == "float16":
+            checks.append(Check(new(_FLAG_BYTES), f"input {port.name!r} holds a value {HALF_ADVICE}"))
+            before.append(_conversion(port.dtype, port.stored, count, outer, port.view, checks[-1].view))
+        else:
+            before.append(_conversion(port.dtype, port.stored, count, outer, port.view))
+        return dataclasses.replace(port, stored=port.dtype, view=outer)
+
+    def test(port: Port, allowed: IndexRange) -> tuple[Kernel, Check]:
+        flag = new(_FLAG_BYTES)
+        return _index_test(port, allowed, flag), Check(
+            flag, f"{allowed.message}; input {port.name!r} holds such an index"
+        )
+
+    inputs = tuple(converted(port, True) for port in plan.inputs)
+    outputs = tuple(converted(port, False) for port in plan.outputs)
+    tests = {index: tuple(test(port, allowed) for allowed in port.ranges) for index, port in enumerate(inputs)}
+    whole = dataclasses.replace(
+        plan,
+        buffers=tuple(buffers),
+        inputs=inputs,
+        outputs=outputs,
+        kernels=(*before, *plan.kernels, *after),
+        checks=(*checks, *plan.checks),
+    )
+    return Edges(whole, range(len(before), len(before) + len(plan.kernels)), tests)

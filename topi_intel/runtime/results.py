@@ -1,0 +1,66 @@
+"""Memory for a run's results. It is used again once the caller has let go, as new pages cost more than a copy."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.tools
+
+from .memory import LARGE_BYTES
+from .plan import Plan, Port
+from .queues import Queue, Result
+
+# Intel's drivers use host memory in place if it starts on a page, and is a whole number of cache lines.
+_PAGE, _LINE = 4096, 64
+_GENERATIONS = 3
+"""A caller who feeds results back holds one set and is about to get the next."""
+
+
+@dataclass
+class _Block:
+    memory: np.ndarray
+    buffer: cl.Buffer | None
+    holder: weakref.ref[np.ndarray] | None = None
+
+
+class Results:
+    """Makes the arrays that one executor returns."""
+
+    def __init__(self, plan: Plan, queue: Queue, shared: bool) -> None:
+        self._queue, self._shared = queue, shared
+        self._blocks: dict[int, collections.deque[_Block]] = {}
+        self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
+        self._spare_bytes = _GENERATIONS * sum(port.view.size for port in plan.outputs)
+
+    def on_host(self, index: int, port: Port) -> tuple[np.ndarray, cl.Buffer | None]:
+        """An array for an output; and a buffer that is the same memory, where the device can write to that."""
+        if port.nbytes < LARGE_BYTES:
+            return np.empty(port.shape, port.stored), None
+        blocks = self._blocks.setdefault(index, collections.deque(maxlen=_GENERATIONS))
+        block = next((block for block in blocks if block.holder is None or block.holder() is None), None)
+        if block is None:
+            blocks.append(block := self._block(port.view.size))
+        # Every view of this array refers to it, because its own base is not an array.
+        flat = np.frombuffer(block.memory.data[: port.nbytes], port.stored)
+        block.holder = weakref.ref(flat)
+        return flat.reshape(port.shape), block.buffer
+
+    def on_device(self, port: Port) -> Result:
+        data = self._pool.allocate(port.view.size) if port.nbytes else None
+        return Result(self._queue, port.shape, port.stored, data=data)
+
+    def trim(self) -> None:
+        """Give back what a caller has hoarded and then dropped."""
+        if self._pool.managed_bytes - self._pool.active_bytes > self._spare_bytes:
+            self._pool.free_held()
+
+    def _block(self, size: int) -> _Block:
+        size += -size % _LINE
+        raw = np.empty(size + _PAGE, np.uint8)
+        memory = raw[-raw.ctypes.data % _PAGE :][:size]
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+        return _Block(memory, cl.Buffer(self._queue.context, flags, hostbuf=memory) if self._shared else None)
