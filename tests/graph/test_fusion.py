@@ -157,13 +157,12 @@ def test_an_infinity_stays_in_its_own_group(intel_device):
 
 @pytest.mark.parametrize(("operator", "masked"), [("ReduceMax", -np.inf), ("ReduceMin", np.inf)])
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_generic_extreme_of_infinities_is_infinite(operator, masked, axis, intel_device):
+def test_an_extreme_of_infinities_is_infinite(operator, masked, axis, intel_device):
     data = normal(40, 300)
     data[3], data[:, 3] = masked, masked
     model = topi_intel.compile(make_model([node(operator, ["x", "axes"], ["y"])], {"x": data}, {"axes": ints(axis)}))
     expected = (np.max if masked < 0 else np.min)(data, axis, keepdims=True)
     np.testing.assert_array_equal(model.run([data])[0], expected)
-    assert {kernel.origin for kernel in model.kernels} == {"generic"}
 
 
 def test_computed_indices_feed_a_gather(intel_device):

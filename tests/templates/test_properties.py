@@ -79,5 +79,5 @@ def test_every_workload_has_a_legal_hand_written_config(family):
     ]
     for workload in workloads:
         for dtype in ("float32", "float16"):
-            typed = dataclasses.replace(workload, dtype=dtype)
+            typed = workload.at_precision(dtype)
             assert templates.illegal(typed, hand_written(typed, family), family) is None
