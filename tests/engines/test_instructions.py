@@ -12,7 +12,7 @@ from tests.analysis.test_gpu_compiler import needs_tools
 from tests.precision.models import quantized_by_onnx_runtime
 from topi_intel.analysis import assembly, gpu_compiler, ocloc, roofline
 from topi_intel.frontend import networks
-from topi_intel.workloads import Conv2d, Conv2dTranspose, Dense, Matmul
+from topi_intel.workloads import Attention, Conv2d, Conv2dTranspose, Dense, Matmul
 
 pytestmark = needs_tools
 slow = pytest.mark.slow
@@ -62,6 +62,14 @@ def test_the_main_loop_has_exactly_its_dpas(layer, gpu):
     }
     assert forms == {(lanes, types)}
     assert not any(kernel.scratch or kernel.spills for kernel in (*copies, product))
+
+
+@pytest.mark.parametrize("gpu", [pytest.param(gpu, marks=[slow] * (gpu != "bmg")) for gpu in TARGETS])
+def test_both_products_of_attention_are_dpas(gpu):
+    """For 16 keys: 2 fragments by 4 steps for the scores, 8 for the values' columns, and 1 for the sum of powers."""
+    workload = Attention(*[(1, 6, 200, 64)] * 3, 0.125, bias=(1, 1, 200, 1), dtype="float16")
+    copy, product = gpu_compiler.report(workload, target=TARGETS[gpu], gpu=gpu).kernels
+    assert (product.simd, product.dpas, product.spills, copy.spills) == (lanes_of(gpu), 17, False, False)
 
 
 @slow

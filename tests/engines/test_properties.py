@@ -9,7 +9,7 @@ import topi_intel
 from topi_intel import registry, templates
 from topi_intel.runtime import Executor
 from topi_intel.target import FAMILIES, MATRIX_ENGINES
-from topi_intel.workloads import BYTES, Conv2d, Dense
+from topi_intel.workloads import BYTES, Attention, Conv2d, Dense
 from topi_intel.workloads.draws import Draw
 
 TEMPLATES = [template for template in registry.templates().values() if MATRIX_ENGINES in template.requires]
@@ -65,3 +65,20 @@ def test_a_draw(template, family, intel_device):
 @pytest.mark.parametrize(("template", "family"), FORMS)
 def test_many_draws(template, family, seed, intel_device):
     check(template, family, seed, intel_device)
+
+
+@pytest.mark.parametrize("target", ["intel/xe2", pytest.param("intel/xe-hpg", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("bias", [(), (1, 1, 40, 20)])
+def test_attention_takes_extreme_scores(bias, target, intel_device):
+    """Scores far past half's range, a query that sees no key, and a NaN that stays in its query."""
+    workload = Attention((1, 1, 20, 16), *[(1, 1, 40, 16)] * 2, 0.3, bias=bias, dtype="float16")
+    inputs = workload.sample_inputs(np.random.default_rng(0))
+    inputs["query"][0, 0, :8] *= 1e4
+    inputs["key"][0, 0, ::3] *= 1e4
+    inputs["query"][0, 0, 9, 3] = np.nan
+    if bias:
+        inputs["bias"][0, 0, :, 10], inputs["bias"][0, 0, :35, 11] = -np.inf, np.finfo(np.float32).min
+    config = dict(template="attention_dpas", lanes=min(FAMILIES[target].lanes), split=2)
+    (result,) = topi_intel.compile(workload, config=config, target=target, device=intel_device).run(inputs)
+    (expected,) = workload.expected(inputs)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=2e-3 * np.nanmax(np.abs(expected)))

@@ -20,7 +20,7 @@ from .layout import OUTPUT, Finish
 from .operand import BLOCK, Expr, Operand, Shape, ceil_div, let, round_up, unravel
 from .product import Span, largest_divisor
 
-_LEAST = tirx.const(float(np.finfo(np.float32).min), "float32")
+LEAST = tirx.const(float(np.finfo(np.float32).min), "float32")
 """Where a maximum starts. From minus infinity, a chunk whose keys are all masked would give NaN."""
 _NEVER = tirx.const(-math.inf, "float32")
 _ZERO = tirx.const(0, "float32")
@@ -118,9 +118,8 @@ class Tiling:
         return [tirx.Select(tirx.all(*own), image, self.attention.query[0]), query, head, column]
 
 
-def _masked(tiling: Tiling, inputs: Mapping[str, Operand], score: Expr, at: Sequence[Expr], beyond: Expr) -> Expr:
-    """`at` is the batch, head, key and query."""
-    attention = tiling.attention
+def masked(attention: Attention, inputs: Mapping[str, Operand], score: Expr, at: Sequence[Expr], *beyond: Expr) -> Expr:
+    """`at` is the batch, head, key and query. `beyond` are further conditions for a key to be unseen."""
 
     def read(name: str) -> Expr:
         return inputs[name].read(*(i if size > 1 else 0 for i, size in zip(at, inputs[name].shape, strict=True)))
@@ -128,8 +127,8 @@ def _masked(tiling: Tiling, inputs: Mapping[str, Operand], score: Expr, at: Sequ
     if attention.mask:
         score = tirx.Select(read("mask"), score, _NEVER if attention.fill is None else _ZERO + attention.fill)
     score = score + read("bias") if attention.bias else score
-    unseen = [beyond] + ([] if attention.causal is None else [at[2] > at[3] + attention.causal])
-    return let(score, lambda known: tirx.Select(tirx.any(*unseen), _NEVER, known))
+    unseen = list(beyond) + ([] if attention.causal is None else [at[2] > at[3] + attention.causal])
+    return let(score, lambda known: tirx.Select(tirx.any(*unseen), _NEVER, known)) if unseen else score
 
 
 def _powers(tiling: Tiling, inputs: Mapping[str, Operand]) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
@@ -156,7 +155,7 @@ def _powers(tiling: Tiling, inputs: Mapping[str, Operand]) -> tuple[te.Tensor, t
         image, head, row = tiling.query_at(place, block * BLOCK + lane)
         at = image, head, tiling.key_at(place, chunk, key)[2], row
         beyond = chunk * tiling.chunk + key >= attention.key[2]
-        return _masked(tiling, inputs, products(place, chunk, key, block, lane), at, beyond)
+        return masked(attention, inputs, products(place, chunk, key, block, lane), at, beyond)
 
     def over_keys(name: str, join: Callable[..., Expr], start: Expr, source: te.Tensor) -> te.Tensor:
         def fold(place: Expr, chunk: Expr, part: Expr, block: Expr, lane: Expr) -> Expr:
@@ -173,7 +172,7 @@ def _powers(tiling: Tiling, inputs: Mapping[str, Operand]) -> tuple[te.Tensor, t
     line = te.compute((*tile[:3], depth // tiling.depth, BLOCK), key, "line")
     products = te.compute(tile, product, "products")
     scores = te.compute(tile, score, "scores")
-    peaks = over_keys("peaks", larger, _LEAST, scores)
+    peaks = over_keys("peaks", larger, LEAST, scores)
     peak = te.compute(
         (*tile[:2], *tile[3:]), lambda *i: tree(larger, [peaks(*i[:2], part, *i[2:]) for part in range(split)]), "peak"
     )
@@ -221,7 +220,7 @@ def attend(tiling: Tiling, inputs: Mapping[str, Operand], finish: Finish) -> te.
 
     def merged(place: Expr, *index: Expr) -> Expr:
         chunk = te.reduce_axis((0, tiling.chunks), "chunk")
-        return te.comm_reducer(_merge, lambda *_: (_ZERO, _ZERO, _LEAST))(of_chunk(place, chunk, *index), axis=chunk)
+        return te.comm_reducer(_merge, lambda *_: (_ZERO, _ZERO, LEAST))(of_chunk(place, chunk, *index), axis=chunk)
 
     def element(place: Expr, *index: Expr) -> Expr:
         own, total, _ = [each(place, *index) for each in running] if running else of_chunk(place, 0, *index)

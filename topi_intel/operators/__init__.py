@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     attention_forms,
     convolution,
     elementwise,
+    engine_attention,
     engines,
     folds,
     matrices,

@@ -20,12 +20,10 @@ from ..compute.transposed import as_oihw
 from ..lowering.engines import ROWS
 from ..target import BLOCK_2D, Family
 from ..templates.base import Effort
-from ..templates.engines import E, EngineConfig, EngineNest, OnEngines
+from ..templates.engines import STEP_BYTES, E, EngineConfig, EngineNest, OnEngines
 from ..workloads import Conv2d, Conv2dTranspose, Dense, Matmul, Workload
 from .convolution import is_first_layer, straddles
 from .matching import template
-
-STEP_BYTES = 32
 
 
 @dataclass(frozen=True)

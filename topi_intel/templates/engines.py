@@ -19,8 +19,9 @@ from ..lowering.rectangles import RECTANGLE
 from ..target import MATRIX_ENGINES, Family
 from ..workloads import BYTES
 from .base import Config, Effort, Template, W
-from .steps import Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
+from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
 
+STEP_BYTES = 32
 REGISTERS = 128
 """32-bit values that a lane holds at the engines' sub-group size, or twice as many with half the threads."""
 SPARE = 16
@@ -92,6 +93,19 @@ def _weight_bytes(product: EngineProduct) -> int:
     return product.block_tiles * turns * product.slices * product.engine.lanes * WORDS * 4
 
 
+def beyond(family: Family, lanes: int, sub_groups: int, local_memory: int, registers: int) -> str | None:
+    """Which of the family's limits a kernel on its engines would pass."""
+    if lanes != min(family.lanes):
+        return f"the engines of {family.name} take {min(family.lanes)} lanes, not {lanes}"
+    if sub_groups * lanes > family.work_group:
+        return f"it needs a work-group of more than {family.work_group}"
+    if local_memory > family.local_memory:
+        return f"it needs {local_memory} bytes of local memory, and {family.name} has {family.local_memory}"
+    if registers > 2 * REGISTERS:
+        return f"it needs {registers} registers a lane, and {family.name} has {2 * REGISTERS}"
+    return None
+
+
 class OnEngines(Template[W, E]):
     """Base of the templates that accumulate a tile with `dpas`."""
 
@@ -140,15 +154,7 @@ class OnEngines(Template[W, E]):
 
     def misfit(self, workload: W, config: E, family: Family) -> str | None:
         product = self.product(workload, config)
-        if config.lanes != min(family.lanes):
-            return f"the engines of {family.name} take {min(family.lanes)} lanes, not {config.lanes}"
-        if config.split * config.gang * config.lanes > family.work_group:
-            return f"it needs a work-group of more than {family.work_group}"
-        if _part_bytes(product) > family.local_memory:
-            return f"it needs {_part_bytes(product)} bytes of local memory, and {family.name} has {family.local_memory}"
-        if _registers(product) > 2 * REGISTERS:
-            return f"it needs {_registers(product)} registers a lane, and {family.name} has {2 * REGISTERS}"
-        return None
+        return beyond(family, config.lanes, config.split * config.gang, _part_bytes(product), _registers(product))
 
     def promising(self, workload: W, config: E, family: Family) -> bool:
         return config.split == 1 or self.effort(workload, config).threads <= 4 * family.threads
@@ -178,7 +184,9 @@ class OnEngines(Template[W, E]):
         unroll(sch, block, store, *nest.pixels[1:], piece)
         bind_parts(sch, member)
         launch(sch, [*nest.places, gangs])
-        multiply(sch, step, product)
+        tensorize(sch, sch.get_sblock("sums"), step, product.engine)
+        if _registers(product) > REGISTERS:
+            sch.annotate(step, LARGE_REGISTERS, 1)
         for name in self.stages(config)[:-1]:
             copy(sch, name)
 
@@ -193,9 +201,9 @@ def accumulate(sch: s_tir.Schedule, tile: Loop, product: EngineProduct, prefetch
     sch.reorder(step, row, tap, piece, line, fragment, pixel, lane, word, k)
     shared = product.read_lines < product.lines * product.taps or (product.engine.lanes == 16 and product.taps == 2)
     *_, read, pixel, lane = place(sch, sch.get_sblock("inputs"), row if shared else tap)
-    _load(sch, pixel, lane, read)
+    load(sch, pixel, lane, read)
     *_, read, word, lane = place(sch, sch.get_sblock("weights"), tap)
-    _load(sch, sch.fuse(read, word), lane)
+    load(sch, sch.fuse(read, word), lane)
     unroll(sch, tap, piece, line, fragment)
     if prefetch:
         sch.annotate(row if product.rows > 1 else step, STREAM, [prefetch])
@@ -204,21 +212,20 @@ def accumulate(sch: s_tir.Schedule, tile: Loop, product: EngineProduct, prefetch
     return step
 
 
-def _load(sch: s_tir.Schedule, row: Loop, lane: Loop, *blocks: Loop) -> None:
+def load(sch: s_tir.Schedule, row: Loop, lane: Loop, *blocks: Loop) -> None:
+    """Copy rows to registers, by 2-D block reads where they qualify."""
     sch.annotate(row, RECTANGLE, 1)
     unroll(sch, *blocks, row)
     bind_lanes(sch, lane)
 
 
-def multiply(sch: s_tir.Schedule, step: Loop, product: EngineProduct) -> None:
-    """Clear the sums ahead of their loop, and put the instruction in it. This comes when all else is done."""
-    sums = sch.get_sblock("sums")
-    *_, piece, line, fragment, pixel, lane = sch.get_loops(sch.decompose_reduction(sums, step))
-    unroll(sch, piece, line, fragment, pixel)
+def tensorize(sch: s_tir.Schedule, sums: Block, step: Loop, engine: Engine) -> None:
+    """Clear sums ahead of their loop, and put the instruction in it. This comes when all else is done."""
+    outer = [sch.get(loop) for loop in sch.get_loops(sums)].index(sch.get(step))
+    *registers, lane = sch.get_loops(sch.decompose_reduction(sums, step))[outer:]
+    unroll(sch, *registers)
     bind_lanes(sch, lane)
-    sch.tensorize(sch.get_loops(sums)[-4], intrinsic(product.engine))
-    if _registers(product) > REGISTERS:
-        sch.annotate(step, LARGE_REGISTERS, 1)
+    sch.tensorize(sch.get_loops(sums)[-4], intrinsic(engine))
 
 
 def copy(sch: s_tir.Schedule, name: str) -> None:
