@@ -89,7 +89,10 @@ def _by_name(inputs: Inputs, names: Sequence[str]) -> dict[str, np.ndarray]:
         inputs = dict(zip(names, values, strict=True))
     if set(inputs) != set(names):
         raise Error(f"the model takes the inputs {list(names)}, and was given {list(inputs)}")
-    return {name: np.asarray(inputs[name]) for name in names}
+    try:
+        return {name: np.asarray(inputs[name]) for name in names}
+    except ValueError as error:
+        raise Error(f"an input is not a tensor ({error}); only tensors can be passed") from error
 
 
 def supports_device(device: str) -> bool:

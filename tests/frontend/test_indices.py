@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from tvm import relax
+from tvm.relax import op
 
 import topi_intel
 from tests.frontend.models import ints, make_model, node, normal, reference
@@ -56,9 +57,30 @@ def test_a_branch_that_is_not_taken_raises_nothing():
         compiled.run([X, 9, True])
 
 
-def test_relaxs_take():
-    kinds = [X.shape, relax.TensorType((2,), "int32")]
-    compiled = topi_intel.compile(module_of(main=(kinds, lambda _, x, i: relax.op.take(x, i, 1))))
-    np.testing.assert_array_equal(compiled.run([X, [4, 0]])[0], X[:, [4, 0]])
-    with pytest.raises(topi_intel.Error, match="relax.take is out of range"):
-        compiled.run([X, [5, 0]])
+def changed(index, value):
+    x = X.copy()
+    x[index] = value
+    return x
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "expected"),
+    [
+        ("take", lambda x, i: op.take(x, i, 1), X[:, [[3, 0]]]),
+        ("gather_nd", op.gather_nd, X[[3], [0]]),
+        ("index_tensor", lambda x, i: op.index_tensor(x, [i, i]), X[[[3, 0]], [[3, 0]]]),
+        ("scatter_nd", lambda x, i: op.scatter_nd(x, i, op.zeros((1,), "float32")), changed((3, 0), 0)),
+        (
+            "scatter_elements",
+            lambda x, i: op.scatter_elements(x, i, op.ones((1, 2), "float32")),
+            changed(([3, 0], [0, 1]), 1),
+        ),
+        ("index_put", lambda x, i: op.index_put(x, [i, i], op.ones((1,), "float32")), changed(([3, 0], [3, 0]), 1)),
+    ],
+)
+def test_relaxs_operators(name, call, expected):
+    kinds = [X.shape, relax.TensorType((1, 2), "int64")]
+    compiled = topi_intel.compile(module_of(main=(kinds, lambda _, x, i: call(x, i))))
+    np.testing.assert_array_equal(compiled.run([X, [[3, 0]]])[0], expected)
+    with pytest.raises(topi_intel.Error, match=f"relax.{name} is out of range"):
+        compiled.run([X, [[5, 0]]])

@@ -1,8 +1,7 @@
 """ONNX's own operator cases, through the standard backend interface.
 
 Left out are the operators that `OPERATORS` does not name, cases of several nodes (an operator's expanded form), cases
-without a float32 tensor or with another float type, a string or a sequence, training modes, the scatters' `mean`
-reduction, and `KNOWN_DIFFERENCES`.
+without a float32 tensor or with another float type, a string or a sequence, training modes, and `KNOWN_DIFFERENCES`.
 """
 
 import functools
@@ -50,7 +49,7 @@ def is_covered(case, operator):
         and all(isinstance(array, np.ndarray | np.generic) for array in arrays)
         and any(array.dtype == np.float32 for array in arrays)
         and all(array.dtype == np.float32 or array.dtype.kind in "iub" for array in arrays)
-        and not any(each.name == "training_mode" and each.i or each.s == b"mean" for each in node.attribute)
+        and not any(each.name == "training_mode" and each.i for each in node.attribute)
     )
 
 

@@ -129,6 +129,14 @@ def test_integer_arithmetic_is_exact():
     )
 
 
+@pytest.mark.parametrize("dtype", [np.int8, np.int32])
+def test_a_shift_past_the_width_leaves_only_the_sign(dtype):
+    nodes = [node("BitShift", ["x", "by"], [way], direction=way) for way in ("LEFT", "RIGHT")]
+    feeds = {"x": dtype([-8, 4, -1, 5]), "by": dtype([32, 33, -1, 1])}
+    left, right = topi_intel.compile(make_model(nodes, feeds, outputs=["LEFT", "RIGHT"], opset=28)).run(feeds)
+    assert (left.tolist(), right.tolist()) == ([0, 0, 0, 10], [-1, 0, -1, 2])
+
+
 def test_ties_and_infinities_in_orderings():
     x = floats([1, 3, 3, -np.inf, 1], [-np.inf] * 5)
     check(
@@ -166,6 +174,7 @@ def test_roi_align_samples_by_each_regions_size():
         {"x": normal(2, 3, 8, 10), "boxes": boxes, "images": ints(1, 0, 1, 0)},
         ("RoiAlign", inputs, bins),
         ("RoiAlign", inputs, {**bins, "mode": "max", "coordinate_transformation_mode": "output_half_pixel"}),
+        ("MaxRoiPool", ["x", np.insert(boxes, 0, [1, 0, 1, 0], 1)], {"pooled_shape": [3, 7], "spatial_scale": 0.5}),
     )
 
 
@@ -185,6 +194,12 @@ def test_bytes_wrap_around_inside_an_expression():
     np.testing.assert_array_equal(upper, np.triu(a * column), strict=True)
 
 
+def test_the_bits_of_bytes_stay_bytes():
+    feeds = {"a": np.uint8([200, 0, 3, 255]), "b": np.uint8([100, 255, 4, 1])}
+    nodes = [node("BitwiseNot", "a", "n"), node("BitwiseXor", "ab", "x"), node("Max", "nx", "y")]
+    assert_matches(make_model(nodes, feeds), feeds)
+
+
 def test_whole_quotients_are_exact_where_division_is_by_the_reciprocal():
     """The source is edited to divide as Intel's GPU compiler does."""
     y = np.repeat(np.arange(1, 257, dtype=np.float32), 16)
@@ -196,3 +211,11 @@ def test_whole_quotients_are_exact_where_division_is_by_the_reciprocal():
     whole, by41 = topi_intel.Model(replace(plan, kernels=tuple(kernels))).run([x, y])
     np.testing.assert_array_equal(whole, x / y)
     np.testing.assert_array_equal(by41, x / np.float32(41))
+
+
+def test_whole_averages_are_exact():
+    x = np.arange(1, 200, dtype=np.float32)[None, :, None, None].repeat(41, 3)
+    nodes = [node("AveragePool", "x", "a", kernel_shape=[1, 41]), node("GlobalAveragePool", "x", "b")]
+    nodes += [node("ReduceMean", "x", "c", axes=[3]), *(node("Mul", 2 * name, name.upper()) for name in "abc")]
+    for squares in topi_intel.compile(make_model(nodes, {"x": x}, outputs="ABC", opset=13)).run([x]):
+        np.testing.assert_array_equal(squares, x[..., :1] ** 2)

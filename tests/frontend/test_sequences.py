@@ -1,6 +1,7 @@
 """Attention and recurrent layers, and the forms that ONNX Runtime's optimiser writes, against ONNX Runtime."""
 
 import numpy as np
+import onnx
 import pytest
 
 import topi_intel
@@ -56,6 +57,63 @@ def test_onnx_runtimes_fused_layers():
         ("SkipSimplifiedLayerNormalization", ["x", "x", scale], OWN),
         ("EmbedLayerNormalization", ["ids", ids % 2, *tables, scale, shift, np.sign(ids)], OWN, 3),
     )
+
+
+def grouped(inputs, past, lasts, total, *more, **attributes):
+    caches = [normal(2, 2, past, 16, seed=seed) if past else "" for seed in range(2)]
+    heads = {**OWN, "num_heads": 4, "kv_num_heads": 2, **attributes}
+    return "GroupQueryAttention", [*inputs, *caches, lasts, np.int32(total), *more], heads, 3
+
+
+def test_a_decoders_step_for_sentences_of_different_lengths():
+    feeds = {"qkv": normal(2, 1, 128), "lasts": LENGTHS}
+    check(feeds, grouped(["qkv", "", ""], 5, "lasts", 6, normal(9, 8), normal(9, 8, seed=1), do_rotary=1))
+
+
+@pytest.mark.slow
+def test_group_query_attention():
+    feeds = {"q": normal(2, 5, 64), "k": normal(2, 5, 32), "v": normal(2, 5, 32, seed=1), "qkv": normal(2, 1, 128)}
+    tables = normal(9, 8), normal(9, 8, seed=1)
+    check(
+        feeds,
+        grouped("qkv", 0, np.int32([4, 4]), 5, *tables, do_rotary=1, rotary_interleaved=1, softcap=2.0),
+        grouped("qkv", 0, np.int32([4, 4]), 5, local_window_size=2, scale=0.1),
+        grouped(["qkv", "", ""], 8, LENGTHS, 6, local_window_size=3),
+    )
+
+
+@pytest.mark.slow
+def test_onnx_runtimes_quantised_layers():
+    def numbers(*shape, dtype=np.int8):
+        return np.random.default_rng(shape).integers(0, 60, shape).astype(dtype)
+
+    def int4(*shape):
+        return (numbers(*shape) % 16 - 8).astype(onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4))
+
+    weight, scale, ids = numbers(16, 48) - 30, np.float32(0.01), np.int32([[3, 1, 4, 1, 5], [8, 2, 0, 0, 0]])
+    tables = [numbers(*shape, dtype=np.uint8) for shape in ((9, 16), (7, 16), (2, 16), (16,), (16,))]
+    parameters = [*(scale * n for n in range(1, 6)), *map(np.uint8, range(20, 25))]
+    packed, blocks = numbers(9, 24, dtype=np.uint8) * 4, {**OWN, "block_size": 16}
+    check(
+        {"x": normal(2, 5, 16), "bytes": numbers(2, 5, 16, dtype=np.uint8), "ids": ids, "ends": LENGTHS},
+        ("DynamicQuantizeMatMul", ["x", weight, normal(48), numbers(48) % 3, normal(48)], OWN),
+        ("MatMulIntegerToFloat", ["bytes", weight, scale, normal(48), np.uint8(30), "", normal(48)], OWN),
+        ("QAttention", ["bytes", weight, normal(48), scale, scale, "ends", np.uint8(30)], {**OWN, "num_heads": 2}),
+        ("QEmbedLayerNormalization", ["ids", ids % 2, *tables, np.sign(ids), *parameters], OWN, 2),
+        ("GatherBlockQuantized", [int4(9, 48), "ids", normal(9, 3), int4(9, 3)], blocks),
+        ("GatherBlockQuantized", [packed, "ids", normal(9, 3)], blocks),
+        ("GatherBlockQuantized", [packed, "ids", normal(9, 3), packed[:, :2]], blocks),
+    )
+
+
+@pytest.mark.slow
+def test_an_lstm_with_quantised_weights():
+    """ONNX Runtime also rounds the input and the state to bytes."""
+    weights = {name: np.int8(normal(2, rows, 24).clip(-2, 2) * 30) for name, rows in (("w", 3), ("r", 6))}
+    weights |= {"b": normal(2, 48), "s": np.float32([0.01, 0.02]), "z": np.int8([0, 0])}
+    inputs, both = [*"xwrb", *[""] * 4, *"szsz"], {**OWN, "direction": "bidirectional", "hidden_size": 6}
+    feeds = {"x": normal(5, 2, 3)}
+    assert_matches(make_model([node("DynamicQuantizeLSTM", inputs, ["y"], **both)], feeds, weights), feeds, 2e-2)
 
 
 def recurrent(kind, size, directions=2):

@@ -22,6 +22,7 @@ def quotient(x: Expr, y: Expr) -> Expr:
 
         return let(tirx.call_pure_extern("float32", "fmaf", estimate, -b, a) / b, add)
 
+    y = tirx.const(y, "float32") if isinstance(y, int) else y
     return let(
         x.astype("float32"), lambda a: let(y.astype("float32"), lambda b: let(a / b, lambda q: corrected(a, b, q)))
     )

@@ -13,6 +13,7 @@ import numpy as np
 from tvm import te, tirx
 
 from ..workloads import Reduce
+from .arithmetic import quotient
 from .layout import OUTPUT, Finish
 from .operand import BLOCK, Expr, Operand, Shape, ceil_div, let, reshaped, unravel
 from .quantize import quantize
@@ -200,7 +201,8 @@ def reduce(workload: Reduce, split: int, data: Operand, finish: Finish) -> te.Te
     def element(place: Expr, part: Expr, lane: Expr) -> Expr:
         value = first(place, part, lane)
         value = tirx.Select(value < 0, value + most, value) if workload.finds else value
-        value = value / workload.count if kind == "mean" else value
+        if kind == "mean":
+            value = quotient(value, workload.count) if "float" in str(value.ty.dtype) else value / workload.count
         index = sweep.in_plain(sweep.index(place, tirx.const(0, "int32"), 0 if sweep.pooled else lane))
         return finish(value.astype(workload.output_dtype), index)
 
@@ -213,8 +215,11 @@ def byte_range(sweep: Sweep, data: Operand, finish: Finish) -> te.Tensor:
     low, high = (sweep.fold(join.__name__, join, zero, lambda at, *_: data.clamped(*at)) for join in (smaller, larger))
 
     def element(*thread: Expr) -> Expr:
-        scale = tirx.Select(low(*thread) == high(*thread), zero + 1, (high(*thread) - low(*thread)) / 255)
-        zero_point = quantize(-low(*thread), scale, tirx.const(0, "uint8"), "uint8").astype("float32")
-        return finish(tirx.Select(thread[2] == 0, scale, zero_point), thread[2:])
+        def either(step: Expr) -> Expr:
+            scale = tirx.Select(low(*thread) == high(*thread), zero + 1, step)
+            zero_point = quantize(-low(*thread), scale, tirx.const(0, "uint8"), "uint8").astype("float32")
+            return tirx.Select(thread[2] == 0, scale, zero_point)
+
+        return finish(let(quotient(high(*thread) - low(*thread), 255), either), thread[2:])
 
     return te.compute((1, sweep.split, BLOCK), element, OUTPUT)

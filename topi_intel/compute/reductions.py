@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from tvm import te, tirx
 
 from ..workloads import GlobalPool, Softmax
+from .arithmetic import quotient
 from .layout import OUTPUT, Finish, packed_output
 from .operand import BLOCK, Expr, Operand, Shape, ceil_div, packed_shape
 from .windows import maximum
@@ -41,7 +42,7 @@ def global_pool(pool: GlobalPool, split: int, data: Operand, finish: Finish) -> 
     def value(image: Expr, block: Expr, _row: Expr, _column: Expr, lane: Expr) -> Expr:
         combine = tirx.max if pool.kind == "max" else operator.add
         total = functools.reduce(combine, (parts(image, block, part, lane) for part in range(split)))
-        return (total / (height * width) if pool.kind == "avg" else total).astype(pool.dtype)
+        return (quotient(total, height * width) if pool.kind == "avg" else total).astype(pool.dtype)
 
     return packed_output(pool.output, value, finish)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from tvm import te, tirx
 
 from ..workloads import Conv2d, Conv2dTranspose, Pool2d
+from .arithmetic import quotient
 from .layout import Finish, packed_output
 from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, packed_shape, round_up, zero_padded
 from .product import HALF_TERMS, Span
@@ -163,6 +164,6 @@ def pool2d(pool: Pool2d, pixels: int, data: Operand, finish: Finish) -> te.Tenso
 
     def average(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
         count = tirx.max(_counted(pool, 0, row) * _counted(pool, 1, column), 1).astype("float32")
-        return (sums(image, block, row, column, lane) * (1 / count)).astype(pool.dtype)
+        return quotient(sums(image, block, row, column, lane), count).astype(pool.dtype)
 
     return packed_output(pool.output, average, finish)

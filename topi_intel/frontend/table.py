@@ -60,6 +60,9 @@ class Node:
             raise Error(f"its input {index} is missing")
         return self.inputs[index]
 
+    def optional(self, index: int) -> Value | None:
+        return self.inputs[index] if self.has(index) else None
+
     def tensor(self, index: int) -> relax.Expr:
         self.value(index)
         return self.expression(self.proto.input[index])
@@ -69,7 +72,7 @@ class Node:
 
     def known(self, index: int) -> np.ndarray | None:
         """An input's elements, if it is there and is a constant."""
-        value = self.inputs[index] if self.has(index) else None
+        value = self.optional(index)
         return value if isinstance(value, np.ndarray) else None
 
     def constant(self, index: int) -> np.ndarray:
@@ -144,10 +147,10 @@ class Node:
             else self.emit(relax.op.where(self.live, given, self.scalar(0, self.dtype(index))))
         )
 
-    def bounds(self, position: int, low: int, high: int, allowed: str | None = None) -> Bounds:
+    def bounds(self, position: int, low: int, high: int) -> Bounds:
         """What the indices at `position` among a kernel's operands may hold. A run that gives another raises."""
-        allowed = allowed or f"it takes {low} to {high - 1}"
-        return Bounds(position, low, high, f"an index of {describe(self.proto)} is out of range: {allowed}")
+        message = f"an index of {describe(self.proto)} is out of range: it takes {low} to {high - 1}"
+        return Bounds(position, low, high, message)
 
     def compute(
         self, shape: Sequence[int], element: Callable[..., Any], *operands: relax.Expr, bounds: Sequence[Bounds] = ()

@@ -9,7 +9,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 _NARROW = frozenset({"int8", "uint8", "int16", "uint16"})
-_OPERATORS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, ir.Call)
+_BITWISE = (tirx.BitwiseAnd, tirx.BitwiseNot, tirx.BitwiseOr, tirx.BitwiseXor, tirx.LShift, tirx.RShift)
+_OPERATORS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, *_BITWISE, ir.Call)
 
 
 def _narrowed(node: ir.Expr) -> ir.Expr:

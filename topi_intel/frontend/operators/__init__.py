@@ -5,6 +5,8 @@ from . import (
     borrowed,
     elementwise,
     fused,
+    fused_attention,
+    fused_quantized,
     gathers,
     indexing,
     layers,
@@ -19,7 +21,6 @@ from . import (
     reductions,
     regions,
     resize,
-    scatter,
     selecting,
     shapes,
 )
@@ -29,6 +30,8 @@ __all__ = [
     "borrowed",
     "elementwise",
     "fused",
+    "fused_attention",
+    "fused_quantized",
     "gathers",
     "indexing",
     "layers",
@@ -43,7 +46,6 @@ __all__ = [
     "reductions",
     "regions",
     "resize",
-    "scatter",
     "selecting",
     "shapes",
 ]

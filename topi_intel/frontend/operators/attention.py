@@ -10,11 +10,10 @@ from tvm.relax import op
 
 from ...errors import Error
 from ...ir import dtype_of
-from ..onnx_graph import MICROSOFT, Form
 from ..table import Node, Value, converter, value_shape
 
 
-def _split_heads(node: Node, x: relax.Expr, heads: int | None) -> relax.Expr:
+def split_heads(node: Node, x: relax.Expr, heads: int | None) -> relax.Expr:
     """(batch, length, heads × depth) as (batch, heads, length, depth). Four axes are that already."""
     shape = value_shape(x)
     if len(shape) == 4:
@@ -24,12 +23,12 @@ def _split_heads(node: Node, x: relax.Expr, heads: int | None) -> relax.Expr:
     return node.emit(op.permute_dims(op.reshape(x, (*shape[:2], heads, shape[2] // heads)), [0, 2, 1, 3]))
 
 
-def _merge_heads(x: relax.Expr) -> relax.Expr:
+def merge_heads(x: relax.Expr) -> relax.Expr:
     batch, heads, length, depth = value_shape(x)
     return op.reshape(op.permute_dims(x, [0, 2, 1, 3]), (batch, length, heads * depth))
 
 
-def _after(node: Node, past: Value | None, new: relax.Expr) -> relax.Expr:
+def after(node: Node, past: Value | None, new: relax.Expr) -> relax.Expr:
     """A cache with new keys or values at its end."""
     return new if past is None else node.as_tensor(node.apply("Concat", past, new, axis=2))
 
@@ -44,7 +43,7 @@ def _repeated(node: Node, x: relax.Expr, heads: int) -> relax.Expr:
 
 
 @dataclass
-class _Masks:
+class Masks:
     """Each broadcasts to the scores: where a query sees a key, and what is added."""
 
     seen: list[relax.Expr] = field(default_factory=list)
@@ -61,7 +60,7 @@ class _Masks:
             self.seen.append(node.as_tensor(band))
 
 
-def _attend(node: Node, query: relax.Expr, key: relax.Expr, value: relax.Expr, masks: _Masks) -> list[relax.Expr]:
+def attend(node: Node, query: relax.Expr, key: relax.Expr, value: relax.Expr, masks: Masks) -> list[relax.Expr]:
     """The scores when scaled, capped, masked and normalised, and then the result."""
     _, heads, _, depth = value_shape(query)
     key, value, dtype = _repeated(node, key, heads), _repeated(node, value, heads), dtype_of(query)
@@ -81,7 +80,7 @@ def _attend(node: Node, query: relax.Expr, key: relax.Expr, value: relax.Expr, m
     return [scaled, capped, masked, shares, result]
 
 
-def _given_mask(node: Node, keys: int, masks: _Masks) -> None:
+def _given_mask(node: Node, keys: int, masks: Masks) -> None:
     """One that is shorter than the keys hides the rest."""
     mask, is_bool = node.value(3), node.dtype(3) == "bool"
     if node.shape(3) and (missing := keys - node.shape(3)[-1]) > 0:
@@ -94,16 +93,12 @@ def _given_mask(node: Node, keys: int, masks: _Masks) -> None:
 
 @converter("Attention")
 def _attention(node: Node) -> list[relax.Expr]:
-    query = _split_heads(node, node.tensor(0), node.get("q_num_heads"))
+    query = split_heads(node, node.tensor(0), node.get("q_num_heads"))
     key, value = (
-        _after(
-            node,
-            node.inputs[past] if node.has(past) else None,
-            _split_heads(node, node.tensor(index), node.get("kv_num_heads")),
-        )
+        after(node, node.optional(past), split_heads(node, node.tensor(index), node.get("kv_num_heads")))
         for index, past in ((1, 4), (2, 5))
     )
-    (batch, _, queries, _), keys, masks = value_shape(query), value_shape(key)[2], _Masks()
+    (batch, _, queries, _), keys, masks = value_shape(query), value_shape(key)[2], Masks()
     left, right = node.get("left_window_size", -1), 0 if node.get("is_causal") else node.get("right_window_size", -1)
     if node.has(4) != node.has(5) or (node.has(4) and node.has(6)) or min(left, right) < -1:
         raise Error("it must have both past inputs or nonpad_kv_seqlen, not a mix, and no window size below -1")
@@ -114,79 +109,12 @@ def _attention(node: Node) -> list[relax.Expr]:
         return tirx.all(at[3] < lengths(at[0]), *[ahead <= right] * (right >= 0), *[-ahead <= left] * (left >= 0))
 
     if node.has(6):
-        masks = _Masks([node.compute((batch, 1, queries, keys), within, node.tensor(6))], may_hide_all=True)
+        masks = Masks([node.compute((batch, 1, queries, keys), within, node.tensor(6))], may_hide_all=True)
     elif max(left, right) >= 0:
         masks.add_band(node, queries, keys, node.shape(4)[2] if node.has(4) else 0, left, right)
     if node.has(3):
         _given_mask(node, keys, masks)
-    *scores, result = _attend(node, query, key, value, masks)
+    *scores, result = attend(node, query, key, value, masks)
     if not 0 <= (mode := node.get("qk_matmul_output_mode", 0)) < len(scores):
         raise Error(f"its qk_matmul_output_mode {mode} is unknown")
-    return [result if len(node.shape()) == 4 else _merge_heads(result), key, value, scores[mode]]
-
-
-def _padding(node: Node, index: int, batch: int, keys: int) -> relax.Expr:
-    """Where ONNX Runtime's mask lets a key be seen. It is raw, or each sentence's end, or the ends and the starts."""
-    shape, mask = node.shape(index), node.tensor(index)
-    if shape in ((batch,), (2 * batch,)):
-
-        def inside(at: Sequence[tirx.Var], ends: te.Tensor) -> tirx.Expr:
-            return tirx.all(at[3] < ends(at[0]), at[3] >= (0 if shape[0] == batch else ends(batch + at[0])))
-
-        return node.compute((batch, 1, 1, keys), inside, mask)
-    if len(shape) not in (2, 3) or shape[0] not in (1, batch) or shape[-1] not in (1, keys):
-        raise Error(f"its mask of shape {shape} is not supported, for {batch} sentences of {keys} keys")
-    return op.greater(op.reshape(mask, (shape[0], 1, -1, shape[-1])), node.scalar(0, node.dtype(index)))
-
-
-def _attend_as_onnx_runtime(node: Node, tensors: Sequence[relax.Expr], past: int, mask: int, bias: int) -> relax.Expr:
-    """`mask` and `bias` are those inputs' positions, and `past` is the cache's length."""
-    (batch, _, queries, _), keys, masks = value_shape(tensors[0]), value_shape(tensors[1])[2], _Masks()
-    if node.get("unidirectional"):
-        masks.add_band(node, queries, keys, past)
-    if node.has(mask):
-        hidden = node.scalar(max(node.get("mask_filter_value", -1e4), float(np.finfo(node.dtype()).min)))
-        masks.biases.append(node.emit(op.where(_padding(node, mask, batch, keys), node.scalar(0), hidden)))
-    masks.biases += [node.tensor(bias)] if node.has(bias) else []
-    return _merge_heads(_attend(node, *tensors, masks)[-1])  # type: ignore[call-arg]
-
-
-def _columns(node: Node, x: Value, sizes: Sequence[int]) -> list[relax.Expr]:
-    return list(map(node.as_tensor, node.apply("Split", x, np.array(sizes), outputs=len(sizes), axis=-1)))
-
-
-_SHARED = "num_heads mask_filter_value scale unidirectional"
-
-
-@converter("Attention", domain=MICROSOFT, form=Form(6, f"{_SHARED} qkv_hidden_sizes"))
-def _packed_attention(node: Node) -> list[relax.Expr]:
-    together = node.emit(op.matmul(node.tensor(0), node.tensor(1)))
-    together = node.emit(op.add(together, node.tensor(2))) if node.has(2) else together
-    parts = _columns(node, together, node.get("qkv_hidden_sizes") or [node.shape(1)[1] // 3] * 3)
-    query, *cached = (_split_heads(node, part, node.get("num_heads")) for part in parts)
-    if node.has(4):
-        cached = [_after(node, node.apply("Gather", node.value(4), np.array(i)), x) for i, x in enumerate(cached)]
-    result = _attend_as_onnx_runtime(node, [query, *cached], node.shape(4)[3] if node.has(4) else 0, mask=3, bias=5)
-    return [result, op.concat([op.expand_dims(x, 0) for x in cached])] if node.wants(1) else [result]
-
-
-@converter("MultiHeadAttention", domain=MICROSOFT, form=Form(8, _SHARED))
-def _multi_head_attention(node: Node) -> list[relax.Expr]:
-    parts = []
-    for index in (index for index in range(3) if node.has(index)):
-        # Five axes are (batch, length, heads, tensors, depth).
-        shape = node.shape(index)
-        places = np.arange(shape[3] if len(shape) == 5 else 0)
-        stacked = [node.apply("Gather", node.value(index), np.array(place), axis=3) for place in places]
-        parts += [node.emit(op.reshape(node.as_tensor(x), (*shape[:2], -1))) for x in stacked] or [node.tensor(index)]
-    if len(parts) != 3:
-        raise Error(f"its inputs hold {len(parts)} tensors, not a query, a key and a value")
-    if node.has(3):
-        sizes = [shape[-1] * (shape[1] if len(shape) == 4 else 1) for shape in map(value_shape, parts)]
-        # Keys and values that are split into heads already have their bias.
-        pairs = zip(parts, _columns(node, node.value(3), sizes), strict=True)
-        parts = [x if x.ty.ndim == 4 else node.emit(op.add(x, bias)) for x, bias in pairs]
-    query, *cached = (_split_heads(node, part, node.get("num_heads")) for part in parts)
-    cached = [_after(node, node.inputs[i] if node.has(i) else None, x) for i, x in enumerate(cached, 6)]
-    past = node.shape(6)[2] if node.has(6) else 0
-    return [_attend_as_onnx_runtime(node, [query, *cached], past, mask=4, bias=5), *cached]
+    return [result if len(node.shape()) == 4 else merge_heads(result), key, value, scores[mode]]

@@ -11,13 +11,13 @@ from ..onnx_graph import domain_of, schema_of
 from ..table import CONVERTERS, Converter, Node
 
 _FOLDED = """
-    Abs Acos Acosh And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Compress Cos Cosh
+    Abs Acos Acosh And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Compress Cos Cosh
     Einsum Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Neg Not Or Reciprocal Round
     Sign Sin Sinh Sqrt Tan Unique Xor
 """
 _UNFOLDED = """
     AffineGrid GlobalLpPool GridSample Hardmax
-    MaxRoiPool Shrink ThresholdedRelu
+    Shrink ThresholdedRelu
     ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
     SequenceErase SequenceInsert SequenceLength SplitToSequence
 """

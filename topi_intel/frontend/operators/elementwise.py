@@ -109,6 +109,23 @@ def _remainder(node: Node) -> relax.Expr:
     return _pointwise(node, formula, 0, 1)
 
 
+@converter("BitShift", fold=True)
+def _bit_shift(node: Node) -> relax.Expr:
+    """OpenCL takes the count modulo the width. In ONNX, a negative or larger one shifts everything out."""
+    dtype, direction = node.dtype(), node.get("direction")
+    if direction not in ("LEFT", "RIGHT"):
+        raise Error(f"its direction {direction!r} is unknown")
+
+    def formula(x: Any, count: Any) -> tirx.Expr:
+        zero, most = tirx.const(0, dtype), tirx.const(np.iinfo(dtype).bits - 1, dtype)
+        inside = tirx.all(count >= zero, count <= most)
+        if direction == "RIGHT" and np.iinfo(dtype).min:  # The sign fills what is shifted out.
+            return x >> tirx.Select(inside, count, most)
+        return tirx.Select(inside, x << count if direction == "LEFT" else x >> count, zero)
+
+    return _pointwise(node, formula, 0, 1)
+
+
 @converter("IsInf", fold=True)
 def _is_infinite(node: Node) -> relax.Expr:
     x, largest = node.tensor(0), node.scalar(math.inf)

@@ -1,5 +1,6 @@
 """What ONNX Runtime's optimiser writes in the place of several operators, taken apart again."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from tvm.relax import op
 from ...errors import Error
 from ..onnx_graph import MICROSOFT, Form
 from ..table import CONVERTERS, Node, Value, converter
-from .gathers import take
+from .gathers import indexer
 
 # The attributes that an activation's parameters stand for, in order.
 _ACTIVATIONS = {
@@ -78,12 +79,6 @@ def _quick_gelu(node: Node) -> Value:
     return node.apply("Swish", node.value(0), alpha=node.get("alpha", 1.702))
 
 
-def _normalised(node: Node, x: relax.Expr, scale: int) -> Value:
-    """A layer norm over the last axis. Its shift is the input after its scale."""
-    shift = node.value(scale + 1) if node.has(scale + 1) else None
-    return node.apply("LayerNormalization", x, node.value(scale), shift, epsilon=node.get("epsilon", 1e-12))
-
-
 def _skip_sum(node: Node, bias: int) -> relax.Expr:
     """The bias goes first, where it can join the product that made the input."""
     x = op.add(node.tensor(0), node.tensor(bias)) if node.has(bias) else node.tensor(0)
@@ -93,7 +88,10 @@ def _skip_sum(node: Node, bias: int) -> relax.Expr:
 @converter("SkipLayerNormalization", domain=MICROSOFT, form=Form(5, "epsilon"))
 def _skip_layer_norm(node: Node) -> list[Any]:
     total = _skip_sum(node, 4)
-    return [_normalised(node, total, 2), None, None, total]
+    result = node.apply(
+        "LayerNormalization", total, node.value(2), node.optional(3), epsilon=node.get("epsilon", 1e-12)
+    )
+    return [result, None, None, total]
 
 
 @converter("SkipSimplifiedLayerNormalization", domain=MICROSOFT, form=Form(4, "epsilon"))
@@ -107,19 +105,28 @@ def _rms_norm(node: Node) -> Value:
     return CONVERTERS["", "RMSNormalization"].convert(node)
 
 
-@converter("EmbedLayerNormalization", domain=MICROSOFT, form=Form(9, "epsilon mask_index_type"))
-def _embed_layer_norm(node: Node) -> list[Value]:
+def embedded(node: Node, real: Callable[[int, Value], Value], positions: int | None) -> list[Value]:
+    """`real(index, values)` gives the floats for values from that input. `positions` is the input that has them."""
     batch, length = node.shape()
-    if not node.has(8) and length > node.shape(3)[0]:
+    if positions is None and length > node.shape(3)[0]:
         raise Error(f"it has embeddings for {node.shape(3)[0]} positions, not for {length}; give a shorter input")
 
-    def rows(table: int, indices: int) -> relax.Expr:
-        return take(node, node.tensor(table), node.indices(indices), negative=False)
+    def rows(table: int, indices: int | None) -> relax.Expr:
+        if indices is None:
+            found = node.apply("Slice", node.value(table), np.array([0]), np.array([length]))
+        else:
+            found = indexer(node).take(node.tensor(table), node.indices(indices), negative=False)
+        return node.as_tensor(real(table, found))
 
-    positions = rows(3, 8) if node.has(8) else node.apply("Slice", node.value(3), np.array([0]), np.array([length]))
-    total = node.emit(op.add(rows(2, 0), node.as_tensor(positions)))
+    total = node.emit(op.add(rows(2, 0), rows(3, positions)))
     total = node.emit(op.add(total, rows(4, 1))) if node.has(1) and node.has(4) else total
     ends: Value = np.zeros(batch, np.int32)
     if node.has(7):
         ends = op.sum(op.astype(op.equal(node.tensor(7), node.scalar(1, node.dtype(7))), "int32"), [1])
-    return [_normalised(node, total, 5), ends, total]
+    vectors = (real(index, node.value(index)) for index in (5, 6))
+    return [node.apply("LayerNormalization", total, *vectors, epsilon=node.get("epsilon", 1e-12)), ends, total]
+
+
+@converter("EmbedLayerNormalization", domain=MICROSOFT, form=Form(9, "epsilon mask_index_type"))
+def _embed_layer_norm(node: Node) -> list[Value]:
+    return embedded(node, lambda _, values: values, 8 if node.has(8) else None)

@@ -11,7 +11,7 @@ from ...errors import Error
 from ...ir import array_of
 from ..onnx_graph import MICROSOFT, Form
 from ..table import Node, Value, converter, value_shape
-from .gathers import take
+from .gathers import indexer
 
 
 def _rotate(node: Node, tables: Sequence[relax.Expr], heads: int | None) -> relax.Expr:
@@ -42,7 +42,7 @@ def _rows(node: Node, index: int, positions: relax.Expr) -> Any:
     known, table = array_of(positions), node.known(index)
     if known is not None and table is not None and 0 <= known.min() <= known.max() < len(table):
         return node.as_tensor(table[known])
-    return take(node, node.tensor(index), positions, negative=False)
+    return indexer(node).take(node.tensor(index), positions, negative=False)
 
 
 @converter("RotaryEmbedding")

@@ -1,38 +1,62 @@
-"""Sorts, scans, sampling and lookups: our own kernels where shapes are static, and else TVM's library."""
+"""Sorts, scans, sampling, gathers and scatters: our own kernels where shapes are static, and else TVM's library."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
-from tvm import ir, relax, te
+from tvm import ir, relax
 
-from ...compute.operand import Expr
+from ...compute.indexing import Indexer
 from ...compute.ordering import running_sum, top_k
-from ...ir import BOUNDS, Bounds, bounds_attr, dtype_of, leaf_types, op_name, shape_of, static_shape
+from ...ir import dtype_of, leaf_types, op_name, shape_of, static_shape
 
 
-def _lookup(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
-    """TVM's own reads wherever an index points. This one stays inside the table, and declares the range."""
-    shape, rank, axis = static_shape(call.args[0]), call.args[1].ty.ndim, int(call.attrs.axis) % call.args[0].ty.ndim
+def _tuples(builder: relax.BlockBuilder, indices: relax.Expr) -> relax.Expr:
+    """A tuple of index tensors, one an axis, as one tensor with a last axis for them."""
+    parts = indices.fields if isinstance(indices, relax.Tuple) else [indices[i] for i in range(len(indices.ty.fields))]
+    shape = np.broadcast_shapes(*map(static_shape, map(builder.normalize, parts)))
+    columns = [relax.op.expand_dims(relax.op.broadcast_to(relax.op.astype(x, "int64"), shape), -1) for x in parts]
+    return builder.emit(relax.op.concat(columns, -1))
 
-    def lookup(table: te.Tensor, indices: te.Tensor) -> te.Tensor:
-        def element(*at: Expr) -> Expr:
-            own, rest = (at[axis : axis + rank], at[axis + rank :]) if op_name(call) == "take" else (at, at[axis + 1 :])
-            return table(*at[:axis], indices(*own) % shape[axis], *rest)
 
-        return te.compute(static_shape(call), element, "lookup")
+def _indexed(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
+    """TVM's own read and write wherever an index points. These stay inside the tensor, and declare the range."""
+    name, attrs, (data, indices, *updates) = op_name(call), call.attrs, call.args
+    indexer, reduction = (
+        Indexer(builder, f"relax.{name}"),
+        str(getattr(attrs, "reduction", "")).replace("update", "none"),
+    )
+    if name == "index_put":
+        indices = _tuples(builder, indices)
+        *outer, depth = static_shape(indices)
+        values = builder.emit(relax.op.broadcast_to(updates[0], (*outer, *static_shape(data)[depth:])))
+        return indexer.scatter_nd(data, indices, values, "add" if attrs.accumulate else "none")
+    if name == "index_tensor":
+        return indexer.gather_nd(data, _tuples(builder, indices))
+    if name == "gather_nd":
+        return indexer.gather_nd(data, indices, int(attrs.batch_dims))
+    if name == "scatter_nd":
+        return indexer.scatter_nd(data, indices, updates[0], reduction)
+    data, axis = _with_axis(builder, call)
+    if name == "scatter_elements":
+        return indexer.scatter_elements(data, indices, updates[0], axis, reduction)
+    return (indexer.take if name == "take" else indexer.gather_elements)(data, indices, axis)
 
-    low = 0 if dtype_of(call.args[1]).startswith("u") else -shape[axis]
-    message = f"an index of relax.{op_name(call)} is out of range: it takes {low} to {shape[axis] - 1}"
-    attrs = {BOUNDS: bounds_attr([Bounds(1, low, shape[axis], message)])}
-    return builder.call_te(lookup, *call.args, primfunc_attrs=attrs)
+
+def _with_axis(builder: relax.BlockBuilder, call: ir.Call) -> tuple[relax.Expr, int]:
+    """The first argument and its axis. Without one, an operator takes it flat."""
+    x = call.args[0]
+    if call.attrs.axis is None:
+        return builder.emit(relax.op.reshape(x, (math.prod(static_shape(x)),))), 0
+    return x, int(call.attrs.axis) % x.ty.ndim
 
 
 def _ordered(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
-    name, attrs, x = op_name(call), call.attrs, call.args[0]
-    axis = int(attrs.axis) % x.ty.ndim
+    name, attrs, (x, axis) = op_name(call), call.attrs, _with_axis(builder, call)
     if name == "cumsum":
         return running_sum(builder, x, axis, dtype_of(call), bool(attrs.exclusive))
     size = static_shape(x)[axis]
@@ -44,16 +68,20 @@ def _ordered(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
     return relax.Tuple([values, places]) if isinstance(call.ty, relax.TupleType) else places
 
 
-_OWN = {"take": _lookup, "gather_elements": _lookup, **dict.fromkeys(("argsort", "cumsum", "sort", "topk"), _ordered)}
+_OWN = {
+    **dict.fromkeys(("gather_elements", "gather_nd", "index_tensor", "take"), _indexed),
+    **dict.fromkeys(("index_put", "scatter_elements", "scatter_nd"), _indexed),
+    **dict.fromkeys(("argsort", "cumsum", "sort", "topk"), _ordered),
+}
 
 
 @relax.expr_functor.mutator
 class _OwnKernels(relax.PyExprMutator):
     def visit_call_(self, call: ir.Call) -> relax.Expr:
         call = self.builder_.normalize(self.visit_expr_post_order(call))
-        if op_name(call) not in _OWN or call.attrs.axis is None or getattr(call.attrs, "mode", "fast") != "fast":
+        if op_name(call) not in _OWN or getattr(call.attrs, "mode", "fast") != "fast":
             return call
-        shapes = [shape_of(arg) for arg in call.args]
+        shapes = [shape_of(kind) for arg in call.args for kind in leaf_types(arg.ty)]
         static = bool(shapes[0]) and all(shape is not None and 0 not in shape for shape in shapes)
         return _OWN[op_name(call)](self.builder_, call) if static else call
 
