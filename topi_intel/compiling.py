@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib.metadata
 import json
 import operator
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -59,34 +58,34 @@ def compile(
         digest = thread.submit(file_digest, source) if named else None
         found = find_device(device) if target is None or device is not None else None
     family = found.family if found and target is None else family_of(target)
-    anew = functools.partial(_compile_anew, source, family, found, options)
-    if digest is None or (key := _key(source, digest.result(), family, found, options)) is None:
-        return anew()
-    if (plan := _recall(key)) is not None:
+    key = None if digest is None else _key(source, digest.result(), family, found, options)
+    if key is not None and (plan := _recall(key)) is not None:
         if found is not None:
             check_limits(plan, found)
         return Model(plan, found)
-    with notices.transcribing() as transcript:
-        model = anew()
-    if key != _key(source, file_digest(source), family, found, options):  # A file has changed meanwhile.
-        return model
-    return Model(_remember(key, model.plan, transcript), found)
-
-
-def _compile_anew(source: Any, family: Family, device: Device | None, options: Mapping[str, Any]) -> Model:
-    with contextlib.ExitStack() as stack:
-        builders = None if device is None else Builders(device)
-        if builders is not None:
-            stack.callback(builders.leave)
-            if (
-                isinstance(source, str | os.PathLike)
-                and os.path.isfile(source)
-                and os.stat(source).st_size > _LARGE_FILE
-            ):
-                builders.start()
+    listening = contextlib.nullcontext(notices.Transcript()) if key is None else notices.transcribing()
+    with _builders(source, found) as builders, listening as transcript:
         from . import api
 
-        return api.compile(source, target=family, device=device, builders=builders, **options)
+        model = api.compile(source, target=family, device=found, builders=builders, **options)
+        # A file may have changed meanwhile.
+        if key is None or key != _key(source, file_digest(source), family, found, options):
+            return model
+        return Model(_remember(key, model.plan, transcript), found)
+
+
+@contextlib.contextmanager
+def _builders(source: Any, device: Device | None) -> Iterator[Builders | None]:
+    if device is None:
+        yield None
+        return
+    builders = Builders(device)
+    try:
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source) and os.stat(source).st_size > _LARGE_FILE:
+            builders.start()
+        yield builders
+    finally:
+        builders.leave()
 
 
 def _plain(value: Any) -> Any:

@@ -7,6 +7,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -76,8 +77,10 @@ class Executor:
         self._replaceable = set() if poison or guard else _replaceable(whole)
         with self._on_device():
             self.queue = Queue(context_of(self.device.handle))
-            programs = build_programs((kernel.source for kernel in whole.kernels), self.device, cache=cache)
-            self._memory = Memory(whole, self.device, self.queue, guard=guard)
+            with ThreadPoolExecutor(1) as thread:  # Loading weights takes as long as loading the programs.
+                memory = thread.submit(Memory, whole, self.device, self.queue, guard=guard)
+                programs = build_programs((kernel.source for kernel in whole.kernels), self.device, cache=cache)
+            self._memory = memory.result()
             self._results = Results(whole, self.queue, self.device.shares_memory)
             # OpenCL refuses an empty range.
             active = {index: kernel for index, kernel in enumerate(whole.kernels) if all(kernel.global_size)}
