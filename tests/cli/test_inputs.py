@@ -12,6 +12,7 @@ from PIL import Image
 
 import topi_intel
 from tests.frontend.models import make_model, node, normal
+from topi_intel.cli import main
 from topi_intel.images import read_image
 
 A, B = normal(1, 3, 4, 5), normal(1, 3, 4, 5, seed=1)
@@ -40,7 +41,9 @@ def test_ways_to_give_two_inputs(command, files, given):
         assert_array_equal([written["A"], written["B"]], [A, B])
 
 
-@pytest.mark.parametrize("shape", ["2,3,4,5", "x=[2, 3, 4, 5]", "(2,3,4,5)", "x=2x3x4x5", "x=2,|3,|4,|5", "2|3|4|5"])
+@pytest.mark.parametrize(
+    "shape", ["2,3,4,5", "x=[2, 3, 4, 5]", "(2,3,4,5)", "x=2x3x4x5", "x=2,|3,|4,|5", "2|3|4|5", "x|=|2,3,4,5"]
+)
 def test_ways_to_write_a_shape(command, files, shape):
     _, out, _ = command("run", "--input-shape", *shape.split("|"), "one.onnx", "--json")
     assert json.loads(out)["outputs"][0]["shape"] == [2, 3, 4, 5]
@@ -62,6 +65,11 @@ def test_ways_to_write_a_shape(command, files, shape):
 def test_mistakes(command, files, arguments, message):
     status, _, err = command("run", *arguments.split())
     assert status == 1 and message in err and "input_shapes" not in err
+
+
+def test_a_second_output_file_is_not_dropped(files):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "two.onnx", "-o", "a.npz", "-o", "b.npz"])
 
 
 GREY = np.random.default_rng(0).integers(0, 256, (12, 12), np.uint8)

@@ -213,9 +213,42 @@ def test_whole_quotients_are_exact_where_division_is_by_the_reciprocal():
     np.testing.assert_array_equal(by41, x / np.float32(41))
 
 
+def test_a_quotient_on_its_way_to_a_rounding_stays_out_of_the_weights():
+    nodes = [node("MatMul", "xw", "p"), node("Div", "pd", "q"), node("Relu", "q", "r"), node("Floor", "r", "y")]
+    feeds, weights = {"x": np.arange(41 * 64, step=41, dtype=np.float32)[:, None]}, {"w": floats([1]), "d": floats(41)}
+    assert_matches(make_model(nodes, feeds, weights), feeds, tolerance=0)
+
+
 def test_whole_averages_are_exact():
     x = np.arange(1, 200, dtype=np.float32)[None, :, None, None].repeat(41, 3)
     nodes = [node("AveragePool", "x", "a", kernel_shape=[1, 41]), node("GlobalAveragePool", "x", "b")]
     nodes += [node("ReduceMean", "x", "c", axes=[3]), *(node("Mul", 2 * name, name.upper()) for name in "abc")]
     for squares in topi_intel.compile(make_model(nodes, {"x": x}, outputs="ABC", opset=13)).run([x]):
         np.testing.assert_array_equal(squares, x[..., :1] ** 2)
+
+
+def einsum_model(equation, *arrays):
+    feeds = dict(zip("abc", arrays, strict=False))
+    return make_model([node("Einsum", list(feeds), ["y"], equation=equation)], feeds)
+
+
+@pytest.mark.parametrize(
+    ("equation", "shapes"),
+    [
+        ("bqc, bchw -> bqhw", [(2, 5, 7), (2, 7, 3, 4)]),
+        ("...ij,...jk", [(2, 1, 3, 4), (5, 4, 2)]),
+        ("iij,jk,l->lk", [(3, 3, 4), (1, 2), (5,)]),
+        ("i,i", [(6,), (6,)]),
+    ],
+)
+def test_einsum(equation, shapes):
+    arrays = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    model = topi_intel.compile(einsum_model(equation, *arrays))
+    np.testing.assert_allclose(model.run(arrays)[0], np.einsum(equation, *arrays), atol=1e-5, strict=True)
+    assert all(kernel.origin != "generic" for kernel in model.kernels)
+
+
+@pytest.mark.parametrize("equation", ["ij", "ijk,jk", "ij,ij", "ij,jk->x", "ij,jk->ii"])
+def test_a_wrong_equation(equation):
+    with pytest.raises(topi_intel.Error, match="its equation|does not fit the others"):
+        topi_intel.compile(einsum_model(equation, normal(2, 3), normal(3, 4)))

@@ -21,6 +21,12 @@ FORMS = {
     "sum over a count": ("a = Abs(x) s = ReduceSum(a) y = Div(s, count)", {"x": LARGE}),
     "exponentials": ("e = Exp(x) s = ReduceSum(e, last) y = Div(e, s)", {"x": LARGE / 30}),
     "positions": ("f = CastLike(n, ones) a = MatMul(f, rates) y = Cos(a)", {"n": np.arange(30001, 30009)[:, None]}),
+    "counted positions": (
+        "f = CastLike(kept, ones) top = Constant<value_int = 0>() c = CumSum(f, top) a = MatMul(c, rates) y = Sin(a)",
+        {"kept": np.ones((5000, 1), bool)},
+    ),
+    "reciprocal": ("s = ReduceSumSquare(x, last) r = Reciprocal(s) p = Mul(x, r) y = Mul(p, count)", {"x": LARGE}),
+    "einsum": ('s = Einsum<equation = "...i,...i->...">(x, x) y = Sqrt(s)', {"x": LARGE}),
     "masks": (
         "w = Where(kept, zero, HUGE) s = MatMul(x, eye) a = Add(s, w) y = Softmax(a)",
         {"x": np.full((6, 64), -20, np.float32), "kept": KEPT},

@@ -51,7 +51,7 @@ def join_shapes(words: Sequence[str]) -> list[str]:
     joined: list[str] = []
     for word in words:
         in_shape = joined[-2:-1] == ["--input-shape"] or "".join(joined[-1:]).startswith("--input-shape=")
-        if in_shape and re.fullmatch(r"[\d,x()\[\] ]+", word) and not os.path.isfile(word):
+        if in_shape and re.fullmatch(r"=|=?[\d,x()\[\] ]+", word) and not os.path.isfile(word):
             joined[-1] += f" {word}"
         else:
             joined.append(word)
@@ -68,6 +68,8 @@ def _given_shapes(args: argparse.Namespace) -> Shapes:
                 names = ", ".join(map(repr, declared)) or "none"
                 raise Error(f"--input-shape needs a name, as in NAME=1,3,224,224: the model's inputs are {names}")
             (name,) = declared
+        elif name != name.strip() and name not in (declared_inputs(args.source) or ()):
+            name = name.strip()
         if shapes.setdefault(name, shape) != shape:
             raise Error(f"--input-shape gives {name!r} both {shapes[name]} and {shape}; drop one")
     return shapes

@@ -31,7 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a picture, prepared as for ImageNet; prints the top classes",
     )
-    parser.add_argument("-o", "--output", metavar="FILE", help="write the outputs to a .npy or .npz file")
+    parser.add_argument(
+        "-o", "--output", action=options.Once, metavar="FILE", help="write the outputs to a .npy or .npz file"
+    )
     parser.add_argument(
         "--check", action="store_true", help="test each access in the kernels, and compare with a CPU reference"
     )

@@ -3,6 +3,7 @@
 from . import (
     attention,
     borrowed,
+    einsum,
     elementwise,
     fused,
     fused_attention,
@@ -28,6 +29,7 @@ from . import (
 __all__ = [
     "attention",
     "borrowed",
+    "einsum",
     "elementwise",
     "fused",
     "fused_attention",

@@ -12,7 +12,7 @@ from ..table import CONVERTERS, Converter, Node
 
 _FOLDED = """
     Abs Acos Acosh And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Compress Cos Cosh
-    Einsum Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Neg Not Or Reciprocal Round
+    Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Neg Not Or Reciprocal Round
     Sign Sin Sinh Sqrt Tan Unique Xor
 """
 _UNFOLDED = """

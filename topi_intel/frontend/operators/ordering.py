@@ -40,4 +40,8 @@ def _top_k(node: Node) -> list[Value]:
 @converter("CumSum", fold=True)
 def _cumulative_sum(node: Node) -> Value:
     axis, flags = node.axis(node.constant(1).item()), (bool(node.get(name)) for name in ("exclusive", "reverse"))
-    return node.value(0) if 0 in node.shape() else running_sum(node.builder, node.tensor(0), axis, node.dtype(), *flags)
+    if 0 in node.shape():
+        return node.value(0)
+    # Rounding to float16 is a step of its own, which the compiler leaves out where the sums are positions.
+    dtype = "float32" if "float" in node.dtype() else node.dtype()
+    return relax.op.astype(running_sum(node.builder, node.tensor(0), axis, dtype, *flags), node.dtype())

@@ -39,8 +39,8 @@ def _growth(steps: Sequence[Step]) -> dict[relax.Expr, int]:
 
 
 def _squares_and_sums(steps: Sequence[Step]) -> Values:
-    """Those on their way to a root or a division, and their roots."""
-    grown, kept = _growth(steps), set()
+    """Those on their way to a root or a division, and their roots and reciprocals."""
+    grown, kept, roots = _growth(steps), set(), set()
     shrunk: dict[relax.Expr, int] = collections.defaultdict(int)
     for step in reversed(steps):
         onward = shrunk[step.var]
@@ -59,7 +59,11 @@ def _squares_and_sums(steps: Sequence[Step]) -> Values:
         for position, value in enumerate(step.inputs):
             numerator = step.role is Role.DIVIDE and position == 0
             shrunk[value] = max(shrunk[value], max(onward, _MAYBE) if numerator else needs.get(step.role, _NO))
-    return kept | {step.var for step in steps if step.role is Role.ROOT and not kept.isdisjoint(step.inputs)}
+    for step in steps:
+        inverts = step.role is Role.DIVIDE and array_of(step.inputs[0]) is not None
+        if (step.role is Role.ROOT or inverts) and not kept.isdisjoint(step.inputs):
+            roots.add(step.var)
+    return kept | roots
 
 
 def _angles(steps: Sequence[Step]) -> Values:

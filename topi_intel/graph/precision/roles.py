@@ -32,7 +32,7 @@ class Role(enum.Enum):
     DIVIDE = "divide"
     WAVE = "wave"
     COUNT = "count"
-    """From integers to floats."""
+    """From integers or booleans to floats."""
     MASK = "mask"
     """It has a constant at the end of float16's range, or past it."""
     SOFTMAX = "softmax"
@@ -100,7 +100,7 @@ def role_of(call: relax.Expr) -> Role:
         return Role.MEAN if known[0].size == 1 else Role.KEEPS
     if name == "multiply" and len(operands) == 2:
         return Role.SQUARE if operands[0].same_as(operands[1]) else Role.MULTIPLY
-    counts = name == "astype" and dtype_of(call) in FLOATS and dtype_of(operands[0]) not in (*FLOATS, *BYTES, "bool")
+    counts = name == "astype" and dtype_of(call) in FLOATS and dtype_of(operands[0]) not in (*FLOATS, *BYTES)
     return Role.COUNT if counts else Role.KEEPS
 
 

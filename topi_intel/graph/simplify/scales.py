@@ -6,8 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir, relax, tirx
 
-from ...ir import array_of, constant, op_name, variables
+from ...ir import RESHAPES, array_of, constant, op_name, variables
 from ..rewriter import Rewriter
+
+_ROUNDINGS = frozenset({"ceil", "floor", "round", "trunc"})
+_KEEP_WHOLE = frozenset(
+    "abs add astype clip concat maximum minimum negative nn.relu permute_dims strided_slice subtract where".split()
+) | frozenset(RESHAPES)
+"""What a quotient may pass through on its way to a rounding."""
 
 
 @dataclass(frozen=True)
@@ -74,8 +80,16 @@ class ScaleFolder(Rewriter):
 
 def _is_rounded_quotient(binding: relax.Binding, readers: dict[relax.Var, list[relax.Binding]]) -> bool:
     """Such a quotient must be exact, which a reciprocal in the weights is not."""
-    after = {op_name(reader.value) for reader in readers[binding.var]}
-    return op_name(binding.value) == "divide" and not after.isdisjoint(("astype", "ceil", "floor", "round", "trunc"))
+    pending, seen = [binding.var] if op_name(binding.value) == "divide" else [], set()
+    while pending:
+        for reader in readers[pending.pop()]:
+            name = op_name(reader.value)
+            if name in _ROUNDINGS or (name == "astype" and "float" not in str(reader.var.ty.dtype)):
+                return True
+            if name in _KEEP_WHOLE and reader.var not in seen:
+                seen.add(reader.var)
+                pending.append(reader.var)
+    return False
 
 
 def _known_sizes(value: relax.Expr) -> tuple[int, ...]:
