@@ -5,8 +5,9 @@ import onnx
 import pytest
 
 import topi_intel
-from tests.frontend.models import assert_matches, ints, make_model, node, normal
+from tests.frontend.models import assert_matches, ints, make_model, node, normal, reference
 from tests.frontend.test_operators import check
+from tests.test_portable import oclgrind  # noqa: F401
 from topi_intel.analysis import verify
 
 OWN = {"domain": "com.microsoft"}
@@ -152,3 +153,15 @@ def test_a_recurrence_in_other_modes(options):
     np.testing.assert_allclose(verify.reference(model, list(feeds.values()))[0], result, atol=1e-2)
     with pytest.raises(topi_intel.Error, match="it takes 0 to 5"):
         topi_intel.compile(model, **options).run({**feeds, "lengths": LENGTHS + 1})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "size"), [("GRU", 20), ("LSTM", 133)])
+def test_a_recurrence_has_no_race(oclgrind, kind, size):  # noqa: F811
+    feeds, inputs = {"x": normal(2, 2, 3), "lengths": np.int32([2, 1])}, recurrent(kind, size, 1)
+    weights = dict(zip("wrbh", (each for each in inputs if not isinstance(each, str)), strict=True))
+    model = make_model([node(kind, ["x", *"wrb", "lengths", "h"], ["y"], hidden_size=size)], feeds, weights)
+    compiled = topi_intel.compile(model, target="intel/portable")
+    result, found = oclgrind(compiled, feeds)
+    assert not found and len(compiled.kernels) == 2
+    np.testing.assert_allclose(result, reference(model, feeds)[0], atol=1e-5)

@@ -94,7 +94,7 @@ class Routine:
         return self._inside(lambda body: tirx.IfThenElse(condition, body, None))
 
     def threads(self, count: int, tag: str) -> contextlib.AbstractContextManager[Expr]:
-        """A loop over the groups, `blockIdx.x`, or over the threads of one, `threadIdx.x`."""
+        """A loop over the groups, `blockIdx.x`, or over the threads of one, `threadIdx.x` or `threadIdx.y`."""
         index = tirx.Var(tag.partition("I")[0], "int32")
         thread = tirx.IterVar(ir.Range(0, count), tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
         return self._inside(lambda body: tirx.For(index, 0, count, tirx.ForKind.THREAD_BINDING, body, thread), index)

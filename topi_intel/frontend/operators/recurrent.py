@@ -13,8 +13,8 @@ from tvm import relax, tirx
 from tvm.relax import op
 
 from ...compute import activations
-from ...compute.operand import ceil_div, choose
-from ...compute.routines import THREADS, Array, Routine, call_routine
+from ...compute.operand import BLOCK, ceil_div, choose, round_up
+from ...compute.routines import Array, Routine, call_routine
 from ...errors import Error
 from ..table import Node, Value, converter
 
@@ -34,6 +34,8 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "tanh": (activations.tanh, ()),
     "thresholdedrelu": (lambda x, alpha: tirx.Select(x > alpha, x, 0.0), (1.0,)),
 }
+_ROWS = 8
+"""Sub-groups in a work-group. Each takes a block of units at a time, a unit a lane."""
 _WIDEST = 2048
 """Hidden units whose three vectors fit the 32 KB of local memory that OpenCL promises."""
 
@@ -60,31 +62,41 @@ class _Cell:
     projected: Callable[[int, Any], Any]
     """A gate's part that comes from the input, for a unit."""
     weights: Array
-    """As (direction, from, gate, to)."""
+    """As (direction, block of units, from, gate, unit of the block), so that a thread reads them in order."""
     extras: Array
     """An LSTM's peepholes, or a GRU's recurrent biases: three vectors a direction."""
 
     @contextlib.contextmanager
     def units(self) -> Iterator[Any]:
-        """Each hidden unit, on some thread. All are done before the next such block starts."""
-        threads = THREADS if self.size <= THREADS else 2 * THREADS
+        """Each hidden unit, on some thread. All are done before the next such loop starts.
+
+        The lanes past the last unit run too, so that weights come by block reads. Nothing reads what they compute.
+        """
+        blocks = ceil_div(self.size, BLOCK)
+        rows = ceil_div(blocks, turns := ceil_div(blocks, _ROWS))
         with (
-            self.code.threads(threads, "threadIdx.x") as own,
-            self.code.loop(ceil_div(self.size, threads), "turn") as turn,
+            self.code.threads(rows, "threadIdx.y") as row,
+            self.code.threads(BLOCK, "threadIdx.x") as lane,
+            self.code.loop(turns, "turn") as turn,
+            self.code.when(turn * rows + row < blocks),
         ):
-            with self.code.when(turn * threads + own < self.size):
-                yield turn * threads + own
+            yield (turn * rows + row) * BLOCK + lane
+
+    def real(self, unit: Any) -> Any:
+        """A unit that exists, for a read."""
+        return tirx.min(unit, self.size - 1)
 
     def products(self, state: Array, unit: Any, gates: Sequence[int]) -> list[Any]:
         sums = [self.code.variable(0.0, f"gate{gate}", "float32") for gate in gates]
         with self.code.loop(self.size, "source") as source:
-            row = (self.direction * self.size + source) * _CELLS[self.node.proto.op_type][0]
+            block = self.direction * ceil_div(self.size, BLOCK) + unit // BLOCK
+            row = (block * self.size + source) * _CELLS[self.node.proto.op_type][0]
             for gate, total in zip(gates, sums, strict=True):
-                total.value += state[source] * self.weights[(row + gate) * self.size + unit]
+                total.value += state[source] * self.weights[(row + gate) * BLOCK + unit % BLOCK]
         return [total.value for total in sums]
 
     def extra(self, which: int, unit: Any) -> Any:
-        return self.extras[(self.direction * 3 + which) * self.size + unit]
+        return self.extras[(self.direction * 3 + which) * self.size + self.real(unit)]
 
     def activate(self, which: int, x: Any, clips: bool = True) -> Any:
         limit = self.node.get("clip") if clips else None
@@ -154,9 +166,14 @@ def _operands(node: Node, steps: int, batch: int, directions: int, size: int) ->
     )
     if node.has(4) and node.shape(4) != (batch,):
         raise Error(f"its sequence_lens have the shape {node.shape(4)}, for {batch} sentences")
+    gates, blocks = width // size, ceil_div(size, BLOCK)
+    recurrent = op.reshape(given(2, directions, width, size), (directions, gates, size, size))
+    if size % BLOCK:
+        spare = np.zeros((directions, gates, -size % BLOCK, size), np.float32)
+        recurrent = op.concat([recurrent, node.as_tensor(spare)], 2)
     return [
         node.emit(projected),
-        node.emit(op.permute_dims(given(2, directions, width, size), [0, 2, 1])),
+        node.emit(op.permute_dims(op.reshape(recurrent, (directions, gates, blocks, BLOCK, size)), [0, 2, 4, 1, 3])),
         late if kind == "GRU" else given(7, directions, 3 * size),
         node.indices(4) if node.has(4) else node.as_tensor(np.full(batch, steps, np.int32)),
         *(given(index, directions, batch, size, swaps=True) for index in (5, 6)),
@@ -180,24 +197,26 @@ def _recurrent(node: Node) -> list[Value]:
         with code.threads(directions * batch, "blockIdx.x") as row:
             direction, sentence = row // batch, row % batch
             hidden, memory, new = (
-                code.array(size, "float32", name, "shared") for name in ("hidden", "memory", "fresh")
+                code.array(round_up(size, BLOCK), "float32", name, "shared") for name in ("hidden", "memory", "fresh")
             )
             length = tirx.max(tirx.min(lengths[sentence].astype("int32"), steps), 0) if node.has(4) else steps
 
             def projected(gate: int, unit: Any) -> Any:
-                return inputs[(((time * batch + sentence) * directions + direction) * gates + gate) * size + unit]
+                start = (((time * batch + sentence) * directions + direction) * gates + gate) * size
+                return inputs[start + cell.real(unit)]
 
             cell = _Cell(node, code, size, direction, projected, weights, extras)
             with cell.units() as unit:
-                hidden[unit], memory[unit] = first_hidden[row * size + unit], first_memory[row * size + unit]
+                for first, state in ((first_hidden, hidden), (first_memory, memory)):
+                    state[unit] = first[row * size + cell.real(unit)]
             with code.loop(steps, "step") as step:
                 active = step < length
                 time = tirx.Select(tirx.all(active, direction >= int(way != "reverse")), length - 1 - step, step)
                 {"RNN": _rnn, "GRU": _gru, "LSTM": _lstm}[kind](cell, hidden, memory, new, active)
-                with cell.units() as unit:
+                with cell.units() as unit, code.when(unit < size):
                     hidden[unit] = tirx.Select(active, new[unit], hidden[unit])
                     outputs[(time * directions * batch + row) * size + unit] = tirx.Select(active, new[unit], 0.0)
-            with cell.units() as unit:
+            with cell.units() as unit, code.when(unit < size):
                 for last, state in ((last_hidden, hidden), (last_memory, memory)):
                     last[row * size + unit] = tirx.Select(tirx.convert(length) > 0, state[unit], 0.0)
 
