@@ -264,7 +264,7 @@ def test_export_library(tmp_path):
 
 def test_pipelines_refuse_another_target():
     with pytest.raises(topi_intel.Error, match="intel/gen9"):
-        tvm.compile(module_of(main=([CONV.data], conv_relu)), "opencl", **PIPELINES)
+        tvm.compile(module_of(main=([CONV.data], conv_relu)), "vulkan", **PIPELINES)
 
 
 def test_the_tir_pipeline_need_not_be_named(host):

@@ -45,7 +45,7 @@ def _launcher(queue, name, source, func):
 
 
 class Machine:
-    """A module built by `tvm.compile`. `sources` holds its kernels."""
+    """A module built by `tvm.compile`. `sources` holds its kernels, and `launched` those of the last call."""
 
     def __init__(self, module, device, target="intel_graphics", **pipelines):
         queue, generate = cl.CommandQueue(context_of(device.handle)), tvm.get_global_func("target.build.opencl")
@@ -66,11 +66,19 @@ class Machine:
         self._vm = relax.VirtualMachine(executable, tvm.cpu())
 
     def __call__(self, *arrays, function="main"):
-        """The function's results, as a list of arrays."""
-        for name, launch in self._launchers.items():
-            tvm.register_global_func(name, launch, override=True)
+        """The function's results, as a list of arrays. A list among the arguments is a tuple to TVM."""
+
+        def tensors(value):
+            return list(map(tensors, value)) if isinstance(value, list) else tvm.runtime.tensor(value)
+
+        def launcher(name):
+            return lambda *args: (self.launched.append(name), self._launchers[name](*args))[1]
+
+        self.launched = []
+        for name in self._launchers:
+            tvm.register_global_func(name, launcher(name), override=True)
         try:
-            result = self._vm[function](*map(tvm.runtime.tensor, arrays))
+            result = self._vm[function](*map(tensors, arrays))
         finally:
             for name in self._launchers:
                 tvm_ffi.remove_global_func(name)

@@ -45,15 +45,22 @@ def compile(
     epilogue: Epilogue | None = None,
     untuned: bool = False,
     check: bool = False,
+    params: Any = None,
+    function: str | None = None,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, a built-in network or a single workload.
 
     `config` and `epilogue` are for a workload. `untuned` leaves out the shipped tuning logs.
     With `check`, kernels test every access as they run, slowly, and a run that breaks a rule raises.
+    For a Relax module, `function` names the one to compile, and `params` are its weights, as a list or by name.
     """
     options: dict[str, Any] = dict(input_shapes=input_shapes, precision=precision, untuned=untuned, check=check)
     options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue)
     named = isinstance(source, str | os.PathLike)
+    if not named or params is not None or function is not None:
+        from .frontend.exported import with_weights
+
+        source = with_weights(source, params, function)
     with ThreadPoolExecutor(1) as thread:  # Reading a large file takes as long as loading the drivers.
         digest = thread.submit(file_digest, source) if named else None
         found = find_device(device) if target is None or device is not None else None

@@ -13,10 +13,10 @@ _OPAQUE = 8
 """The `op_pattern` that a template's function has."""
 
 
-def _relax_pipeline() -> Any:
+def _relax_pipeline(transform_params: bool = False) -> Any:
     from .graph.pipeline import executable_pipeline
 
-    return executable_pipeline()
+    return executable_pipeline(transform_params)
 
 
 def _tir_pipeline() -> Any:

@@ -9,7 +9,7 @@ from tvm import relax, tirx
 
 from ..choices import Chooser, Tuned
 from ..errors import Error
-from ..target import family_of, tvm_config
+from ..target import KEY, Family, family_of, tvm_config
 from ..templates.function import Choice
 from .kernels.defining import DefineKernels
 from .kernels.scheduling import ApplySchedules
@@ -19,10 +19,10 @@ from .precision.half_range import CheckConstants
 from .simplify import Simplify
 
 
-def to_functions(chooser: Chooser, precision: str = "float32") -> tvm.transform.Pass:
+def to_functions(chooser: Chooser, precision: str = "float32", lifts: bool = False) -> tvm.transform.Pass:
     """From operators to calls of unscheduled functions."""
     legalize = [CheckConstants(), Legalize(), ToHalf()] if precision == "float16" else [Legalize()]
-    sequence = tvm.transform.Sequential([Simplify(), *legalize, DefineKernels(chooser)])
+    sequence = tvm.transform.Sequential([Simplify(), *legalize, DefineKernels(chooser, lifts=lifts)])
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):
@@ -37,19 +37,32 @@ def report_choices(module: tvm.IRModule, chooser: Chooser) -> None:
     chooser.report((choice.workload, choice.origin) for choice in choices if choice)
 
 
-def executable_pipeline() -> tvm.transform.Pass:
-    """The pipeline named `intel_graphics`, which ends in what TVM's virtual machine runs."""
+def _bind_target(family: Family) -> tvm.transform.Pass:
+    """Give the scheduled functions our target, by which the TIR pipeline knows them. TVM adds the host."""
+    target = tvm.target.Target(tvm_config(family))
+    return tirx.transform.Apply(lambda func: func if "target" in func.attrs else func.with_attr("target", target))
+
+
+def executable_pipeline(transform_params: bool = False) -> tvm.transform.Pass:
+    """The pipeline named `intel_graphics`, which ends in what TVM's virtual machine runs.
+
+    With `transform_params`, all that depends on weights alone moves to functions of that name.
+    """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         target = tvm.target.Target.current(allow_none=True)
         if target is None:
             raise Error("the intel_graphics pipeline needs a target: run it inside `with tvm.target.Target(...)`")
-        family = family_of(target)
+        # This is all that TVM detects of a device, as in `nn.Module.jit`.
+        plain = target.kind.name == "opencl" and set(target.keys) == {"opencl", "gpu"}
+        family = family_of(KEY if plain else target)
         generic = relax.backend.gpu_generic
+        lifting = [relax.transform.ConvertToDataflow(1), relax.transform.LiftTransformParams()] * transform_params
+        binding = [_bind_target(family)] * plain
         ending = [*generic.dataflow_lower_passes(target), *generic.finalize_passes(target)]
         chooser = Chooser(family, Tuned(family))
-        module = to_functions(chooser)(module)
+        module = to_functions(chooser, lifts=transform_params)(module)
         report_choices(module, chooser)
-        return tvm.transform.Sequential([ApplySchedules(family), *ending])(module)
+        return tvm.transform.Sequential([*lifting, ApplySchedules(family), *binding, *ending])(module)
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.executable_pipeline")

@@ -15,6 +15,7 @@ from ..choices.log import resume_log
 from ..choices.tuned import Log
 from ..errors import Error
 from ..files import PathLike, check_writable
+from ..frontend.exported import with_weights
 from ..runtime import Device, find_device
 from ..target import family_of
 from .bench import Bench, LocalBench
@@ -50,12 +51,15 @@ def tune(
     plot: PathLike | None = None,
     tracker: str | None = None,
     key: str | None = None,
+    params: Any = None,
+    function: str | None = None,
 ) -> Report:
     """Search for the fastest configs of a network or a workload, and add what is measured to `log`.
 
     `trials` counts for each workload, the log's earlier records included; the default is 64. `time_limit` is in
     seconds, for the whole call; if neither is given, it is 540. A trial that runs past `timeout` seconds has hung.
     With `tracker` (HOST:PORT) and `key`, the devices of `topi-intel serve` do the measuring.
+    `params` and `function` are as for `compile`.
     """
     start = time.monotonic()
     time_limit = TIME_LIMIT if trials is None and time_limit is None else time_limit
@@ -76,7 +80,7 @@ def tune(
     target = None if target is None else family_of(target).name
     where = find_device(device).index if tracker is None or key is None else Queue.parse(tracker, key)
 
-    subject = Subject(source, input_shapes, precision)
+    subject = Subject(with_weights(source, params, function), input_shapes, precision)
     known = Log(resume_log(log))
     bench: Bench = RemoteBench(where, target) if isinstance(where, Queue) else LocalBench(where, target)
     with contextlib.closing(bench):

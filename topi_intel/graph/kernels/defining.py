@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import tvm
@@ -33,6 +33,7 @@ class _Definer:
     module: tvm.IRModule
     chooser: Chooser
     fuse: bool
+    lifted: Collection[relax.Var]
 
     def body(self, body: relax.SeqExpr) -> relax.SeqExpr:
         """No fused read and no packed copy reaches across a binding that may write."""
@@ -49,7 +50,7 @@ class _Definer:
         return relax.SeqExpr([relax.BindingBlock(bindings)], body.body)
 
     def _run(self, nodes: Sequence[Node], outputs: Sequence[relax.Var]) -> list[relax.Binding]:
-        wiring = Wiring(self.builder, self.chooser, nodes)
+        wiring = Wiring(self.builder, self.chooser, nodes, self.lifted)
         groups = list(group_nodes(nodes, outputs, self.fuse))
         for done, group in enumerate(groups):
             logging.getLogger("topi_intel").info("Defining kernels", extra={"progress": (done, len(groups))})
@@ -67,15 +68,19 @@ class _Definer:
         return wiring.emitter.bindings
 
 
-def DefineKernels(chooser: Chooser, fuse: bool = True) -> tvm.transform.Pass:
-    """Replace what `Legalize` left by calls of unscheduled functions, each with its choice in an annotation."""
+def DefineKernels(chooser: Chooser, fuse: bool = True, lifts: bool = False) -> tvm.transform.Pass:
+    """Replace what `Legalize` left by calls of unscheduled functions, each with its choice in an annotation.
+
+    `lifts` says that `LiftTransformParams` follows, so that packing weights that are parameters is no part of a run.
+    """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         module = relax.transform.ToNonDataflow()(module)
         builder = relax.BlockBuilder(module)
         for symbol, func in module.functions_items():
             if isinstance(func, relax.Function):
-                body = _Definer(builder, module, chooser, fuse).body(func.body)
+                lifted = set(relax.analysis.computable_at_compile_time(func)) if lifts else set()
+                body = _Definer(builder, module, chooser, fuse, lifted).body(func.body)
                 builder.update_func(symbol, builder.normalize(with_body(func, body)))
         return relax.transform.DeadCodeElimination()(builder.get())
 

@@ -30,17 +30,19 @@ def arranged(weight: Weights, slot: Slot, swapped: Collection[str]) -> Weights:
     return weight.reshape(slot.shape[::-1]).transpose(range(len(slot.shape))[::-1])
 
 
-def has_constant_weights(node: Node) -> bool:
-    """Whether all that an anchor's template packs is known at compile time."""
+def has_constant_weights(node: Node, lifted: Collection[relax.Var] = ()) -> bool:
+    """Whether all that an anchor's template packs is known at compile time, or is among the `lifted` values."""
     assert node.workload is not None
     pairs = zip(node.workload.slots, node.inputs, strict=True)
-    return all(array_of(arg) is not None for slot, arg in pairs if slot.role == "weight")
+    return all(array_of(arg) is not None or arg in lifted for slot, arg in pairs if slot.role == "weight")
 
 
 class PackedWeights:
     """The packed constants of one function."""
 
-    def __init__(self, chooser: Chooser, nodes: Iterable[Node]) -> None:
+    def __init__(self, chooser: Chooser, nodes: Iterable[Node], lifted: Collection[relax.Var] = ()) -> None:
+        self.lifted = lifted
+        """Values that are computed once, ahead of all calls, and so are as good as constants."""
         self._chooser = chooser
         self._packed: dict[Hashable, relax.Expr] = {}
         self._uses: dict[tuple[Shape, str], list[tuple[Node, Slot, relax.Expr]]] = collections.defaultdict(list)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,10 +36,12 @@ def kernel_name(choice: Choice) -> str:
 class Wiring:
     """Turns the groups of one run of bindings into calls."""
 
-    def __init__(self, builder: relax.BlockBuilder, chooser: Chooser, nodes: Sequence[Node]) -> None:
+    def __init__(
+        self, builder: relax.BlockBuilder, chooser: Chooser, nodes: Sequence[Node], lifted: Collection[relax.Var] = ()
+    ) -> None:
         self.emitter = Emitter(builder, chooser)
         self.layouts = Layouts(self.emitter)
-        self.weights = PackedWeights(chooser, nodes)
+        self.weights = PackedWeights(chooser, nodes, lifted)
 
     def kernel(self, group: Group) -> None:
         """Compute a group that has an anchor or formulas."""
@@ -98,7 +100,7 @@ class _Kernel:
         assert anchor.workload is not None
         as_given = static_shape(anchor.inputs[0]) == anchor.workload.slots[0].shape
         workload = anchor.workload.for_layout(as_given and self._reads_packed(anchor.inputs[0]))
-        choice = self.emitter.chooser.choose(workload, has_constant_weights(anchor))
+        choice = self.emitter.chooser.choose(workload, has_constant_weights(anchor, self.weights.lifted))
         template = template_of(choice.config)
         if template.writes_packed(workload) and self.shape != workload.output:
             raise Error(f"{template.name} writes NCHW16c, so its anchor's shape must be {workload.output}")
