@@ -1,6 +1,7 @@
 """The manual stays true: its examples run, its links lead somewhere, and its reference leaves nothing out."""
 
 import dataclasses
+import importlib.util
 import inspect
 import re
 import subprocess
@@ -57,6 +58,9 @@ def test_links(page):
 @pytest.mark.slow
 @each([page for page in PAGES if script(page)])
 def test_examples_run(page, tmp_path):
+    for package in re.findall(r"^import (torch|transformers)$", script(page), re.MULTILINE):
+        if importlib.util.find_spec(package) is None:
+            pytest.skip(f"the example needs {package}")
     program, folder = tmp_path / f"{page.stem}_page.py", tmp_path / "empty"
     program.write_text(script(page), "utf-8")
     folder.mkdir()

@@ -22,6 +22,7 @@ from topi_intel.choices.records import Record
 from topi_intel.runtime import list_devices
 from topi_intel.target import FAMILIES
 from topi_intel.workloads import Conv2d
+from topi_intel.workloads.reductions import Pool2d
 
 CONV = Conv2d((1, 16, 5, 5), (16, 16, 3, 3), padding=1)
 DATA, WEIGHT = normal(*CONV.data), normal(*CONV.weight)
@@ -171,6 +172,26 @@ def test_symbolic_batch(host):
         features = np.maximum(expected_of(conv, {"data": data, "weight": WEIGHT}), 0).mean((2, 3))
         powers = np.exp(features @ normal(16, 7) / 8)
         assert_close(machine(data)[0], powers / powers.sum(1, keepdims=True))
+    assert "intel_sub_group_block_read" in machine.uses("conv2d")[0] and machine.uses("dense")
+
+
+def test_symbolic_sizes_that_no_shape_holds_alone(host):
+    """The pool's result is (h - 1) // 2 high, and the layer after it takes all its pixels as rows."""
+
+    def network(builder, data):
+        pooled = builder.emit(relax.op.nn.max_pool2d(conv_relu(builder, data), (3, 1), (2, 1)))
+        return relax.op.matmul(relax.op.reshape(pooled, (-1, 16)), relax.const(normal(16, 7)))
+
+    shape = (1, CONV.data[1], tirx.Var("h", "int64"), tirx.Var("w", "int64"))
+    module = module_of(main=([shape], network))
+    machine, model = Machine(module, host), topi_intel.compile(module)
+    for size in (3, 1), (12, 9):
+        conv = Conv2d((1, CONV.data[1], *size), CONV.weight, padding=1)
+        data = normal(*conv.data)
+        features = np.maximum(expected_of(conv, {"data": data, "weight": WEIGHT}), 0)
+        expected = Pool2d(features.shape, (3, 1), stride=(2, 1)).reference(features).reshape(-1, 16) @ normal(16, 7)
+        assert_close(machine(data)[0], expected)
+        assert_close(model.run([data])[0], expected)
 
 
 def test_branches(host):

@@ -89,7 +89,7 @@ def build_plan(
     helpers = min(cores() - 1 - (builders.count if builders else 0), _MOST_LOWERERS)
     lowerer = Lowerer(chooser.family, check=check, helpers=helpers, on_source=builders.offer if builders else None)
     with contextlib.closing(lowerer), observing(lowerer.begin):
-        plan = make_plan(to_functions(chooser, precision)(network.module), lowerer, inputs, outputs)
+        plan = make_plan(to_functions(chooser, precision)(network.module), lowerer, inputs, outputs, network.needs)
     results = list(plan.outputs[: len(network.outputs)])
     for (index, axis), count in zip(network.counted, plan.outputs[len(results) :], strict=True):
         results[index] = dataclasses.replace(results[index], count=Count(axis, count.view))
@@ -124,7 +124,7 @@ def compile(
     *,
     target: Any = None,
     device: Device | int | str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     precision: str = "float32",
     tuning_log: PathLike | None = None,
     config: Config | Mapping[str, Any] | None = None,

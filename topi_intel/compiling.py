@@ -38,7 +38,7 @@ def compile(
     *,
     target: Any = None,
     device: Device | int | str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     precision: str = "float32",
     tuning_log: PathLike | None = None,
     config: Config | Mapping[str, Any] | None = None,

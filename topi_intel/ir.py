@@ -5,15 +5,17 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
 import tvm_ffi
-from tvm import ir, relax, tirx
+from tvm import ir, relax, te, tirx
 
+from . import sizes
 from .errors import Error
+from .symbolic import defining, extents_of, relax_shape, size_arguments, size_of, with_size_params
 
 Shape = tuple[int, ...]
 
@@ -48,13 +50,13 @@ WIDENS = "topi_intel.widens"
 
 def check_size(shape: Sequence[int], what: str) -> None:
     """Refuse a tensor that cannot exist, or that 32-bit indices cannot cover."""
-    if min(shape, default=0) < 0:
+    if any(sizes.below(size, 0) for size in shape):
         raise Error(f"{what} would have the shape {tuple(shape)}; the input is too small for this model")
     # An empty tensor's strides must fit too.
-    if math.prod(size or 1 for size in shape) > LARGEST_TENSOR:
+    if math.prod(size or 1 for size in shape if not sizes.is_open(size)) > LARGEST_TENSOR:
         raise Error(
-            f"{what} has the shape {tuple(shape)}, {math.prod(shape):,} elements, past the {LARGEST_TENSOR:,} that "
-            "32-bit indexing reaches; use a smaller batch or input"
+            f"{what} has the shape {tuple(shape)}, {sizes.text(math.prod(shape))} elements, "
+            f"past the {LARGEST_TENSOR:,} that 32-bit indexing reaches; use a smaller batch or input"
         )
 
 
@@ -66,12 +68,20 @@ def op_name(value: relax.Expr | None) -> str:
 
 
 def shape_of(value: relax.Expr | ir.Type) -> Shape | None:
-    """The shape of a tensor, or of a tensor's type, if it is static."""
+    """The shape of a tensor, or of a tensor's type, if each extent is a number or an open `Size`."""
     kind = value if isinstance(value, ir.Type) else value.ty
     if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
         return None
-    sizes = list(kind.shape.values)
-    return tuple(size.value for size in sizes) if all(isinstance(size, tirx.IntImm) for size in sizes) else None
+    try:
+        return tuple(size_of(size, {}) for size in kind.shape.values)
+    except sizes.OpenSizeError:
+        return None
+
+
+def fixed_shape_of(value: relax.Expr | ir.Type) -> Shape | None:
+    """`shape_of`, if nothing in it is open."""
+    shape = shape_of(value)
+    return None if shape is None or sizes.is_open(*shape) else shape
 
 
 def static_shape(value: relax.Expr | ir.Type) -> Shape:
@@ -88,7 +98,7 @@ def dtype_of(value: relax.Expr | ir.Type) -> str:
 
 
 def is_reshape(call: relax.Expr) -> bool:
-    """Whether a call only gives a static tensor another shape."""
+    """Whether a call only gives a tensor another shape."""
     return op_name(call) in RESHAPES and None not in (shape_of(call), shape_of(call.args[0]))
 
 
@@ -105,6 +115,24 @@ def array_of(value: relax.Expr) -> np.ndarray | None:
 def constant(array: np.ndarray) -> relax.Expr:
     """An array as a constant. `relax.const` alone would copy it twice, and narrow int64."""
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")), str(array.dtype))
+
+
+def call_te(
+    builder: relax.BlockBuilder,
+    define: Callable[..., te.Tensor],
+    operands: Sequence[relax.Expr],
+    name: str,
+    attrs: Mapping[str, Any] | None = None,
+) -> relax.Call:
+    """As `BlockBuilder.call_te`, for a definition that may use open sizes as it would use numbers."""
+    operands = [builder.normalize(operand) for operand in operands]
+    with defining(*map(static_shape, operands)):
+        tensors = [te.placeholder(static_shape(operand), dtype_of(operand)) for operand in operands]
+        result = define(*tensors)
+        func = with_size_params(te.create_prim_func([*tensors, result]), len(tensors)).with_attr(dict(attrs or {}))
+        arguments, shape = [*operands, *size_arguments(func)], extents_of(result)
+    symbol = builder.add_func(func.without_attr("global_symbol"), name)
+    return relax.call_tir(symbol, arguments, relax.TensorType(relax_shape(shape), str(result.dtype)))
 
 
 def bindings_of(function: relax.Function) -> Iterator[relax.Binding]:
@@ -149,17 +177,19 @@ class Bounds:
 
     def hold_for(self, indices: np.ndarray) -> bool:
         """Whether every index is in range."""
+        if sizes.is_open(self.low, self.high):
+            return indices.size == 0
         return indices.size == 0 or (self.low <= int(indices.min()) and int(indices.max()) < self.high)
 
 
 def bounds_attr(bounds: Iterable[Bounds]) -> str:
     """The value of a function's `BOUNDS` attribute."""
-    return json.dumps([dataclasses.asdict(each) for each in bounds])
+    return json.dumps([[*map(sizes.to_json, vars(each).values())] for each in bounds])
 
 
 def bounds_of(func: tirx.PrimFunc) -> list[Bounds]:
     """The bounds that a function declares for its index parameters."""
-    return [Bounds(**each) for each in json.loads(str((func.attrs or {}).get(BOUNDS, "[]")))]
+    return [Bounds(*map(sizes.from_json, each)) for each in json.loads(str((func.attrs or {}).get(BOUNDS, "[]")))]
 
 
 def binds_threads(func: tirx.PrimFunc) -> bool:

@@ -42,6 +42,16 @@ def test_compiling_for_a_target_needs_no_device(command, monkeypatch):
     assert_allclose(load("net.tpi").run([X])[0], X.mean(axis=(2, 3)), atol=1e-6)
 
 
+def test_commands_take_open_models(command):
+    assert command("compile", "model.onnx", "--input-shape", "x=?,3,?,5", "-o", "net.tpi")[0] == 0
+    assert command("run", "net.tpi", "--input", "x.npy", "-o", "y.npy")[0] == 0
+    assert_allclose(np.load("y.npy"), X.mean(axis=(2, 3)), atol=1e-6)
+    _, out, _ = command("bench", "net.tpi", "--input-shape", "7,3,?,5", "--repeats", "1", "--json")
+    assert json.loads(out)["input_shapes"] == {"x": [7, 3, 128, 5]}
+    assert "(n, 3, height, 5)" in command("run", "net.tpi", "--input-shape", "1,3,4,4")[2]
+    assert command("run", "model.onnx", "--check")[0] == 0
+
+
 def test_a_picture_gets_its_class(command):
     Image.new("RGB", (20, 10), (0, 255, 100)).save("green.png")
     _, out, _ = command("run", "model.onnx", "--input-shape", "x=1,3,4,4", "--image", "green.png", "--json")
@@ -55,7 +65,7 @@ def test_a_picture_gets_its_class(command):
     [
         ("run absent.onnx", "absent.onnx"),
         ("run x.npy --input x.npy", "x.npy"),
-        ("run model.onnx", "--input-shape"),
+        ("run model.onnx --input-shape ?,?,4,4", "the model's is (n, 3, height, width)"),
         ("run model.onnx --input-shape z=1,3,4,4", "'z'"),
         ("run model.onnx --input x.npy --target intel/nothing", "unknown target"),
         ("run model.onnx --input x.npy --log absent.jsonl", "absent.jsonl"),

@@ -119,9 +119,7 @@ def test_weight_shorter_than_its_shape():
 @pytest.mark.parametrize(
     ("declared", "given", "message"),
     [
-        (["n", "width"], None, r"'x' has open dimensions.*--input-shape x=1,N"),
-        ([2, -1], None, "open dimensions"),
-        (None, None, "open dimensions"),
+        (None, None, "'x' has open dimensions.*--input-shape x=N"),
         ([2, 300], {"z": (2, 300)}, "'z', which is no input.*'x'"),
         ([2, 300], {"w": (300,)}, "'w', which is no input"),
         (["n", 300], {"x": (2, 301)}, r"the model's is \(n, 300\)"),

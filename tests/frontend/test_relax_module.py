@@ -33,7 +33,7 @@ def test_open_dimensions_nested_results_and_float64():
     for result, expected in zip(results, [x.reshape(3, 2), x * y, -y], strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-6, strict=True)
     assert module.script() == before
-    with pytest.raises(Error, match="'x' has open dimensions"):
+    with pytest.raises(Error, match="relax.multiply .* input_shapes"):
         load(module)
     with pytest.raises(Error, match="does not fit the input shapes"):
         load(module, {"x": (2, 3), "y": (4,)})

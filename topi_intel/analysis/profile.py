@@ -137,7 +137,7 @@ def profile_model(model: Model, inputs: Inputs | None = None, *, repeats: int = 
         model.run(inputs)
         latencies.append(time.perf_counter() - start)
     seconds = np.median(model.prepare().times(repeats), axis=0).tolist()
-    kernels = tuple(map(KernelTime, model.kernels, seconds))
+    kernels = tuple(map(KernelTime, model.prepare().kernels, seconds))
     return Profile(model.device, model.target, tuple(latencies[_WARM_UP:]), kernels, measure_roofline(model.device))
 
 

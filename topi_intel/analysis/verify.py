@@ -22,7 +22,7 @@ TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 
 
 def reference(
-    source: Any, inputs: Sequence[np.ndarray], input_shapes: Mapping[str, Sequence[int]] | None = None
+    source: Any, inputs: Sequence[np.ndarray], input_shapes: Mapping[str, Sequence[int | None]] | None = None
 ) -> list[np.ndarray]:
     """The outputs from unscheduled loops on the host, operator by operator.
 

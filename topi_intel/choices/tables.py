@@ -49,7 +49,7 @@ def _entries(table: str) -> dict[str, list[Entry]]:
 
 def estimate(workload: Workload, config: Config, rate: float, family: Family) -> float:
     """A config's time, counted in operations at the device's peak."""
-    effort = templates.template_of(config).effort(workload, config)
+    effort = templates.template_of(config).effort(workload.typical(), config)
     # A GPU's threads share its arithmetic, so only too few leave any idle. A CPU's cores take work-groups in turn,
     # and the last round keeps all of them waiting.
     rounds = effort.threads / family.threads

@@ -73,6 +73,13 @@ class Log:
         log.digest = before if before == file_digest(path) else None
         return log
 
+    def places(self, workload: Workload) -> dict[Place, History]:
+        """A workload's records. For an open one, those of the largest workload that it covers in each place."""
+        if not workload.symbols:
+            return self.histories.get(workload, {})
+        covered = sorted(filter(workload.covers, self.histories), key=lambda each: (each.flops, str(each)))
+        return {place: own for each in covered for place, own in self.histories[each].items() if own.ranking()}
+
     def history(self, workload: Workload, place: Place) -> History:
         """A workload's records in a place, which may be added to."""
         places = self.histories.setdefault(workload, {})
@@ -134,7 +141,7 @@ class Tuned:
         """What the shipped logs offer for this very device and target."""
         if not self._use_shipped or self._device is None:
             return []
-        places = _shipped(data_folder("tuning_logs")).histories.get(workload, {})
+        places = _shipped(data_folder("tuning_logs")).places(workload)
         return places.get((self._device, self._family.name), History()).ranking()
 
     def _users(self, workload: Workload) -> list[tuple[Place, History]]:
@@ -144,7 +151,7 @@ class Tuned:
             (device, target), history = entry
             return target != self._family.name, device != self._device, -len(history.trials()), (device, target)
 
-        return sorted(self._log.histories.get(workload, {}).items(), key=distance) if self._log else []
+        return sorted(self._log.places(workload).items(), key=distance) if self._log else []
 
     def _source(self, workload: Workload) -> Place | None:
         for place, history in self._users(workload):

@@ -6,6 +6,7 @@ import argparse
 
 from ..analysis.profile import new_figure, plot_format, plot_roofline, profile_model
 from ..runtime import find_device
+from ..runtime.ports import sample_inputs
 from . import options
 from .inputs import InputFiles, add_input
 
@@ -27,9 +28,10 @@ def execute(args: argparse.Namespace) -> None:
         options.check_output(args.roofline, args.source, args.log, *files.paths)
         new_figure()
     model = options.open_model(args, files.open_shapes())
-    profile = profile_model(model, files.arrays(model), repeats=args.repeats)
+    inputs = files.arrays(model) or sample_inputs(options.example_inputs(args, model))
+    profile = profile_model(model, inputs, repeats=args.repeats)
     if args.json:
-        shapes = {port.name: port.shape for port in model.inputs}
+        shapes = {port.name: inputs[port.name].shape for port in model.inputs}
         options.print_json({"source": args.source, "input_shapes": shapes, **profile.report()})
     else:
         print(profile)

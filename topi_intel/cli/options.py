@@ -14,10 +14,12 @@ from ..errors import Error
 from ..files import check_writable
 from ..runtime import Model, load
 from ..runtime.archive import is_archive
+from ..runtime.plan import Port
+from ..runtime.sizing import dimensions, example_ports
 from ..target import FAMILIES
 from .declared import declared_inputs
 
-Shapes = Mapping[str, tuple[int, ...]]
+Shapes = Mapping[str, tuple[int | None, ...]]
 _COMPILE_OPTIONS = ("target", "input_shape", "precision", "pretrained", "log", "untuned")
 
 
@@ -36,14 +38,14 @@ class Once(argparse.Action):
         setattr(namespace, self.dest, values)
 
 
-def _named_shape(text: str) -> tuple[str | None, tuple[int, ...]]:
+def _named_shape(text: str) -> tuple[str | None, tuple[int | None, ...]]:
     name, equals, extents = text.rpartition("=")  # A name may itself hold "=".
     sizes = extents.strip()
     sizes = sizes[1:-1].strip() if sizes[:1] + sizes[-1:] in ("()", "[]") else sizes
     parts = re.split(r"\s*[,xX×]\s*|\s+", sizes.removesuffix(",")) if sizes else []
-    if not (name if equals else extents) or not all(part.isdecimal() for part in parts):
-        raise argparse.ArgumentTypeError(f"expected NAME=1,3,224,224, not {text!r}")
-    return name or None, tuple(map(int, parts))
+    if not (name if equals else extents) or not all(part.isdecimal() or part == "?" for part in parts):
+        raise argparse.ArgumentTypeError(f"expected NAME=1,3,224,224, with ? for an open size, not {text!r}")
+    return name or None, tuple(None if part == "?" else int(part) for part in parts)
 
 
 def join_shapes(words: Sequence[str]) -> list[str]:
@@ -51,18 +53,18 @@ def join_shapes(words: Sequence[str]) -> list[str]:
     joined: list[str] = []
     for word in words:
         in_shape = joined[-2:-1] == ["--input-shape"] or "".join(joined[-1:]).startswith("--input-shape=")
-        if in_shape and re.fullmatch(r"=|=?[\d,x()\[\] ]+", word) and not os.path.isfile(word):
+        if in_shape and re.fullmatch(r"=|=?[\d,x?()\[\] ]+", word) and not os.path.isfile(word):
             joined[-1] += f" {word}"
         else:
             joined.append(word)
     return joined
 
 
-def _given_shapes(args: argparse.Namespace) -> Shapes:
-    shapes: dict[str, tuple[int, ...]] = {}
+def _given_shapes(args: argparse.Namespace, inputs: Sequence[str] | None = None) -> Shapes:
+    shapes: dict[str, tuple[int | None, ...]] = {}
     for name, shape in args.input_shape or ():
         if name is None:
-            if (declared := declared_inputs(args.source)) is None:
+            if (declared := inputs or declared_inputs(args.source)) is None:
                 return {"": shape}  # The compiler says what is wrong with the source.
             if len(declared) != 1:
                 names = ", ".join(map(repr, declared)) or "none"
@@ -87,7 +89,7 @@ def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
         action="append",
         type=_named_shape,
         metavar="[NAME=]1,3,224,224",
-        help="the shape of an input with open dimensions; repeat for each",
+        help="the shape of an input with open dimensions, in which ? leaves one open; repeat for each",
     )
     add("--precision", choices=("float32", "float16"), help="of the arithmetic (default: float32)")
     add("--pretrained", action="store_true", help="download trained weights for a built-in network")
@@ -146,12 +148,23 @@ def open_model(args: argparse.Namespace, shapes: Shapes | None = None, check: bo
         return compile_model(args, shapes, check=check)
     if check:
         raise Error(f"--check compiles the model anew, and {args.source!r} is already compiled; give its ONNX file")
-    if given := [f"--{name.replace('_', '-')}" for name in _COMPILE_OPTIONS if getattr(args, name, None)]:
+    given = [f"--{name.replace('_', '-')}" for name in _COMPILE_OPTIONS if getattr(args, name, None)]
+    if given == ["--input-shape"] and hasattr(args, "input"):  # It sizes the inputs that they make up.
+        if dimensions((model := load(args.source, args.device)).inputs):
+            return model
+    if given:
         raise Error(
             f"{args.source!r} is already compiled, so {', '.join(given)} can have no effect; "
             "pass such options to `topi-intel compile`"
         )
     return load(args.source, args.device)
+
+
+def example_inputs(args: argparse.Namespace, model: Model) -> tuple[Port, ...]:
+    """The model's inputs with fixed sizes, for a command that is given no arrays."""
+    if not dimensions(model.inputs):
+        return model.inputs
+    return example_ports(model.inputs, _given_shapes(args, [port.name for port in model.inputs]))
 
 
 def check_output(path: str, *read: str | None) -> None:

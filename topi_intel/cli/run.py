@@ -12,7 +12,8 @@ from ..errors import Error
 from ..images import class_names, read_image
 from ..runtime import Model, find_device
 from ..runtime.plan import Port
-from ..runtime.ports import Inputs, bind, sample_inputs
+from ..runtime.ports import Inputs, bind, sample_inputs, sizes_of
+from ..runtime.sizing import dimensions, sizer
 from ..text import printable, shape_text, table
 from . import arrays, options
 from .inputs import InputFiles, add_input
@@ -68,16 +69,18 @@ def _verify(
     from ..analysis import verify
 
     settings = options.compile_options(args, shapes)
-    expected = verify.reference(options.source_of(args), bind(model.inputs, inputs), settings["input_shapes"])
+    ports = sizer(model.inputs)(sizes_of(model.inputs, inputs)) if dimensions(model.inputs) else model.inputs
+    fixed = {port.name: port.shape for port in ports} if dimensions(model.inputs) else settings["input_shapes"]
+    expected = verify.reference(options.source_of(args), bind(ports, inputs), fixed)
     return verify.compare(model.outputs, outputs, expected, settings["precision"])
 
 
 def _inputs(args: argparse.Namespace, model: Model) -> Inputs:
     if not args.image:
-        return sample_inputs(model.inputs)
+        return sample_inputs(options.example_inputs(args, model))
     if len(model.inputs) != 1:
         raise Error(f"--image needs a model with one input, and this one has {len(model.inputs)}; use --input")
-    return read_image(args.image, model.inputs[0].shape)
+    return read_image(args.image, options.example_inputs(args, model)[0].shape)
 
 
 def _summary(port: Port, array: np.ndarray) -> dict[str, Any]:

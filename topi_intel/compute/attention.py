@@ -14,6 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import te, tirx
 
+from ..sizes import below, capped, is_open
 from ..workloads import Attention
 from .folds import folded, larger, tree
 from .layout import OUTPUT, Finish
@@ -45,12 +46,12 @@ class Tiling:
     @property
     def together(self) -> int:
         """Heads whose queries share a tile: those with the same keys, where each has too few to fill the lanes."""
-        return self.attention.query[1] // self.attention.key[1] if self.attention.query[2] < BLOCK else 1
+        return self.attention.query[1] // self.attention.key[1] if below(self.attention.query[2], BLOCK) else 1
 
     @property
     def queries(self) -> Span:
         count = self.together * self.attention.query[2]
-        return Span(count, min(count, self.blocks * BLOCK))
+        return Span(count, capped(self.blocks * BLOCK, count))
 
     @property
     def width(self) -> Span:
@@ -77,7 +78,8 @@ class Tiling:
 
     @property
     def chunk(self) -> int:
-        return round_up(ceil_div(self.attention.key[2], self.chunks), self.split * self.keys)
+        keys = self.longest if is_open(self.chunks) else ceil_div(self.attention.key[2], self.chunks)
+        return round_up(keys, self.split * self.keys)
 
     @property
     def depth(self) -> int:
@@ -87,7 +89,7 @@ class Tiling:
     def query_at(self, place: Expr, row: Expr) -> tuple[Expr, Expr, Expr]:
         """The batch, head and query of a tile's row."""
         image, head, tile, _ = unravel(place, self.places)
-        row = self.queries.start(tile) + tirx.min(row, self.queries.size - 1)
+        row = self.queries.at(tile, tirx.min(row, self.queries.size - 1))
         length = self.attention.query[2]
         return (image, head, row) if self.together == 1 else (image, head * self.together + row // length, row % length)
 
@@ -112,6 +114,7 @@ class Tiling:
         (image, head, query), column = self.query_at(place, row), self.column_at(block, lane)
         tile = unravel(place, self.places)[2]
         own = [row < self.queries.size, self.queries.start(tile) + row >= tile * self.queries.size]
+        own += [tile * self.queries.size + row < self.queries.extent] * is_open(self.queries.extent)
         own += [block < self.width.count] + [column >= block * BLOCK, lane < self.width.size] * bool(
             self.width.extent % BLOCK
         )
@@ -122,7 +125,7 @@ def masked(attention: Attention, inputs: Mapping[str, Operand], score: Expr, at:
     """`at` is the batch, head, key and query. `beyond` are further conditions for a key to be unseen."""
 
     def read(name: str) -> Expr:
-        return inputs[name].read(*(i if size > 1 else 0 for i, size in zip(at, inputs[name].shape, strict=True)))
+        return inputs[name].read(*(i if size != 1 else 0 for i, size in zip(at, inputs[name].shape, strict=True)))
 
     if attention.mask:
         score = tirx.Select(read("mask"), score, _NEVER if attention.fill is None else _ZERO + attention.fill)
@@ -198,7 +201,7 @@ def attend(tiling: Tiling, inputs: Mapping[str, Operand], finish: Finish) -> te.
     attention, (powers, tops, totals) = tiling.attention, _powers(tiling, inputs)
     places, threads = math.prod(tiling.places), (tiling.turns, tiling.split)
     task = (*threads, tiling.rows, tiling.columns, BLOCK)
-    keys = tiling.chunk if tiling.chunks > 1 else attention.key[2]
+    keys = tiling.chunk if tiling.chunks != 1 else attention.key[2]
 
     def in_tile(place: Expr, turn: Expr, part: Expr, row: Expr) -> tuple[Expr, Expr]:
         row, _ = tiling.task_at(place, turn, part, row, 0)
@@ -232,5 +235,5 @@ def attend(tiling: Tiling, inputs: Mapping[str, Operand], finish: Finish) -> te.
 
     values = te.compute((places, tiling.chunks, *threads, keys, tiling.columns, BLOCK), value, "values")
     weighted = te.compute((places, tiling.chunks, *task), product, "weighted")
-    running = te.compute((places, *task), lambda *i: merged(*i), "running") if tiling.chunks > 1 else ()
+    running = te.compute((places, *task), lambda *i: merged(*i), "running") if tiling.chunks != 1 else ()
     return te.compute((places, *task), lambda *index: element(*index), OUTPUT)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tvm import te
 
 from ..errors import Error
+from ..sizes import is_open
 from ..workloads import Conv2d
 from .layout import Finish, flat_output, packed_output
 from .operand import BLOCK, Expr, Operand, Weights, ceil_div, packed_shape
@@ -24,12 +25,18 @@ def pitch_of(conv: Conv2d) -> int:
     return BLOCK // per_word(conv.dtype)
 
 
-def read_input(conv: Conv2d, data: Operand, image: Expr, group: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
+def read_input(conv: Conv2d, data: Operand, *index: Expr, inside: Collection[int] = ()) -> Expr:
     """A channel of a group, at coordinates that count from the padding's corner."""
+    image, group, channel, y, x = index
     own = [channel < _inputs(conv)] if conv.groups > 1 else []
     top, left, _, _ = conv.padding
     data = as_words(data, conv.groups, getattr(conv, "pad_value", 0))
-    return data.guarded(image, group * _inputs(conv) + channel, y - top, x - left, where=own)
+    return data.guarded(image, group * _inputs(conv) + channel, y - top, x - left, where=own, inside=inside)
+
+
+def _unpadded(conv: Conv2d, *axes: int) -> list[int]:
+    """The batch, and those of some axes along which no output reads padding. TVM cannot see that for open sizes."""
+    return [0, *(axis for axis in axes if not any(conv.padding[axis - 2 :: 2]))]
 
 
 def _line_pixels(conv: Conv2d, tile: Tile) -> int:
@@ -67,7 +74,7 @@ def by_rows(
         image, row, column_tile = place
         y = row * conv.stride[0] + kernel_row * conv.dilation[0]
         x = columns.start(column_tile) * conv.stride[1] + position // pitch
-        return read_input(conv, data, image, group, step * pitch + position % pitch, y, x)
+        return read_input(conv, data, image, group, step * pitch + position % pitch, y, x, inside=_unpadded(conv, 2))
 
     result = rows_product(conv, tile).define(
         line,
@@ -93,13 +100,14 @@ def by_pixels(
     """The convolution as `pixels_product`."""
     _, _, height, width = conv.output
     pixels, taps, pitch = Span(height * width, tile.pixels), conv.kernel[1], pitch_of(conv)
+    inside = _unpadded(conv, *(2, 3) * is_open(pixels.extent % pixels.size))
 
     def line(place: Sequence[Expr], group: Expr, step: Expr, tap: Expr, position: Expr) -> Expr:
         image, pixel_tile = place
-        pixel = pixels.start(pixel_tile) + position // pitch
+        pixel = pixels.at(pixel_tile, position // pitch)
         y = pixel // width * conv.stride[0] + tap // taps * conv.dilation[0]
         x = pixel % width * conv.stride[1] + tap % taps * conv.dilation[1]
-        return read_input(conv, data, image, group, step * pitch + position % pitch, y, x)
+        return read_input(conv, data, image, group, step * pitch + position % pitch, y, x, inside=inside)
 
     result = pixels_product(conv, tile).define(
         line,
@@ -139,7 +147,8 @@ def by_planes(
     def line(place: Sequence[Expr], group: Expr, channel: Expr, kernel_row: Expr, position: Expr) -> Expr:
         image, row, column_tile = place
         y = row * conv.stride[0] + kernel_row * conv.dilation[0]
-        return read_input(conv, data, image, group, channel, y, columns.start(column_tile) * conv.stride[1] + position)
+        x = columns.start(column_tile) * conv.stride[1] + position
+        return read_input(conv, data, image, group, channel, y, x, inside=_unpadded(conv, 2))
 
     result = planes_product(conv, tile).define(
         line,

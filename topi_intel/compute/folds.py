@@ -12,6 +12,8 @@ from functools import cached_property
 import numpy as np
 from tvm import te, tirx
 
+from .. import sizes
+from ..sizes import below, bounds, is_open
 from ..workloads import Reduce
 from .arithmetic import quotient
 from .layout import OUTPUT, Finish
@@ -71,7 +73,7 @@ class Sweep:
         axes = [(axis in self.plain_axes, size) for axis, size in enumerate(self.plain)]
         if self.packed:
             return axes
-        runs = itertools.groupby((axis for axis in axes if axis[1] > 1), operator.itemgetter(0))
+        runs = itertools.groupby((axis for axis in axes if axis[1] != 1), operator.itemgetter(0))
         return [(kind, math.prod(size for _, size in run)) for kind, run in runs] or [(False, 1)]
 
     @property
@@ -81,7 +83,8 @@ class Sweep:
     @property
     def wide(self) -> int:
         """The lanes' axis: that of neighbours in memory, unless it would leave most lanes idle."""
-        return 1 if self.packed else len(self.shape) - 1 if self.shape[-1] > 4 else int(np.argmax(self.shape))
+        longest = int(np.argmax([bounds(size)[1] for size in self.shape]))
+        return 1 if self.packed else longest if below(self.shape[-1], 5) else len(self.shape) - 1
 
     @property
     def pooled(self) -> bool:
@@ -120,13 +123,13 @@ class Sweep:
         """Stages that fold `term(index, place, part, lane)`. Their names say where each is kept."""
         threads, width = (self.places, self.split, BLOCK), self.shape[self.wide]
         segments = ceil_div(self.run, LONGEST_SUM) if join is operator.add else 1
-        length = ceil_div(self.run, segments)
+        length = sizes.smaller(self.run, LONGEST_SUM) if is_open(segments) else ceil_div(self.run, segments)
 
         def element(step: Expr, place: Expr, part: Expr, lane: Expr) -> Expr:
             index, counts = self.index(place, step, lane), []
-            if self.split * segments * length > self.steps:
+            if self.split * segments * length != self.steps:
                 counts.append(step < self.steps)
-            if self.pooled and width % BLOCK and not self.packed and width > BLOCK:
+            if self.pooled and width % BLOCK and not self.packed and not is_open(width) and width > BLOCK:
                 # The last block starts early and so stays one read. Its lanes that repeat do not count.
                 first = self.index(place, step, 0)[self.wide]
                 index[self.wide] = tirx.min(first, width - BLOCK) + lane
@@ -144,9 +147,11 @@ class Sweep:
             segment = te.reduce_axis((0, segments), "segment")
             return folded(join, start, lines(place, part, segment, lane), [segment])
 
-        if segments > 1:
+        if segments != 1:
             lines = te.compute((*threads[:2], segments, BLOCK), line, f"{name}_line")
-        known = te.compute(threads, of_lines if segments > 1 else lambda p, s, lane: line(p, s, 0, lane), f"{name}_own")
+        known = te.compute(
+            threads, of_lines if segments != 1 else lambda p, s, lane: line(p, s, 0, lane), f"{name}_own"
+        )
         if self.pooled:
             lanes = self.derived(f"{name}_warp", known)
             known = self.derived(f"{name}_pooled", lambda p, s, _: tree(join, [lanes(p, s, n) for n in range(BLOCK)]))

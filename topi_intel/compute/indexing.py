@@ -16,7 +16,9 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ..errors import Error
-from ..ir import BOUNDS, Bounds, Shape, array_of, bounds_attr, check_size, constant, dtype_of, static_shape
+from ..ir import BOUNDS, Bounds, Shape, array_of, bounds_attr, call_te, check_size, constant, dtype_of, static_shape
+from ..sizes import is_open
+from ..symbolic import expression
 from . import activations
 from .arithmetic import quotient
 from .operand import Expr
@@ -115,13 +117,14 @@ class Indexer:
             return te.compute(tuple(shape), lambda *at: element(at, *tensors), name="gather")
 
         check_size(shape, "its result")
-        return self.builder.emit_te(gather, *operands, primfunc_attrs=bounds and {BOUNDS: bounds_attr([bounds])})
+        attrs = {BOUNDS: bounds_attr([bounds])} if bounds else None
+        return self.builder.emit(call_te(self.builder, gather, operands, "gather", attrs))
 
     def _bounds(self, position: int, indices: relax.Expr, size: int, negative: bool = True, says: str = "") -> Bounds:
         low = -size if negative and not dtype_of(indices).startswith("u") else 0
         says = says or f"it takes {low} to {size - 1}"
         bounds = Bounds(position, low, size, f"an index of {self.what} is out of range: {says}")
-        if (known := array_of(indices)) is not None and not bounds.hold_for(known):
+        if (known := array_of(indices)) is not None and not is_open(size) and not bounds.hold_for(known):
             raise Error(bounds.message)
         return bounds
 
@@ -142,7 +145,7 @@ class Indexer:
                 index = indices(*at, axis).astype("int64")
                 merged = merged * size + (index % size).astype("int32")
                 inside = tirx.all(inside, index >= -size, index < size)
-            return tirx.Select(inside, merged, tirx.const(total, "int32"))
+            return tirx.Select(inside, merged, expression(total))
 
         if (known := array_of(indices)) is not None:
             strides = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], np.int64)

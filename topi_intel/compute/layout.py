@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tvm import te, tirx
 
+from ..symbolic import extents_of
 from .operand import BLOCK, Expr, Operand, let, packed_shape
 
 OUTPUT = "output"
@@ -80,5 +81,5 @@ def pack(data: te.Tensor) -> te.Tensor:
 
 def unpack(data: te.Tensor, channels: int) -> te.Tensor:
     """NCHW16c to NCHW."""
-    batch, _, height, width, _ = map(int, data.shape)
+    batch, _, height, width, _ = extents_of(data)
     return plain_output(Operand.of(data, (batch, channels, height, width)), unchanged)

@@ -27,7 +27,7 @@ def matrix_product(workload: Matrices, tile: Tile) -> Product:
 def matrix_of(operand: Operand, workload: Matrices, matrix: Expr) -> list[Expr]:
     """An operand's leading coordinates for one matrix of the result, under broadcasting."""
     pairs = zip(operand.shape[-3::-1], unravel(matrix, workload.output[:-2])[::-1], strict=False)
-    return [index if extent > 1 else 0 for extent, index in pairs][::-1]
+    return [index if extent != 1 else 0 for extent, index in pairs][::-1]
 
 
 def multiply(
@@ -43,8 +43,8 @@ def multiply(
 
     def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, position: Expr) -> Expr:
         matrix, row_tile = place
-        row = rows.start(row_tile) + position // BLOCK
-        return data.guarded(*matrix_of(data, workload, matrix), row, step * BLOCK + position % BLOCK)
+        index = *matrix_of(data, workload, matrix), rows.at(row_tile, position // BLOCK)
+        return data.guarded(*index, step * BLOCK + position % BLOCK, inside=range(len(index) * bool(workload.symbols)))
 
     result = matrix_product(workload, tile).define(line, lambda row, _, k: row * BLOCK + k, weight, zero_points)
 

@@ -108,7 +108,7 @@ def banded(norm: Norm, bands: int, data: Operand, finish: Finish) -> te.Tensor:
         return read(image, first_of(block, lane), 0, 0) if centres else _ZERO
 
     def pixels_of(band: Expr) -> Expr:
-        return (tirx.min(height - band * rows, rows) * width).astype("float32")
+        return (tirx.max(tirx.min(height - band * rows, rows), 0) * width).astype("float32")
 
     def band_sum(name: str, term: Callable[..., Expr]) -> te.Tensor:
         def line(image: Expr, block: Expr, band: Expr, row: Expr, lane: Expr) -> Expr:
@@ -128,7 +128,9 @@ def banded(norm: Norm, bands: int, data: Operand, finish: Finish) -> te.Tensor:
 
     pivots = te.compute(threads, lambda image, block, _, lane: pivot_of(image, block, lane), "band_pivot")
     sums = band_sum("band_total", lambda value, _: value)
-    means = te.compute(threads, lambda *at: sums(*at) / pixels_of(at[2]) if centres else _ZERO, "band_mean")
+    means = te.compute(
+        threads, lambda *at: sums(*at) / tirx.max(pixels_of(at[2]), 1) if centres else _ZERO, "band_mean"
+    )
     spreads = band_sum("band_spread", lambda value, thread: _term(norm, value - means(*thread)))
     moments = te.compute((batch, blocks, bands, 2, BLOCK), moment, "moments")
 

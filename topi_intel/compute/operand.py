@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
 from tvm import te, tirx
+
+from ..sizes import is_open
+from ..symbolic import extents_of
 
 BLOCK = 16
 """Channels in a block of the packed layout NCHW16c. A template with a lane for each runs on sub-groups of that size."""
@@ -36,6 +40,8 @@ def packed_shape(shape: Sequence[int]) -> Shape:
 
 def unravel(offset: Expr, shape: Sequence[int]) -> list[Expr]:
     """The coordinates of a row-major offset. The first one is not wrapped."""
+    if is_open(*shape[1:]):  # One axis at a time, in which form the lowering can join them again.
+        return [*unravel(offset // shape[-1], shape[:-1]), offset % shape[-1]]
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     return [offset // step % shape[axis] if axis else offset // step for axis, step in enumerate(strides)]
 
@@ -52,6 +58,11 @@ def reshaped(index: Sequence[Expr], shape: Sequence[int], other: Sequence[int]) 
     """An element's coordinates in `shape`, as those in another shape of the same size."""
     if tuple(shape) == tuple(other):
         return index
+    if is_open(*shape):  # TVM cannot cancel a division by an open size, so runs of axes are taken one by one.
+        for own, rest in itertools.product(range(1, len(shape)), range(1, len(other))):
+            if math.prod(shape[:own]) == math.prod(other[:rest]):
+                first = reshaped(index[:own], shape[:own], other[:rest])
+                return (*first, *reshaped(index[own:], shape[own:], other[rest:]))
     # Trailing axes that both shapes have keep their coordinates, which spares a division.
     kept = 0
     while kept < min(len(shape), len(other)) - 1 and shape[-1 - kept] == other[-1 - kept]:
@@ -91,24 +102,27 @@ class Operand:
     @staticmethod
     def of(tensor: te.Tensor, shape: Sequence[int] | None = None) -> Operand:
         """A tensor that stores data of `shape`: as it is, padded with zeros, or packed as NCHW16c."""
-        stored = tuple(map(int, tensor.shape))
+        stored = extents_of(tensor)
         shape = stored if shape is None else tuple(shape)
         if len(stored) == len(shape):
             return Operand(shape, str(tensor.dtype), lambda *index: tensor(*index), stored)
         limits = (shape[0], stored[1] * BLOCK, *shape[2:])
         return Operand(shape, str(tensor.dtype), lambda n, c, y, x: tensor(n, c // BLOCK, y, x, c % BLOCK), limits)
 
-    def clamped(self, *index: Expr) -> Expr:
-        """The nearest element that is safe to read."""
-        pairs = zip(index, self.limits, strict=True)
-        return self.read(*(tirx.max(tirx.min(at, limit - 1), 0) for at, limit in pairs))
+    def clamped(self, *index: Expr, inside: Collection[int] = ()) -> Expr:
+        """The nearest element that is safe to read. Along the axes `inside`, the caller knows that it is in range."""
+        pairs = enumerate(zip(index, self.limits, strict=True))
+        return self.read(*(at if axis in inside else tirx.max(tirx.min(at, end - 1), 0) for axis, (at, end) in pairs))
 
-    def guarded(self, *index: Expr, fill: float | None = None, where: Sequence[Expr] = ()) -> Expr:
-        """The element, or `fill` outside the tensor and where a further condition fails."""
+    def guarded(
+        self, *index: Expr, fill: float | None = None, where: Sequence[Expr] = (), inside: Collection[int] = ()
+    ) -> Expr:
+        """The element, or `fill` outside the tensor and where a further condition fails. `inside` is as above."""
         index = tuple(tirx.const(at, "int32") if isinstance(at, int) else at for at in index)
-        inside = [test for at, limit in zip(index, self.limits, strict=True) for test in (at >= 0, at < limit)]
-        fill = self.fill if fill is None else fill
-        return tirx.if_then_else(tirx.all(*where, *inside), self.read(*index), tirx.const(fill, self.dtype))
+        pairs = enumerate(zip(index, self.limits, strict=True))
+        tests = [*where, *(test for axis, (at, end) in pairs if axis not in inside for test in (at >= 0, at < end))]
+        value, fill = self.read(*index), self.fill if fill is None else fill
+        return tirx.if_then_else(tirx.all(*tests), value, tirx.const(fill, self.dtype)) if tests else value
 
     def reshape(self, shape: Sequence[int]) -> Operand:
         """The same elements in another shape, as in numpy."""

@@ -9,6 +9,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ..ir import constant, dtype_of, static_shape
+from ..sizes import is_open
 from .operand import Expr, ceil_div, let
 from .routines import Array, Routine, call_routine
 
@@ -116,10 +117,10 @@ def top_k(builder: relax.BlockBuilder, x: relax.Expr, axis: int, count: int, lar
 def running_sum(
     builder: relax.BlockBuilder, x: relax.Expr, axis: int, dtype: str, exclusive: bool = False, reverse: bool = False
 ) -> relax.Expr:
-    """In `dtype`, with floats added in float32. A long axis is cut in pieces, whose totals are summed first."""
+    """In `dtype`, with floats added in float32. A long, fixed axis is cut in pieces, whose totals are summed first."""
     shape, wide = static_shape(x), "float32" if "float" in dtype else dtype
     outer, size, inner = _around(shape, axis)
-    length = size if size <= _SHORT_SUM else math.isqrt(size)
+    length = size if is_open(size) or size <= _SHORT_SUM else math.isqrt(size)
     pieces = ceil_div(size, length)
 
     def walk(code: Routine, data: Array, starts: Array | None, sums: Array | None, totals: Array | None) -> None:

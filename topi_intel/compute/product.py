@@ -15,6 +15,7 @@ from dataclasses import dataclass
 
 from tvm import te, tirx
 
+from ..sizes import capped, is_open
 from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
 from .words import Dot
 
@@ -24,7 +25,7 @@ HALF_TERMS = 160
 
 def largest_divisor(count: int, limit: int) -> int:
     """The largest divisor of `count` that is at most `limit`, and at least 1."""
-    return next(size for size in range(max(1, min(count, limit)), 0, -1) if count % size == 0)
+    return next(size for size in range(max(1, capped(limit, count)), 0, -1) if count % size == 0)
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class Tile:
 
 @dataclass(frozen=True)
 class Span:
-    """An axis in tiles that need not divide it. The last tile starts early, so that it reads nothing past the end."""
+    """An axis in tiles that need not divide it. The last tile starts early, so that it reads nothing past the end.
+
+    An open axis may be shorter than a tile. Its last tile overhangs instead, and `at` repeats the last position.
+    """
 
     extent: int
     size: int
@@ -50,13 +54,21 @@ class Span:
 
     def start(self, tile: Expr) -> Expr:
         """Where a tile begins."""
-        return tile * self.size if self.extent % self.size == 0 else tirx.min(tile * self.size, self.extent - self.size)
+        return tirx.min(tile * self.size, self.extent - self.size) if self._early else tile * self.size
+
+    def at(self, tile: Expr, offset: Expr) -> Expr:
+        """A position in a tile."""
+        position = self.start(tile) + offset
+        return tirx.min(position, self.extent - 1) if is_open(-self.extent % self.size) else position
+
+    @property
+    def _early(self) -> int:
+        return 0 if is_open(self.extent) else -self.extent % self.size
 
     def find(self, position: Expr, read: Callable[[Expr, Expr], Expr]) -> Expr:
         """The result at a position, from `read(tile, offset)`. Offsets stay constant, as registers need."""
         tile, offset = position // self.size, position % self.size
-        early = -self.extent % self.size
-        if not early:
+        if not (early := self._early):
             return read(tile, offset)
         return tirx.Select(
             tile < self.count - 1, read(tile, offset), read(tile, tirx.min(offset + early, self.size - 1))
@@ -122,10 +134,10 @@ class Product:
         steps = self.steps // tile.split
         # A kernel row is never cut, so a very long one adds up in float32 from the start.
         adds = "float32" if dtype == "float16" and self.taps * self.depth > 2 * HALF_TERMS else dtype
-        run = largest_divisor(steps, HALF_TERMS // (self.terms // self.steps)) if adds == "float16" else steps
+        run = largest_divisor(steps, HALF_TERMS // (self.rows * self.taps * self.depth)) if adds == "float16" else steps
         # Where one step is already too long for float16, every kernel row starts a new sum.
-        rows = 1 if adds == "float16" and self.terms // self.steps > HALF_TERMS else self.rows
-        segments = (steps // run) * (self.rows // rows)
+        rows = 1 if adds == "float16" and self.rows * self.taps * self.depth > HALF_TERMS else self.rows
+        segments = (1 if run == steps else steps // run) * (self.rows // rows)
 
         def add_up(*index: Expr) -> Expr:
             *place, block_tile, part, segment, pixel, block, lane = index
@@ -133,7 +145,7 @@ class Product:
             step, row, tap, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
             step = part * steps + segment // (self.rows // rows) * run + step
             row = segment % (self.rows // rows) + row
-            group = block_tile // (self.block_tiles // self.groups)
+            group = block_tile // (self.block_tiles // self.groups) if self.groups > 1 else 0
             shared = lines(*place, group, step, row, pick(pixel, tap, k))
             own = weights(*place, block_tile, step, row, tap, k, block, lane)
             return te.sum((self.dot or operator.mul)(shared.astype(adds), own.astype(adds)), axis=over)
@@ -148,7 +160,7 @@ class Product:
         def only(*index: Expr) -> Expr:
             return sums(*index[:-3], 0, *index[-3:])
 
-        totals = te.compute((*outer, *inner), total, name="totals") if segments > 1 else only
+        totals = te.compute((*outer, *inner), total, name="totals") if segments != 1 else only
         parts = te.compute((*outer, *inner), lambda *index: totals(*index), name="parts") if tile.split > 1 else totals
 
         def result(place: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
@@ -167,7 +179,7 @@ class Product:
 
 def block_depth(channels: int, pitch: int = BLOCK) -> tuple[int, int]:
     """Input channels as (steps, depth): blocks of `pitch`, or one shorter block."""
-    return ceil_div(channels, pitch), min(channels, pitch)
+    return ceil_div(channels, pitch), capped(pitch, channels)
 
 
 def pack_weights(weight: Weights, blocks: int, pitch: int = BLOCK) -> Weights:

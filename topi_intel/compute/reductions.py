@@ -49,7 +49,7 @@ def global_pool(pool: GlobalPool, split: int, data: Operand, finish: Finish) -> 
 
 def lane_axis(softmax: Softmax) -> int:
     """The axis that lanes run along: the one whose neighbours are neighbours in memory."""
-    wide = [axis for axis, extent in enumerate(softmax.data) if extent > 1]
+    wide = [axis for axis, extent in enumerate(softmax.data) if extent != 1]
     return 1 if softmax.packed else max([softmax.axis, *wide])
 
 

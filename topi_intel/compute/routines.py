@@ -14,6 +14,7 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
 from ..ir import BOUNDS, ROUTINE, Bounds, bounds_attr, check_size, dtype_of, static_shape
+from ..symbolic import defining, expression, size_arguments, with_size_params
 from .operand import Expr, ceil_div
 
 THREADS = 64
@@ -131,18 +132,21 @@ def call_routine(
     for shape, _ in results:
         check_size(shape, "its result")
     names = write.__code__.co_varnames[1 : write.__code__.co_argcount]
-    buffers = [
-        tirx.decl_buffer(tuple(shape), dtype, names[index] if index < len(names) else f"operand{index}")
-        for index, (shape, dtype) in enumerate(kinds)
-    ]
-    routine = Routine()
-    write(routine, *(Array(routine, buffer) for buffer in buffers))
     attrs = {"s_tir": True, "tirx.noalias": True, "tirx.is_scheduled": True, ROUTINE: True}
-    root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", routine.body()))
-    func = tirx.PrimFunc(buffers, root).with_attr(attrs | ({BOUNDS: bounds_attr(bounds)} if bounds else {}))
+    with defining(*(shape for shape, _ in kinds)):
+        buffers = [
+            tirx.decl_buffer([*map(expression, shape)], dtype, names[n] if n < len(names) else f"operand{n}")
+            for n, (shape, dtype) in enumerate(kinds)
+        ]
+        routine = Routine()
+        write(routine, *(Array(routine, buffer) for buffer in buffers))
+        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", routine.body()))
+        func = with_size_params(tirx.PrimFunc(buffers, root), len(operands))
+        arguments = [*operands, *size_arguments(func)]
+    func = func.with_attr(attrs | ({BOUNDS: bounds_attr(bounds)} if bounds else {}))
     types = [relax.TensorType(tuple(shape), dtype) for shape, dtype in results]
     symbol = builder.add_func(func, write.__name__.strip("_"))
-    call = builder.emit(relax.call_tir(symbol, list(operands), types if len(types) > 1 else types[0]))
+    call = builder.emit(relax.call_tir(symbol, arguments, types if len(types) > 1 else types[0]))
     return [builder.emit(relax.TupleGetItem(call, index)) for index in range(len(types))] if len(types) > 1 else [call]
 
 

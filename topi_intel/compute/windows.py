@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from tvm import te, tirx
 
+from ..sizes import is_open
 from ..workloads import Conv2d, Conv2dTranspose, Pool2d
 from .arithmetic import quotient
 from .layout import Finish, packed_output
@@ -34,6 +35,8 @@ def _stride(window: Windowed) -> Shape:
 
 def taps_on_image(size: int, kernel: int, stride: int, dilation: int, before: int, outputs: int) -> range:
     """Along one axis, the taps of a window that meet the image at some output; at least one."""
+    if is_open(size):
+        return range(kernel)
     first = max(ceil_div(before - (outputs - 1) * stride, dilation), 0)
     return range(first, min((before + size - 1) // dilation + 1, kernel)) or range(1)
 
@@ -106,7 +109,7 @@ def lanewise_conv(
     def read(image: Expr, channel: Expr, step: Expr, y: Expr, x: Expr) -> Expr:
         source = channel // conv.group_outputs * conv.group_inputs + step
         if not transposed:
-            return data.guarded(image, source, y - conv.padding[0], x - conv.padding[1])
+            return data.guarded(image, source, y - conv.padding[0], x - conv.padding[1], inside=[0])
         y, x = (at + conv.padding[i] - (conv.kernel[i] - 1) * conv.dilation[i] for i, at in enumerate((y, x)))
         real = [y % conv.stride[0] == 0, x % conv.stride[1] == 0]
         return data.guarded(image, source, y // conv.stride[0], x // conv.stride[1], where=real)
@@ -156,7 +159,7 @@ def pool2d(pool: Pool2d, pixels: int, data: Operand, finish: Finish) -> te.Tenso
     top, left = (pool.padding[axis] - taps.start * pool.dilation[axis] for axis, taps in enumerate(_taps(pool)))
 
     def read(image: Expr, channel: Expr, _step: Expr, y: Expr, x: Expr) -> Expr:
-        return data.guarded(image, channel, y - top, x - left, fill=fill)
+        return data.guarded(image, channel, y - top, x - left, fill=fill, inside=[0])
 
     if pool.kind == "max":
         return packed_output(pool.output, _slide(pool, pixels, 1, read, lambda v, *i: maximum(v, i[-1])), finish)

@@ -10,18 +10,19 @@ import tvm
 from ..errors import Error
 from . import networks
 from .importer import import_model
-from .network import InputShapes, Network, Signature
+from .input_shapes import InputShapes
+from .network import Network, Signature
 from .onnx_file import read_model
 from .prim_func import adopt_function
 from .relax_module import adopt_module
 
-__all__ = ["Network", "Signature", "Source", "load"]
+__all__ = ["InputShapes", "Network", "Signature", "Source", "load"]
 
 Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule | tvm.tirx.PrimFunc
 
 
 def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
-    """A model as a Relax module with static shapes. The source is left as it is."""
+    """A model as a Relax module with known shapes. The source is left as it is."""
     if isinstance(source, tvm.IRModule):
         return adopt_module(source, input_shapes)
     if isinstance(source, tvm.tirx.PrimFunc):

@@ -1,6 +1,7 @@
 """An ONNX model as a Relax module: its inputs, its outputs, and one refusal for all that is wrong with it."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +11,13 @@ from tvm import relax
 
 from ..errors import Error
 from ..ir import Shape, shape_of
+from ..sizes import is_open, symbols_of
 from . import onnx_graph, operators  # noqa: F401  (importing `operators` fills the table)
-from .network import Declared, InputShapes, Network, Signature, device_dtype, resolve_shapes
+from .input_shapes import Declared, InputShapes, resolve_shapes
+from .network import Network, Signature, device_dtype
 from .obstacles import inferred_types
 from .onnx_graph import domain_of, needed_nodes
+from .openness import Openness
 from .scope import IF, Scope, cause_of
 from .table import CONVERTERS
 
@@ -56,15 +60,27 @@ def import_model(model: onnx.ModelProto, input_shapes: InputShapes | None, origi
     """`origin` is the model's file, beside which its external data is."""
     model = _inlined(model)
     fed = graph_inputs(model.graph)
-    shapes: dict[str, Shape] = {}
     if len({value.name for value in fed}) < len(fed):
         raise Error("two inputs of the model have the same name; export it again")
-    scope = Scope(relax.BlockBuilder(), _opsets(model), origin, functools.cache(lambda: inferred_types(model, shapes)))
+    resolve = functools.cache(lambda: resolve_shapes({v.name: declared_shape(v) for v in fed}, input_shapes))
+    openness = Openness()
+    while openness.wants_import():
+        network = _import(model, resolve, origin, openness)
+    return network
+
+
+def _import(
+    model: onnx.ModelProto, resolve: Callable[[], dict[str, Shape]], origin: Path | None, openness: Openness
+) -> Network:
+    fed, shapes = graph_inputs(model.graph), dict[str, Shape]()
+    types = functools.cache(lambda: inferred_types(model, {n: x for n, x in shapes.items() if not is_open(*x)}))
+    scope = Scope(relax.BlockBuilder(), _opsets(model), origin, types, openness)
     if error := _unknown_operators(model):
         scope.obstacles.add(error)
     try:
         inputs = tuple(Signature(value.name, _declared_dtype(value) or "float32") for value in fed)
-        shapes.update(resolve_shapes({value.name: declared_shape(value) for value in fed}, input_shapes))
+        shapes.update({name: tuple(map(openness.solved, shape)) for name, shape in resolve().items()})
+        openness.dimensions = symbols_of(*(size for shape in shapes.values() for size in shape))
         parameters = [_parameter(scope, index, each, shapes[each.name]) for index, each in enumerate(inputs)]
     except Error as error:
         scope.obstacles.add(error)
@@ -87,13 +103,13 @@ def import_model(model: onnx.ModelProto, input_shapes: InputShapes | None, origi
     body = scope.builder.normalize(relax.SeqExpr([block], returned))
     scope.builder.end_scope()
     scope.builder.add_func(relax.Function(parameters, body).with_attr("global_symbol", "main"), "main")
-    return Network(scope.builder.get(), inputs, outputs)
+    return Network(scope.builder.get(), inputs, outputs, openness.needs)
 
 
 def _parameter(scope: Scope, index: int, signature: Signature, shape: Shape) -> relax.Var:
     dtype = device_dtype(signature.dtype, f"the input {signature.name!r}")
     parameter = relax.Var(f"input{index}", relax.TensorType(shape, dtype))
-    scope.values[signature.name] = np.empty(shape, dtype) if 0 in shape else parameter
+    scope.values[signature.name] = np.empty(shape, dtype) if 0 in shape and not is_open(*shape) else parameter
     return parameter
 
 

@@ -4,7 +4,8 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
 from ..errors import Error
-from .network import InputShapes, Network
+from .input_shapes import InputShapes
+from .network import Network
 from .relax_module import adopt_module
 
 

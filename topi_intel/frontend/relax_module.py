@@ -9,7 +9,10 @@ from tvm import ir, relax, tirx
 
 from ..errors import Error
 from ..ir import Shape, bindings_of, check_size, leaf_types, shape_of
-from .network import Declared, InputShapes, Network, Signature, device_constant, device_dtype, resolve_shapes
+from ..sizes import is_open
+from ..symbolic import in_relax
+from .input_shapes import Declared, InputShapes, resolve_shapes
+from .network import Network, Signature, device_constant, device_dtype
 
 
 def adopt_module(module: tvm.IRModule, input_shapes: InputShapes | None) -> Network:
@@ -77,7 +80,7 @@ def _bind_sizes(function: relax.Function, shapes: dict[str, Shape]) -> relax.Fun
         for own, size in zip(declared, shapes[parameter.name], strict=False):
             if isinstance(own, ir.Var) and sizes.setdefault(own, size) != size:
                 raise Error(f"the dimension {own.name!r} is given as both {sizes[own]} and {size}; make them agree")
-    return function.bind_symbolic_vars(sizes) if sizes else function
+    return function.bind_symbolic_vars({var: in_relax(size) for var, size in sizes.items()}) if sizes else function
 
 
 def _alone(module: tvm.IRModule, entry: relax.Function) -> tvm.IRModule:
@@ -94,7 +97,7 @@ def _alone(module: tvm.IRModule, entry: relax.Function) -> tvm.IRModule:
 
 
 def _restate(module: tvm.IRModule, shapes: list[Shape]) -> tvm.IRModule:
-    """`main` as one dataflow block on static float32 parameters, with every type inferred anew and a flat result."""
+    """`main` as one dataflow block on float32 parameters, with every type inferred anew and a flat result."""
     function, builder = module["main"], relax.BlockBuilder(module)
     parameters = [
         relax.Var(f"input{index}", relax.TensorType(shape, device_dtype(old.ty.dtype, f"the input {old.name!r}")))
@@ -159,7 +162,7 @@ def _restate(module: tvm.IRModule, shapes: list[Shape]) -> tvm.IRModule:
 def _call_specialised(
     builder: relax.BlockBuilder, module: tvm.IRModule, arguments: list[relax.Expr], result: ir.Type
 ) -> relax.Expr:
-    """A `call_tir` of a copy of its function that has the call's sizes built in. Kernels take no size at run time."""
+    """A `call_tir` of a copy of its function that has the call's fixed sizes built in."""
     name, operands = arguments[0], [builder.normalize(operand) for operand in arguments[1].fields]
     function, outputs = module[name], _leaves(result)
     fixed: dict[ir.Var, Any] = {}
@@ -169,7 +172,7 @@ def _call_specialised(
             continue
         shape = shape_of(actual) or ()
         for own, size in zip(getattr(parameter.ty, "shape", ()), shape, strict=False):
-            if isinstance(own, ir.Var):
+            if isinstance(own, ir.Var) and not is_open(size):
                 fixed[own] = tirx.const(size, str(own.ty.dtype))
     if fixed:
         scalars = {each: fixed.pop(each) for each in function.params if each in fixed}
@@ -191,7 +194,7 @@ def _check(binding: relax.Binding) -> None:
         if isinstance(field, relax.TensorType):
             shape = shape_of(field)
             if shape is None:
-                raise Error(f"the shape of {what} is not known at compile time; give the module static shapes")
+                raise Error(f"the shape of {what} is not known at compile time; give its sizes in input_shapes")
             check_size(shape, what)
             if device_dtype(field.dtype, what) != str(field.dtype):
                 raise Error(f"{what} is float64, which most Intel GPUs lack; make it float32")

@@ -1,4 +1,4 @@
-"""Converts a graph's nodes in order. Shapes are static throughout, so whatever depends on them alone is a constant."""
+"""Converts a graph's nodes in order. Whatever depends on shapes alone is worked out here."""
 
 import re
 from collections import ChainMap
@@ -13,17 +13,22 @@ from tvm import ir, relax
 
 from ..errors import Error
 from ..ir import Shape, check_size, shape_of
+from ..sizes import OpenSizeError, is_open
 from . import onnx_graph
+from .agreeing import agreed
 from .counting import Counts
 from .folding import fold
 from .network import device_constant, device_dtype
 from .obstacles import BlockedError, Obstacles
 from .onnx_file import read_sparse_tensor, read_tensor
 from .onnx_graph import describe, domain_of, needed_nodes, reads
-from .table import CONVERTERS, Node, NotConstantError, value_shape
+from .openness import Openness
+from .shape_arithmetic import follow
+from .table import CONVERTERS, Node, NotConstantError, OpenArray, value_shape
 
 IF = ("", "If")
 _BLOCKED = object()
+FIX_SIZES = "Give the inputs' sizes in input_shapes, or with --input-shape"
 
 
 def cause_of(error: Exception) -> str:
@@ -41,10 +46,11 @@ class Scope:
         opsets: Mapping[str, int],
         origin: Path | None,
         types: Callable[[], Mapping[str, tuple[Shape, str]]],
+        openness: Openness,
     ) -> None:
         """`types` is asked for the shapes and types of values, once a node has failed."""
         self.obstacles, self.counts, self._types = Obstacles(), Counts(), types
-        self.builder, self.opsets, self.origin = builder, opsets, origin
+        self.builder, self.opsets, self.origin, self.openness = builder, opsets, origin, openness
         self.values: ChainMap[str, Any] = ChainMap()
         self._constants: ChainMap[str, relax.Expr] = ChainMap()
         self._producers: dict[str, onnx.NodeProto] = {}
@@ -64,6 +70,8 @@ class Scope:
 
     def expression(self, name: str) -> relax.Expr:
         value = self.value(name)
+        if isinstance(value, OpenArray):
+            return value.as_tensor(self.builder)
         if not isinstance(value, np.ndarray):
             return value
         if name not in self._constants:
@@ -102,12 +110,14 @@ class Scope:
                 f"{', '.join(map(repr, sorted(sources)))}. Make it an initializer of the model",
                 inputs=sources,
             )
+        if isinstance(error, OpenSizeError):
+            return Error(f"{start} with open dimensions: {error}. {FIX_SIZES}")
         if isinstance(error, Error):
             return Error(f"{start}: {error}")
         shapes = ", ".join(str(self._shape(name)) for name in proto.input if name)
         return Error(
             f"{start}, with inputs of shape {shapes}: {cause_of(error)}. "
-            "Check the model, and the shapes given for its inputs"
+            + (FIX_SIZES if self.openness.dimensions else "Check the model, and the shapes given for its inputs")
         )
 
     def _stand_in(self, name: str) -> Any:
@@ -149,14 +159,14 @@ class Scope:
             form.check(proto)
         inputs = [self.value(name) if name else None for name in proto.input]
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
-        node = Node(proto, opset, inputs, attributes, wanted, self.builder, self.expression, self._live)
+        node = Node(proto, opset, inputs, attributes, wanted, self.builder, self.expression, self.openness, self._live)
 
         def convert(node: Node) -> list[Any]:
             results: Any
             if key == IF:
                 results = self._convert_if(node)
-            elif not CONVERTERS[key].fold or (results := fold(node)) is None:
-                results = CONVERTERS[key].convert(node)
+            elif (results := follow(node) or (fold(node) if CONVERTERS[key].fold else None)) is None:
+                results = CONVERTERS[key].convert(agreed(node))
             return results if isinstance(results, list) else [results]
 
         results = self.counts.convert(node, convert)
@@ -178,13 +188,15 @@ class Scope:
         if isinstance(value.ty, relax.TupleType):
             return value
         shape = shape_of(value.ty)
+        if shape is None and self.openness.dimensions:
+            raise OpenSizeError(f"the shape of {what} cannot be worked out")
         if shape is None:
             raise Error(
                 f"the shape of {what} depends on the data; cut the model before it with onnx.utils.extract_model"
             )
         check_size(shape, what)
         dtype = device_dtype(value.ty.dtype, what)
-        if 0 in shape:
+        if 0 in shape and not is_open(*shape):
             return np.empty(shape, dtype)
         return value if isinstance(value, relax.Var) else self.builder.emit(value)
 
@@ -199,9 +211,7 @@ class Scope:
         for sides in zip(taken, self._branch(node.get("else_branch"), relax.op.logical_not(choice)), strict=True):
             if value_shape(sides[0]) != value_shape(sides[1]):
                 node.constant(0)
-            results.append(
-                relax.op.where(choice, *(device_constant(x) if isinstance(x, np.ndarray) else x for x in sides))
-            )
+            results.append(relax.op.where(choice, *map(node.as_tensor, sides)))
         return results
 
     def _branch(self, graph: onnx.GraphProto, taken: relax.Expr | None = None) -> list[Any]:

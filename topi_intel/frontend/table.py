@@ -9,15 +9,41 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from tvm import ir, relax, te
+from tvm import ir, relax, te, tirx
 
+from ..compute.operand import choose, ravel
 from ..errors import Error
-from ..ir import BOUNDS, Bounds, Shape, bounds_attr, check_size, static_shape
+from ..ir import BOUNDS, Bounds, Shape, bounds_attr, call_te, check_size, static_shape
+from ..sizes import OpenSizeError, is_open
+from ..symbolic import expression, extents_of
 from .network import device_constant, device_dtype
 from .onnx_graph import KNOWN_OPSET, Form, describe, name_of
+from .openness import Openness
+
+
+@dataclass(frozen=True)
+class OpenArray:
+    """A small tensor of whole numbers that follow from the inputs' shapes, some of them open."""
+
+    elements: tuple[int, ...]
+    shape: Shape
+    dtype: str
+
+    def as_tensor(self, builder: relax.BlockBuilder) -> relax.Expr:
+        def element(*at: tirx.Var) -> tirx.Expr:
+            dtype = device_dtype(self.dtype, "a shape")
+            options = [expression(x).astype(dtype) if is_open(x) else tirx.const(x, dtype) for x in self.elements]
+            return choose(ravel(at, self.shape), options)
+
+        return builder.emit(call_te(builder, lambda: te.compute(self.shape, element, "sizes"), [], "sizes"))
+
+
+def array_of_sizes(elements: Sequence[int], shape: Shape, dtype: str) -> np.ndarray | OpenArray:
+    return OpenArray(tuple(elements), shape, dtype) if is_open(*elements) else np.array(elements, dtype).reshape(shape)
+
 
 # An array is known at compile time. An expression is computed at run time.
-Value: TypeAlias = np.ndarray | relax.Expr
+Value: TypeAlias = np.ndarray | OpenArray | relax.Expr
 
 
 class NotConstantError(Error):
@@ -50,6 +76,7 @@ class Node:
     wanted: Sequence[bool]  # For each output, whether anything reads it.
     builder: relax.BlockBuilder
     expression: Callable[[str], relax.Expr]  # A named value as Relax. A weight becomes one constant, however shared.
+    openness: Openness
     live: relax.Expr | None = None  # Where the result counts, if not everywhere: in the branch that a run takes.
 
     def has(self, index: int) -> bool:
@@ -78,6 +105,8 @@ class Node:
     def constant(self, index: int) -> np.ndarray:
         """The elements of an input that must be a constant."""
         value = self.value(index)
+        if isinstance(value, OpenArray):
+            raise OpenSizeError(f"it needs fixed sizes in the place of {list(value.elements)}")
         if not isinstance(value, np.ndarray):
             name = self.proto.input[index]
             raise NotConstantError(f"its input {name!r} must be known at compile time", name)
@@ -85,7 +114,20 @@ class Node:
 
     def integers(self, index: int, attribute: str) -> list[int] | None:
         """A list that is an input in newer opsets, and an attribute in older ones."""
-        return [int(x) for x in self.constant(index).flat] if self.has(index) else self.attributes.get(attribute)
+        return [x if is_open(x) else int(x) for x in self.sizes(index)] if self.has(index) else self.get(attribute)
+
+    def sizes(self, index: int) -> list[Any]:
+        """As `constant`, in a flat list that may hold open sizes."""
+        value = self.value(index)
+        return list(value.elements) if isinstance(value, OpenArray) else self.constant(index).ravel().tolist()
+
+    def at_least(self, size: int, low: int, fault: str) -> None:
+        """Require something of an open size. `fault` says what the node does otherwise."""
+        self.openness.at_least(size, low, f"{describe(self.proto)} {fault}")
+
+    def equal(self, sizes: Sequence[int], fault: str) -> int:
+        """Likewise, that sizes are equal. Returns the one to go on with."""
+        return self.openness.equal(sizes, f"{describe(self.proto)} {fault}")
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
@@ -98,7 +140,7 @@ class Node:
 
     def dtype(self, index: int = 0) -> str:
         value = self.value(index)
-        return device_dtype(value.dtype if isinstance(value, np.ndarray) else value.ty.dtype, f"its input {index}")
+        return device_dtype(value.ty.dtype if isinstance(value, relax.Expr) else value.dtype, f"its input {index}")
 
     def axis(self, axis: int, rank: int | None = None) -> int:
         """An axis of the first input, or of a tensor of `rank` axes, counted from the front."""
@@ -123,7 +165,8 @@ class Node:
         def expression(name: str) -> relax.Expr:
             return self.as_tensor(inputs[int(name)])
 
-        part = Node(proto, KNOWN_OPSET, inputs, attributes, [True] * outputs, self.builder, expression, self.live)
+        given = proto, KNOWN_OPSET, inputs, attributes, [True] * outputs
+        part = Node(*given, self.builder, expression, self.openness, self.live)
         results = CONVERTERS["", op_type].convert(part)
         settled = [
             x if isinstance(x, np.ndarray) else self.as_tensor(x)
@@ -133,6 +176,8 @@ class Node:
 
     def as_tensor(self, value: Value) -> relax.Expr:
         """A value as a constant or a variable."""
+        if isinstance(value, OpenArray):
+            return value.as_tensor(self.builder)
         if isinstance(value, np.ndarray):
             own = [index for index, each in enumerate(self.inputs) if each is value]
             return self.tensor(own[0]) if own else device_constant(value)
@@ -163,17 +208,17 @@ class Node:
             return te.compute(tuple(shape), lambda *at: element(at, *tensors), name=name)
 
         attrs = {BOUNDS: bounds_attr(bounds)} if bounds else None
-        return self.builder.emit_te(define, *operands, primfunc_name_hint=name, primfunc_attrs=attrs)
+        return self.emit(call_te(self.builder, define, [*map(self.as_tensor, operands)], name, attrs))
 
 
 def value_shape(value: Value) -> Shape:
-    return value.shape if isinstance(value, np.ndarray) else static_shape(value)
+    return static_shape(value) if isinstance(value, relax.Expr) else value.shape
 
 
 def broadcast_element(tensor: te.Tensor, at: Sequence[Any]) -> Any:
     """The element that numpy's broadcasting puts at the index `at`."""
     trailing = at[len(at) - len(tensor.shape) :]
-    return tensor(*(0 if int(size) == 1 else i for i, size in zip(trailing, tensor.shape, strict=True)))
+    return tensor(*(0 if size == 1 else i for i, size in zip(trailing, extents_of(tensor), strict=True)))
 
 
 # Gives the node's output, or a list of them. Outputs that nothing wants may be None, or left off the end.

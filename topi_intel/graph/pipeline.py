@@ -13,6 +13,7 @@ from ..target import KEY, Family, family_of, tvm_config
 from ..templates.function import Choice
 from .kernels.defining import DefineKernels
 from .kernels.scheduling import ApplySchedules
+from .kernels.slow import warn_of_generic
 from .legalize import Legalize
 from .precision.half import ToHalf
 from .precision.half_range import CheckConstants
@@ -26,7 +27,9 @@ def to_functions(chooser: Chooser, precision: str = "float32", lifts: bool = Fal
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):
-            return sequence(module)
+            module = sequence(module)
+        warn_of_generic(module)
+        return module
 
     return tvm.transform.module_pass(transform, opt_level=0, name="topi_intel.to_functions")
 

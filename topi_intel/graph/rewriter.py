@@ -1,11 +1,13 @@
 """One linear walk over a dataflow block, which offers each call to a list of rules."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 
 import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ..ir import array_of, op_name
+from ..sizes import OpenSizeError
 
 Rule = Callable[["Rewriter", relax.Call], relax.Expr | None]
 
@@ -45,8 +47,9 @@ class Rewriter:
             return value
         if op_name(value):
             for rule in self._rules:
-                if (replacement := rule(self, value)) is not None:
-                    return replacement
+                with contextlib.suppress(OpenSizeError):  # A rule that needs fixed sizes does not apply.
+                    if (replacement := rule(self, value)) is not None:
+                        return replacement
         return self.bind(value)
 
     def bind(self, value: relax.Expr) -> relax.Var:

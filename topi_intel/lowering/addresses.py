@@ -28,21 +28,24 @@ WRAPPERS = {
 
 
 def _constant_apart(data: ir.Expr, index: ir.Expr, unrolled: Collection[tirx.Var]) -> tuple[ir.Expr, ir.Expr]:
-    """A pointer, and an index that is a constant once the loops over `unrolled` are written out."""
-    parts: dict[bool, list[ir.Expr]] = {False: [], True: []}
+    """A pointer, and an index that is a constant once the loops over `unrolled` are written out.
+
+    What differs between the copies by more than a constant, as a clamped row does, gives each a pointer of its own.
+    """
+    own, moving, fixed = (list[ir.Expr]() for _ in range(3))
 
     def sort(term: ir.Expr, sign: int) -> None:
         if isinstance(term, tirx.Add | tirx.Sub):
             sort(term.a, sign)
             sort(term.b, sign if isinstance(term, tirx.Add) else -sign)
         else:
-            constant = all(var in unrolled for var in tirx.analysis.undefined_vars(term))
-            parts[constant].append(term if sign > 0 else -term)
+            copies = [var in unrolled for var in tirx.analysis.undefined_vars(term)]
+            (fixed if all(copies) else own if any(copies) else moving).append(term if sign > 0 else -term)
 
     sort(index, 1)
-    moving, fixed = (sum(terms[1:], terms[0]) if terms else None for terms in parts.values())
-    pointer = data if moving is None else tirx.call_pure_extern(_POINTER, _ADVANCE, data, moving)
-    return pointer, tirx.const(0, "int32") if fixed is None else fixed
+    for terms in filter(None, (own, moving)):
+        data = tirx.call_pure_extern(_POINTER, _ADVANCE, data, sum(terms[1:], terms[0]))
+    return data, sum(fixed[1:], fixed[0]) if fixed else tirx.const(0, "int32")
 
 
 def _split(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:

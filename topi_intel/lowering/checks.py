@@ -7,7 +7,7 @@ number in an extra argument, for the host to look up.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm_ffi
@@ -88,7 +88,7 @@ def _variable(expr: ir.Expr) -> tirx.Var | None:
 
 
 class _Checker:
-    def __init__(self, sizes: dict[tirx.Var, int], lanes: int) -> None:
+    def __init__(self, sizes: dict[tirx.Var, Any], lanes: int) -> None:
         self.lanes = lanes
         self.sub_group = _SUB_GROUP.format(lanes=lanes)
         self.sizes = sizes
@@ -149,7 +149,7 @@ class _Checker:
             return index
         first, reach = (index.base, int(index.stride) * (int(index.lanes) - 1)) if ramp else (index, 0)
         low, high = max(-reach, 0), self.sizes[buffer] // _bytes(buffer.dtype) - 1 - max(reach, 0)
-        if isinstance(first, tirx.IntImm) and low <= first.value <= high:
+        if isinstance(first, tirx.IntImm) and isinstance(high, int) and low <= first.value <= high:
             return index
         cause = f"a {action} of {buffer.name} is out of bounds"
         first = self._test(_INDEX, "ti_index", "int64", [cause], first, low, high).astype(first.ty.dtype)
@@ -221,14 +221,14 @@ class _Checker:
         return tirx.call_extern(str(call.ty.dtype), name.value, value, lane)
 
 
-def add_checks(kernel: tirx.PrimFunc, sizes: Sequence[int]) -> tuple[tirx.PrimFunc, tuple[str, ...]]:
+def add_checks(kernel: tirx.PrimFunc, sizes: Mapping[tirx.Var, Any]) -> tuple[tirx.PrimFunc, tuple[str, ...]]:
     """The kernel with its checks and one more argument, an int32; and the fault that each value from 1 stands for.
 
-    `sizes` are the bytes behind the kernel's arguments.
+    `sizes` are the bytes behind the kernel's buffers: numbers, or int64 expressions.
     """
     family = family_of(kernel.attrs["target"])
     lanes = lanes_of(kernel.body, family)
-    checker = _Checker(dict(zip(kernel.params, sizes, strict=True)), lanes.size if lanes else max(family.lanes))
+    checker = _Checker(dict(sizes), lanes.size if lanes else max(family.lanes))
     faults = tirx.Var("faults", ir.PointerType(ir.PrimType("int32"), "global"))
     checked = checker.rewrite(kernel.body)
     start = tirx.AllocBuffer(checker.fault), tirx.BufferStore(checker.fault, tirx.const(0, "int32"), [0])

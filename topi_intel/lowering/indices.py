@@ -10,6 +10,19 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 
+def _paired(indices: Sequence[ir.Expr], shape: Sequence[ir.Expr]) -> list[tuple[ir.Expr, ir.Expr]]:
+    """Each index with its extent. Neighbours `x // n` and `x % n` are one: TVM sees that only for a constant n."""
+    axes: list[tuple[ir.Expr, ir.Expr]] = []
+    for index, extent in zip(indices, shape, strict=True):
+        before = axes[-1][0] if axes and not isinstance(extent, tirx.IntImm) else None
+        halves = isinstance(before, tirx.FloorDiv) and isinstance(index, tirx.FloorMod)
+        if halves and tvm_ffi.structural_equal([before.a, before.b, extent], [index.a, index.b, index.b]):  # type: ignore[union-attr]
+            axes[-1] = index.a, axes[-1][1] * extent
+        else:
+            axes.append((index, extent))
+    return axes
+
+
 def _join(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     analyzer = sym.Analyzer()
     params = set(func.params)
@@ -17,8 +30,8 @@ def _join(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     def joined(buffer: tirx.Var, indices: Sequence[ir.Expr]) -> list[ir.Expr] | None:
         if buffer not in params or len(buffer.strides) or not any(isinstance(i, tirx.FloorMod) for i in indices[1:]):
             return None
-        offset = indices[0]
-        for extent, index in zip(buffer.shape[1:], indices[1:], strict=True):
+        (offset, _), *rest = _paired(indices, buffer.shape)
+        for index, extent in rest:
             offset = offset * extent + index
         return [tirx.const(0, offset.ty.dtype)] * (len(indices) - 1) + [analyzer.simplify(offset)]
 

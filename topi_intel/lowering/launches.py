@@ -7,10 +7,10 @@ import dataclasses
 import hashlib
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -19,6 +19,8 @@ from tvm import ir, sym, tirx
 
 from ..cache import bypassed
 from ..errors import Error
+from ..sizes import is_open, symbol, to_json
+from ..symbolic import extents_of, is_buffer, size_of, size_variables
 from ..target import Family, tvm_config
 from .checks import add_checks
 from .lanes import is_call
@@ -34,19 +36,21 @@ class Launch:
     source: str
     args: tuple[int, ...]
     """Positions among the function's parameters, followed by its workspaces."""
-    global_size: tuple[int, ...]
+    global_size: tuple[Any, ...]
     local_size: tuple[int, ...]
     extensions: tuple[str, ...]
     faults: tuple[str, ...] | None = None
     """In checked mode, what the values from 1 mean in the int32 that the kernel takes after `args`."""
+    sizes: tuple[Any, ...] = ()
+    """The int32 arguments that come last."""
 
 
 @dataclass(frozen=True)
 class Program:
-    """A function as launches in order."""
+    """A function as launches in order. Sizes are in JSON; the open dimension "n" is its nth of `size_variables`."""
 
     launches: tuple[Launch, ...]
-    workspaces: tuple[int, ...]
+    workspaces: tuple[Any, ...]
     """Sizes in bytes."""
 
 
@@ -72,8 +76,8 @@ def recording() -> Iterator[list[Recorded]]:
         _recorded.reset(token)
 
 
-def _size(buffer: tirx.Var) -> int:
-    return math.prod(map(int, buffer.shape)) * np.dtype(str(buffer.dtype)).itemsize
+def _size(buffer: tirx.Var, meanings: Mapping[tirx.Var, int]) -> int:
+    return math.prod(extents_of(buffer, meanings)) * np.dtype(str(buffer.dtype)).itemsize
 
 
 def _statements(body: tirx.Stmt) -> list[tirx.Stmt]:
@@ -89,18 +93,44 @@ def _slot(data: ir.Expr, slots: dict[tirx.Var, int]) -> int:
 
 
 def _launch(
-    kernel: tirx.PrimFunc, name: str, args: Sequence[int], extents: Sequence[ir.Expr], faults: tuple[str, ...] | None
+    kernel: tirx.PrimFunc, name: str, args: Sequence[int], extents: Sequence[int], faults: tuple[str, ...] | None
 ) -> tuple[Launch, tirx.PrimFunc]:
     module = finish_kernels()(tvm.IRModule({name: kernel.with_attr("global_symbol", name)}))
     kernel = module[name]
     source = tvm.get_global_func("target.build.opencl")(module, kernel.attrs["target"]).inspect_source()
     tags = map(str, kernel.attrs["tirx.kernel_launch_params"])
-    sizes = {tag: int(sym.Analyzer().simplify(extent)) for tag, extent in zip(tags, extents, strict=True)}
-    local = [sizes.get(f"threadIdx.{axis}", 1) for axis in "xyz"]
+    sizes = dict(zip(tags, extents, strict=True))
+    local = [int(sizes.get(f"threadIdx.{axis}", 1)) for axis in "xyz"]
     total = [sizes.get(f"blockIdx.{axis}", 1) * size for axis, size in zip("xyz", local, strict=True)]
-    rank = max((axis + 1 for axis, size in enumerate(total) if size > 1), default=1)
+    rank = max((axis + 1 for axis, size in enumerate(total) if size != 1), default=1)
     extensions = tuple(map(str, kernel.attrs[EXTENSIONS]))
-    return Launch(name, source, tuple(args), tuple(total[:rank]), tuple(local[:rank]), extensions, faults), kernel
+    return Launch(
+        name, source, tuple(args), tuple(map(to_json, total[:rank])), tuple(local[:rank]), extensions, faults
+    ), kernel
+
+
+def _sizes_last(kernel: tirx.PrimFunc, scalars: Sequence[tirx.Var]) -> tirx.PrimFunc:
+    """The kernel with its scalars after its buffers, each as an int32."""
+    if not scalars:
+        return kernel
+    narrow = {var: tirx.Var(var.name, "int32") for var in scalars if str(var.ty.dtype) != "int32"}
+    binds = [tirx.Bind(var, given.astype(str(var.ty.dtype))) for var, given in narrow.items()]
+    params = [*(param for param in kernel.params if param not in set(scalars)), *(narrow.get(v, v) for v in scalars)]
+    return tirx.PrimFunc(
+        params, tirx.SeqStmt([*binds, kernel.body]) if binds else kernel.body, kernel.ret_type, kernel.attrs
+    )
+
+
+def _checked(
+    kernel: tirx.PrimFunc, lengths: Mapping[tirx.Var, int], scalars: dict[tirx.Var, int]
+) -> tuple[tirx.PrimFunc, tuple[str, ...]]:
+    """`add_checks`. Each open length of a buffer becomes one more of `scalars`, in units that an int32 can count."""
+    known: dict[tirx.Var, Any] = dict(lengths)
+    for buffer, length in lengths.items():
+        if is_open(length):
+            count, unit = tirx.Var("length", "int32"), next(unit for unit in (8, 4, 2, 1) if length % unit == 0)
+            scalars[count], known[buffer] = length // unit, count.astype("int64") * unit
+    return add_checks(kernel, known)
 
 
 def _tagged(launch: Launch) -> Launch:
@@ -118,7 +148,7 @@ def lower(
     check: bool = False,
     tagged: bool = False,
 ) -> Program:
-    """Lower a scheduled function of static shape. `stages` name its launches, where it has several.
+    """Lower a scheduled function. `stages` name its launches, where it has several.
 
     With `tagged`, each name ends in a digest of its kernel's code.
     """
@@ -126,31 +156,35 @@ def lower(
     module = tvm.IRModule({name: func.with_attr("global_symbol", name)})
     module = to_kernels()(tirx.transform.BindTarget(target)(module))
 
-    slots = {param: index for index, param in enumerate(module[name].params)}
-    workspaces: list[int] = []
+    meanings = {var: symbol(str(index)) for index, var in enumerate(size_variables(module[name]))}
+    slots = {param: index for index, param in enumerate(filter(is_buffer, module[name].params))}
+    lengths, given = [_size(param, meanings) for param in slots], len(slots)
     calls = []
     for statement in _statements(module[name].body):
         if isinstance(statement, tirx.DeclBuffer):
             slots[statement.buffer] = _slot(statement.data, slots)
         elif isinstance(statement, tirx.AllocBuffer):
-            slots[statement.buffer] = len(func.params) + len(workspaces)
-            workspaces.append(_size(statement.buffer))
+            slots[statement.buffer] = len(lengths)
+            lengths.append(_size(statement.buffer, meanings))
         elif isinstance(statement, tirx.Evaluate) and is_call(statement.value, "call_ffi_kernel"):
             calls.append(list(statement.value.args))
         elif not (isinstance(statement, tirx.Evaluate) and isinstance(statement.value, tirx.IntImm)):
             raise Error(f"{name} needs the host between its kernels, which only tvm.compile supports")
 
     launches = []
-    for index, (symbol, *rest) in enumerate(calls):
-        kernel = module[symbol.value]
-        count = len(kernel.params)
+    for index, (callee, *rest) in enumerate(calls):
+        kernel = module[callee.value]
+        passed = dict(zip(kernel.params, rest, strict=False))
+        scalars = {var: size_of(arg, meanings) for var, arg in passed.items() if isinstance(var.ty, ir.PrimType)}
+        buffers = {var: _slot(data, slots) for var, data in passed.items() if var not in scalars}
+        extents = [size_of(sym.Analyzer().simplify(extent), meanings) for extent in rest[len(passed) :]]
         title = name if len(calls) == 1 else f"{name}_{stages[index] if stages else index}"
-        args, faults = [_slot(data, slots) for data in rest[:count]], None
+        faults = None
         if check:
-            sizes = [*map(_size, func.params), *workspaces]
-            kernel, faults = add_checks(kernel, [sizes[slot] for slot in args])
-        launch, finished = _launch(kernel, title, args, rest[count:], faults)
+            kernel, faults = _checked(kernel, {var: lengths[slot] for var, slot in buffers.items()}, scalars)
+        launch, finished = _launch(_sizes_last(kernel, list(scalars)), title, list(buffers.values()), extents, faults)
+        launch = dataclasses.replace(launch, sizes=tuple(map(to_json, scalars.values())))
         launches.append(_tagged(launch) if tagged else launch)
         if (recorded := _recorded.get()) is not None:
             recorded.append(Recorded(launches[-1].name, finished))
-    return Program(tuple(launches), tuple(workspaces))
+    return Program(tuple(launches), tuple(map(to_json, lengths[given:])))

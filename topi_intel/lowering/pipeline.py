@@ -23,6 +23,7 @@ from .private import ShrinkPrivateArrays
 from .rectangles import LowerRectangles
 from .scalars import DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
+from .spreading import SpreadLoops
 from .unrolling import LeaveLoopsToDriver
 from .words import LowerWords
 
@@ -101,6 +102,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         _for_device(LowerBlockIO(block_io)),
         _for_device(UnbranchReads()),
         _for_device(VerifySums()),
+        _for_device(SpreadLoops()),
         flat.SplitHostDevice(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")

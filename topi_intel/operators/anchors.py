@@ -10,7 +10,10 @@ from dataclasses import dataclass
 from tvm import ir, relax
 
 from ..errors import Error
-from ..ir import dtype_of, op_name, shape_of
+from ..ir import dtype_of, op_name, shape_of, static_shape
+from ..sizes import OpenSizeError, Symbol, of_atom, symbols_of
+from ..symbolic import relax_shape
+from ..templates.lookup import candidates
 from ..workloads import Workload
 
 NAME = "topi_intel.anchor"
@@ -48,12 +51,27 @@ def anchor(
     first, *others = workload.results
     if shape is not None and math.prod(shape) != math.prod(first.shape):
         raise Error(f"the result of {name} has the shape {first.shape}, and cannot be {tuple(shape)}")
-    types = [relax.TensorType(first.shape if shape is None else tuple(shape), first.dtype)]
-    types += [relax.TensorType(slot.shape, slot.dtype) for slot in others]
+    if workload.symbols:
+        _check_open(workload, args)
+    types = [relax.TensorType(relax_shape(first.shape if shape is None else shape), first.dtype)]
+    types += [relax.TensorType(relax_shape(slot.shape), slot.dtype) for slot in others]
     text = ir.StringImm(json.dumps([workload.to_json(), list(swapped)]))
     return relax.Call(
         ir.Op.get(NAME), [relax.Tuple(args), text], None, [relax.TupleType(types) if others else types[0]]
     )
+
+
+def _symbols(args: Sequence[relax.Expr]) -> list[Symbol]:
+    return symbols_of(*(size for arg in args for size in static_shape(arg)))
+
+
+def _check_open(workload: Workload, args: Sequence[relax.Expr]) -> None:
+    """The call holds open dimensions by name, and finds them again in its arguments' shapes."""
+    names = [each.name for each in _symbols(args)]
+    if len(set(names)) < len(names) or not {each.name for each in workload.symbols} <= set(names):
+        raise OpenSizeError(f"the open dimensions of {workload} cannot be told by their names")
+    if None not in candidates(workload).values():
+        raise OpenSizeError(f"no template takes {workload} with open sizes")
 
 
 def anchored(value: relax.Expr | None) -> Anchored | None:
@@ -61,4 +79,6 @@ def anchored(value: relax.Expr | None) -> Anchored | None:
     if value is None or op_name(value) != NAME:
         return None
     workload, swapped = json.loads(str(value.args[1].value))
-    return Anchored(Workload.from_json(workload), tuple(value.args[0].fields), tuple(swapped))
+    args = tuple(value.args[0].fields)
+    own = {each.name: of_atom(each) for each in _symbols(args)}
+    return Anchored(Workload.from_json(workload).with_sizes(lambda each: own[each.name]), args, tuple(swapped))

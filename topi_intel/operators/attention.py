@@ -14,6 +14,7 @@ from ..compute.attention import Tiling, attend
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import BLOCK, Expr, Operand, ceil_div
 from ..compute.product import largest_divisor
+from ..sizes import below, capped, is_open
 from ..target import Family
 from ..templates.base import Config, Effort, Template
 from ..templates.steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
@@ -23,6 +24,8 @@ from .matching import template
 
 SOFTMAX_FLOPS = 32
 """What one score costs between the products, counted in operations at the device's peak."""
+OPEN_BLOCKS, OPEN_CHUNK = 2, 64
+"""An open length may be short, and a tile of queries or a chunk of keys costs the same however little it holds."""
 LEAST_SUMS = 8
 """Fewer sums in a tile wait for each other's multiply-adds."""
 
@@ -57,6 +60,7 @@ class AttentionTemplate(Template[Attention, AttentionConfig]):
 
     config = AttentionConfig
     operators = (Attention,)
+    takes_open_sizes = True
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         if family.gpu:
@@ -66,12 +70,13 @@ class AttentionTemplate(Template[Attention, AttentionConfig]):
 
     def fit(self, workload: Attention, config: AttentionConfig) -> AttentionConfig:
         tiling = _tiling(workload, config)
-        rows = largest_divisor(BLOCK, config.rows)
+        rows, queries = largest_divisor(BLOCK, config.rows), tiling.queries.extent
         config = dataclasses.replace(
             config,
-            blocks=min(config.blocks, max(1, tiling.queries.extent // BLOCK)),
-            keys=min(config.keys, ceil_div(workload.key[2], config.split)),
-            rows=tiling.queries.extent if tiling.queries.extent <= config.rows else rows,
+            blocks=min(config.blocks, OPEN_BLOCKS if is_open(queries) else max(1, queries // BLOCK)),
+            keys=capped(config.keys, ceil_div(workload.key[2], config.split)),
+            chunk=min(config.chunk, OPEN_CHUNK) if is_open(workload.key[2]) else config.chunk,
+            rows=queries if below(queries, config.rows + 1) else rows,
             columns=ceil_div(tiling.width.count, tiling.tasks[0]),
         )
         tiling = _tiling(workload, config)
@@ -87,7 +92,7 @@ class AttentionTemplate(Template[Attention, AttentionConfig]):
         if lines * BLOCK * 4 > family.local_memory:
             return f"it needs {lines * BLOCK * 4} bytes of local memory, and {family.name} has {family.local_memory}"
         sums = config.rows * config.columns
-        kept = 3 * sums * (tiling.chunks > 1 and not _runs_in_memory(tiling))
+        kept = 3 * sums * (tiling.chunks != 1 and not _runs_in_memory(tiling))
         scoring = config.keys * (config.blocks + family.gpu) + config.blocks
         registers = kept + max(scoring, sums + config.columns) + (GPU_SPARE if family.gpu else 1)
         if registers > family.registers:
@@ -104,7 +109,7 @@ class AttentionTemplate(Template[Attention, AttentionConfig]):
 
         scoring = config.blocks * (2 * workload.query[3] * slowed(config.blocks, config.keys) + SOFTMAX_FLOPS)
         sums = tiling.turns * config.split * config.rows * config.columns
-        merging = SOFTMAX_FLOPS * sums * tiling.chunks * (tiling.chunks > 1)
+        merging = SOFTMAX_FLOPS * sums * tiling.chunks * (tiling.chunks != 1)
         flops = keys * (scoring + 2 * sums * slowed(config.rows, config.columns)) + merging
         return Effort(places * BLOCK * flops, places * config.split)
 
@@ -141,7 +146,7 @@ def _scores_stay(tiling: Tiling) -> bool:
 
 
 def _runs_in_memory(tiling: Tiling) -> bool:
-    return tiling.chunks > 1 and tiling.turns > 1
+    return tiling.chunks != 1 and tiling.turns > 1
 
 
 class _Nest:

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import relax
 
+from .. import sizes
 from ..errors import Error
 from ..ir import RESHAPES, Shape, array_of, constant, dtype_of, op_name, shape_of, static_shape
+from ..sizes import is_open
 from ..workloads import FLOATS, Attention
 from .anchors import anchor
 from .matching import Graph, made_by, matcher, number_of, uncast, with_number
@@ -84,6 +86,8 @@ def _scores(graph: Graph, value: relax.Expr) -> _Scores | None:
 
 def _diagonal(seen: np.ndarray, queries: int, keys: int) -> int | None:
     """The `causal` of a mask that is just that, and leaves each query a key."""
+    if is_open(queries, keys):
+        return None
     offset = int(seen.reshape(-1, seen.shape[-1])[0].sum()) - 1 if seen.ndim else keys
     return offset if offset >= 0 and (seen == np.tri(queries, keys, offset, bool)).all() else None
 
@@ -108,7 +112,7 @@ def _without_constants(scores: _Scores, queries: int, keys: int) -> _Scores:
 def _as_4d(graph: Graph, value: relax.Expr, leading: Shape) -> relax.Expr:
     """As (batch, heads, ., .), where the scores' axes before the last two are `leading`."""
     shape = (1,) * (len(leading) + 2 - value.ty.ndim) + static_shape(value)
-    if len(leading) > 2 and math.prod(shape[:-3]) > 1:
+    if len(leading) > 2 and math.prod(shape[:-3]) != 1:
         value = graph.shared(relax.op.broadcast_to(value, (*leading[:-1], *shape[-3:])))
         shape = static_shape(value)
     return graph.shared(relax.op.reshape(value, (math.prod(shape[:-3]), math.prod(shape[-3:-2]), *shape[-2:])))
@@ -193,7 +197,7 @@ def _named(graph: Graph, call: relax.Call) -> relax.Expr | None:
     orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
     query, key, value = (graph.emit(relax.op.permute_dims(*pair)) for pair in zip(call.args, orders, strict=False))
     (*_, queries, depth), keys, attrs = static_shape(query), static_shape(key)[3], call.attrs
-    offsets = {None: None, "TopLeft": 0, "BottomRight": abs(keys - queries)}
+    offsets = {None: None, "TopLeft": 0, "BottomRight": sizes.larger(keys - queries, queries - keys)}
     scale = depth**-0.5 if attrs.scale is None else float(attrs.scale.value)
     bias = _wide(graph, call.args[3]) if len(call.args) > 3 else None
     return _attention(graph, _Scores(query, key, scale, bias=bias, causal=offsets[attrs.causal_mask]), value)

@@ -17,6 +17,7 @@ from ..compute.operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, ro
 from ..compute.product import Product, pack_weights
 from ..compute.transposed import as_oihw
 from ..compute.words import weight_words
+from ..sizes import is_open
 from ..target import Family
 from ..templates.base import Effort
 from ..templates.tiled import GUARD_FLOPS, Nest, T, TileConfig, Tiled
@@ -80,6 +81,10 @@ def is_first_layer(conv: Conv2d) -> bool:
     return conv.groups == 1 and conv.data[1] <= FEW_CHANNELS
 
 
+def _padded(conv: Conv2d) -> bool:
+    return any(conv.padding) or (conv.groups > 1 and conv.group_inputs % BLOCK != 0)
+
+
 class _Direct(Tiled[Conv2d, T]):
     operators = (Conv2d,)
 
@@ -90,7 +95,7 @@ class _Direct(Tiled[Conv2d, T]):
         return workload.output[3]
 
     def guarded(self, workload: Conv2d) -> bool:
-        return any(workload.padding) or (workload.groups > 1 and workload.group_inputs % BLOCK != 0)
+        return is_open(workload.output[3]) or _padded(workload)
 
     def pack(self, workload: Conv2d, config: T, slot: str, weight: Weights) -> Weights:
         return pack_weights(*weight_words(workload, weight, config.blocks), convolution.pitch_of(workload))
@@ -152,6 +157,12 @@ class Pixels(_Direct[PixelsConfig]):
 
     def most_pixels(self, workload: Conv2d, config: PixelsConfig) -> int:
         return workload.output[2] * workload.output[3]
+
+    def guarded(self, workload: Conv2d) -> bool:
+        return _padded(workload)
+
+    def clamps(self, workload: Conv2d) -> bool:
+        return is_open(*workload.output[2:])
 
     def product(self, workload: Conv2d, config: PixelsConfig) -> Product:
         return convolution.pixels_product(workload, config.tile)
@@ -241,7 +252,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return positions * config.pixels * channels * np.dtype(workload.dtype).itemsize
 
     def misfit(self, workload: Conv2d, config: WinogradConfig, family: Family) -> str | None:
-        workspace = self._workspace(workload, config)
+        workspace = self._workspace(workload.typical(), config)
         if workspace > (family.local_memory if config.fused else LARGEST_WORKSPACE):
             return f"its transformed patches would take {workspace} bytes of {'local ' * config.fused}memory"
         return super().misfit(workload, config, family)

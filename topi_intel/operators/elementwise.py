@@ -11,9 +11,10 @@ from tvm import s_tir, te
 
 from ..compute.layout import OUTPUT, Finish, packed_output, plain_output
 from ..compute.operand import BLOCK, Operand, ceil_div, packed_shape
+from ..sizes import is_open
 from ..target import Family
 from ..templates.base import Config, Effort, Template
-from ..templates.steps import bind_lanes, launch, unroll
+from ..templates.steps import Loop, bind_lanes, launch, unroll
 from ..workloads import Elementwise
 from .matching import template
 
@@ -30,17 +31,30 @@ def _row(workload: Elementwise) -> int:
     return workload.data[3] if workload.packed else ceil_div(math.prod(workload.data), BLOCK)
 
 
+def _spread(sch: s_tir.Schedule, loops: list[Loop], workload: Elementwise, config: ElementwiseConfig) -> None:
+    """With open sizes, axes are fused only as far as that takes no division by one of them."""
+    if not workload.packed:
+        last = max(axis for axis, size in enumerate(workload.data) if is_open(size))
+        first = last + (math.prod(workload.data[last + 1 :]) >= BLOCK)
+        loops[first:] = sch.split(sch.fuse(*loops[first:]), [None, BLOCK])
+    bind_lanes(sch, loops[-1])
+    launch(sch, loops[:-1], config.repeat)
+
+
 @template
 class ElementwiseTemplate(Template[Elementwise, ElementwiseConfig]):
     """Lanes are the channels of a block, or 16 neighbours in a plain tensor."""
 
     config = ElementwiseConfig
     operators = (Elementwise,)
+    takes_open_sizes = True
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return dict(repeat=(1, 2, 4, 8) if family.gpu else (1, 16, 64, 256))
 
     def fit(self, workload: Elementwise, config: ElementwiseConfig) -> ElementwiseConfig:
+        if workload.symbols:
+            return config
         return ElementwiseConfig(ceil_div(_row(workload), ceil_div(_row(workload), config.repeat)))
 
     def reads_packed(self, workload: Elementwise) -> bool:
@@ -64,6 +78,9 @@ class ElementwiseTemplate(Template[Elementwise, ElementwiseConfig]):
     def schedule(self, sch: s_tir.Schedule, workload: Elementwise, config: ElementwiseConfig, family: Family) -> None:
         output = sch.get_sblock(OUTPUT)
         loops = list(sch.get_loops(output)) or [sch.add_unit_loop(output)]
+        if workload.symbols:
+            _spread(sch, loops, workload, config)
+            return
         if workload.packed:
             *rows, column, lane = loops
             piece, turn = sch.split(column, [None, config.repeat])

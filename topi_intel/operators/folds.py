@@ -41,8 +41,8 @@ def _reduce(graph: Graph, call: relax.Call) -> relax.Expr | None:
     if whole.output_dtype != dtype_of(call):
         return None
     outputs, trailing = math.prod(result), axes == tuple(range(axes[0], len(shape)))
-    parts = largest_divisor(whole.count, 256 // outputs)
-    if whole.count > LONGEST_FOLD and trailing and parts > 1 and not whole.finds and whole.dtype != "float16":
+    parts = 1 if whole.symbols else largest_divisor(whole.count, 256 // outputs)
+    if parts > 1 and whole.count > LONGEST_FOLD and trailing and not whole.finds and whole.dtype != "float16":
         data = graph.emit(anchor(Reduce((outputs * parts, whole.count // parts), 1, kind, dtype=whole.dtype), data))
         whole = Reduce((outputs, parts), 1, kind, dtype=whole.dtype)
     return anchor(whole, data, shape=result)

@@ -15,6 +15,7 @@ from ..compute.operand import BLOCK, Operand, Shape, Weights
 from ..compute.product import Product, pack_weights
 from ..compute.words import per_word, weight_words
 from ..ir import array_of, op_name
+from ..sizes import below, is_open
 from ..target import Family
 from ..templates.tiled import Nest, T, TileConfig, Tiled
 from ..workloads import BYTES, Dense, Matmul, NarrowDense, Workload
@@ -60,7 +61,10 @@ class Matrices(Tiled[M, T]):
 
     def guarded(self, workload: M) -> bool:
         step = BLOCK * per_word(workload.dtype)
-        return workload.data[-1] > step and workload.data[-1] % step != 0
+        return not below(workload.data[-1], step + 1) and workload.data[-1] % step != 0
+
+    def clamps(self, workload: M) -> bool:
+        return is_open(workload.output[-2])
 
     def product(self, workload: M, config: T) -> Product:
         return matrices.matrix_product(workload, config.tile)

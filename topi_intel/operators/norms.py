@@ -13,6 +13,7 @@ from ..compute import norms
 from ..compute.folds import Sweep
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import BLOCK, Expr, Operand, Shape, ceil_div
+from ..sizes import is_open
 from ..target import Family
 from ..templates.base import Config, Effort, Template
 from ..templates.steps import bind_lanes, launch, place, stage, unroll
@@ -69,6 +70,7 @@ class BandsTemplate(Template[Norm, BandsConfig]):
     config = BandsConfig
     operators = (Norm,)
     packed = True
+    takes_open_sizes = True
 
     def stages(self, config: BandsConfig) -> tuple[str, ...]:
         return ("moments", "statistics", "store")
@@ -80,6 +82,8 @@ class BandsTemplate(Template[Norm, BandsConfig]):
         return dict(bands=(1, 2, 4, 8, 16, 32, 64))
 
     def fit(self, workload: Norm, config: BandsConfig) -> BandsConfig:
+        if is_open(workload.data[2]):
+            return config
         return BandsConfig(ceil_div(workload.data[2], ceil_div(workload.data[2], config.bands)))
 
     def effort(self, workload: Norm, config: BandsConfig) -> Effort:

@@ -13,6 +13,7 @@ from ..compute import reductions, windows
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import BLOCK, Operand, Shape, packed_shape
 from ..ir import op_name
+from ..sizes import capped
 from ..target import Family
 from ..templates.base import Config, Effort, Template
 from ..templates.steps import bind_lanes, bind_parts, launch, place, stage, unroll
@@ -84,13 +85,14 @@ class GlobalPoolTemplate(Template[GlobalPool, GlobalPoolConfig]):
 
     config = GlobalPoolConfig
     operators = (GlobalPool,)
+    takes_open_sizes = True
     packed = True
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return dict(split=(1, 2, 4, 8, 16))
 
     def fit(self, workload: GlobalPool, config: GlobalPoolConfig) -> GlobalPoolConfig:
-        return GlobalPoolConfig(min(config.split, workload.data[2]))
+        return GlobalPoolConfig(capped(config.split, workload.data[2]))
 
     def misfit(self, workload: GlobalPool, config: GlobalPoolConfig, family: Family) -> str | None:
         fits = config.split * BLOCK <= family.work_group
@@ -128,6 +130,7 @@ class SoftmaxTemplate(Template[Softmax, SoftmaxConfig]):
 
     config = SoftmaxConfig
     operators = (Softmax,)
+    takes_open_sizes = True
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return dict(repeat=(1,) if family.gpu else (1, 8))

@@ -19,6 +19,7 @@ from ..graph.kernels.scheduling import scheduled
 from ..ir import JOINS_CHANNELS, ROUTINE
 from ..lowering.launches import Program, lower
 from ..processes import Child, Failure, Pool
+from ..symbolic import size_variables
 from ..target import Family
 from ..templates import template_of
 from ..templates.function import Choice
@@ -110,7 +111,12 @@ class Lowerer:
                 wait([away], _PATIENCE_SECONDS)
         program = self._known(key) or self._keep(key, job.run())
         if choice is None:
-            flops, main = 0 if ROUTINE in func.attrs else int(s_tir.analysis.estimate_tir_flops(func.body)), 0
+            flops, main = (
+                0
+                if ROUTINE in func.attrs or size_variables(func)
+                else int(s_tir.analysis.estimate_tir_flops(func.body)),
+                0,
+            )
         else:
             flops = 0 if choice.copies else choice.workload.flops
             main = job.stages.index("product") if "product" in job.stages else 0

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..runtime.plan import VIEW_ALIGNMENT, View
+from ..sizes import greatest, rebuilt
+from ..workloads.base import TYPICAL
 
 
 @dataclass(eq=False)
@@ -33,12 +36,12 @@ class Value:
 
 def join_in_place(parts: Sequence[Value], whole: Value) -> bool:
     """Let the producers of a concatenation's parts write straight into it, if they can."""
-    offsets = np.cumsum([0, *(part.size for part in parts[:-1])])
+    offsets = [0, *itertools.accumulate(part.size for part in parts[:-1])]
     free = all(not part.pinned and part.within is None for part in parts) and len(set(parts)) == len(parts)
-    if not free or any(offsets % VIEW_ALIGNMENT):
+    if not free or any(offset % VIEW_ALIGNMENT for offset in offsets):
         return False
     for part, offset in zip(parts, offsets, strict=True):
-        part.within = (whole, int(offset))
+        part.within = (whole, offset)
     return True
 
 
@@ -46,7 +49,8 @@ class Placement:
     """Buffers for the values that a sequence of launches use."""
 
     def __init__(self, launches: Sequence[Sequence[Value]]) -> None:
-        self.sizes: list[int] = []
+        self._held: list[dict[int, None]] = []
+        self._typical: list[int] = []
         self.constants: dict[int, np.ndarray] = {}
         self._buffers: dict[Value, int] = {}
         uses = [list(dict.fromkeys(value.home()[0] for value in values)) for values in launches]
@@ -58,18 +62,26 @@ class Placement:
             remaining.subtract(homes)
             free += [self._buffers[home] for home in homes if not remaining[home] and not home.pinned]
 
+    @property
+    def sizes(self) -> list[int]:
+        """Each buffer's, in bytes."""
+        return [greatest(held) for held in self._held]
+
     def _assign(self, home: Value, free: list[int]) -> None:
         if home in self._buffers:
             return
+        typical = rebuilt(home.size, lambda _: TYPICAL)
         if free and not home.pinned:
             # The buffer freed last is the likeliest to be in the cache. If none is large enough, the largest grows.
-            fitting = [buffer for buffer in free if self.sizes[buffer] >= home.size]
-            buffer = fitting[-1] if fitting else max(free, key=self.sizes.__getitem__)
+            fitting = [buffer for buffer in free if self._typical[buffer] >= typical]
+            buffer = fitting[-1] if fitting else max(free, key=self._typical.__getitem__)
             free.remove(buffer)
-            self.sizes[buffer] = max(self.sizes[buffer], home.size)
+            self._typical[buffer] = max(self._typical[buffer], typical)
+            self._held[buffer][home.size] = None
         else:
-            buffer = len(self.sizes)
-            self.sizes.append(home.size)
+            buffer = len(self._held)
+            self._typical.append(typical)
+            self._held.append({home.size: None})
         self._buffers[home] = buffer
         if home.content is not None:
             self.constants[buffer] = home.content

@@ -3,23 +3,79 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
 from tvm import ir
 
-from ..ir import JOINS_CHANNELS, dtype_of, leaf_types, static_shape
+from .. import sizes
+from ..ir import JOINS_CHANNELS, LARGEST_TENSOR, dtype_of, leaf_types, static_shape
 from ..lowering.launches import Launch
 from ..runtime.plan import Check, Kernel, Plan, Port
+from ..sizes import Need
+from ..symbolic import sizes_in_call
 from ..templates.function import Choice
 from .index_checks import IndexChecks
 from .lowering import Lowered, Lowerer
 from .memory import Placement, Value, join_in_place
-from .tracing import Trace
+from .tracing import Call, Trace
 
 logger = logging.getLogger("topi_intel")
+
+
+class _Step(NamedTuple):
+    """A launch on its values. `given` are the sizes that its function's open dimensions stand for."""
+
+    launch: Launch
+    values: list[Value]
+    given: Sequence[int]
+    choice: Choice | None
+    flops: int = 0
+    runs: int = 1
+    """0 for the sizes at which it is left out, and else 1."""
+
+    def kernel(self, placement: Placement) -> Kernel:
+        launch, choice = self.launch, self.choice
+        first, *rest = (_sized(size, self.given) for size in launch.global_size)
+        return Kernel(
+            launch.name,
+            launch.source,
+            self.flops,
+            "generic" if choice is None else choice.origin,
+            tuple(map(placement.view, self.values)),
+            (first * self.runs, *rest),
+            launch.local_size,
+            choice.workload.to_json() if choice else None,
+            choice.config.to_json() if choice else None,
+            tuple(_sized(size, self.given) for size in launch.sizes),
+        )
+
+
+def _sized(size: Any, given: Sequence[int]) -> int:
+    return sizes.rebuilt(sizes.from_json(size), lambda each: given[int(each.name)])
+
+
+def _steps(function: Lowered, call: Call, given: Sequence[int]) -> Iterator[_Step]:
+    values = [*call.values, *(Value(_sized(size, given)) for size in function.program.workspaces)]
+    runs = sizes.smaller(sum(result.size for result in call.results), 1) if given else 1
+    for launch, flops in zip(function.program.launches, function.flops, strict=True):
+        flag = [] if launch.faults is None else [Value(np.dtype(np.int32).itemsize, pinned=True)]
+        yield _Step(launch, [values[slot] for slot in launch.args] + flag, given, function.choice, flops, runs)
+
+
+def _needs(trace: Trace, steps: Sequence[_Step], first: Sequence[Need]) -> tuple[Need, ...]:
+    """In the order in which their messages are of most use."""
+    workloads = dict.fromkeys(step.choice.workload for step in steps if step.choice and step.given)
+    needs = [*first, *(need for workload in workloads for need in workload.needs())]
+    extents = dict.fromkeys(size for shape in trace.shapes for size in shape)
+    needs += [Need(size, 0, None, "the input is too small for this model") for size in extents]
+    large = "a tensor would be past what 32-bit indexing reaches, so use a smaller batch or input"
+    needs += [Need(math.prod(shape), None, LARGEST_TENSOR, large) for shape in trace.shapes]
+    distinct = {(need.size, need.low, need.high): need for need in reversed(needs) if not need.certain}
+    return tuple(reversed(distinct.values()))
 
 
 def make_plan(
@@ -27,45 +83,36 @@ def make_plan(
     lowerer: Lowerer,
     inputs: Sequence[tuple[str, str]],
     outputs: Sequence[tuple[str, str]],
+    needs: Sequence[Need] = (),
 ) -> Plan:
     """Lower each function that `main` calls, and place its values. Inputs and outputs are (name, caller's type)."""
     main, family = module["main"], lowerer.family
     trace = Trace(main)
-    # Only Intel's devices are known to accept a sub-buffer at every multiple of VIEW_ALIGNMENT.
-    calls = [
-        (symbol, values)
-        for symbol, values in trace.calls
-        if not (family.sub_groups and JOINS_CHANNELS in module[symbol].attrs and join_in_place(values[:-1], values[-1]))
-    ]
 
-    lowered: dict[ir.GlobalVar, Lowered] = dict.fromkeys(symbol for symbol, _ in calls)  # type: ignore[assignment]
+    def joined(call: Call) -> bool:
+        # Only Intel's devices are known to accept a sub-buffer at every multiple of VIEW_ALIGNMENT.
+        joins = family.sub_groups and JOINS_CHANNELS in module[call.symbol].attrs
+        return joins and join_in_place(call.values[:-1], call.values[-1])
+
+    calls = [call for call in trace.calls if not joined(call)]
+    lowered: dict[ir.GlobalVar, Lowered] = dict.fromkeys(call.symbol for call in calls)  # type: ignore[assignment]
     for done, symbol in enumerate(lowered):
         logger.info("Compiling %s", symbol.name_hint, extra={"progress": (done + 1, len(lowered))})
         lowered[symbol] = lowerer.finish(symbol.name_hint, module[symbol])
 
-    steps: list[tuple[Launch, int, Choice | None, list[Value]]] = []
+    steps: list[_Step] = []
     index_checks = IndexChecks(family, (trace.values[param] for param in main.params))
-    for symbol, values in calls:
-        function = lowered[symbol]
-        steps += [(test, 0, function.choice, args) for test, args in index_checks.before(module[symbol], values)]
-        values = [*values, *map(Value, function.program.workspaces)]
-        for launch, flops in zip(function.program.launches, function.flops, strict=True):
-            flag = [] if launch.faults is None else [Value(np.dtype(np.int32).itemsize, pinned=True)]
-            steps.append((launch, flops, function.choice, [values[slot] for slot in launch.args] + flag))
-    placement = Placement([values for *_, values in steps])
-
-    def kernel(launch: Launch, flops: int, choice: Choice | None, values: Sequence[Value]) -> Kernel:
-        args, sizes = tuple(map(placement.view, values)), (launch.global_size, launch.local_size)
-        if choice is None:
-            return Kernel(launch.name, launch.source, flops, "generic", args, *sizes)
-        described = choice.workload.to_json(), choice.config.to_json()
-        return Kernel(launch.name, launch.source, flops, choice.origin, args, *sizes, *described)
+    for call in calls:
+        func, function = module[call.symbol], lowered[call.symbol]
+        steps += [_Step(*test, function.choice) for test in index_checks.before(func, call.values)]
+        steps += _steps(function, call, [*map(sizes.detached, sizes_in_call(func, call.expr).values())])
+    placement = Placement([step.values for step in steps])
 
     def ports(named: Sequence[tuple[str, str]], types: Sequence[Any], values: Sequence[Value]) -> tuple[Port, ...]:
         return tuple(
             Port(
                 name,
-                static_shape(ty),
+                tuple(map(sizes.detached, static_shape(ty))),
                 dtype,
                 dtype_of(ty),
                 placement.view(value),
@@ -74,14 +121,18 @@ def make_plan(
             for (name, dtype), ty, value in zip(named, types, values, strict=True)
         )
 
-    kernels = tuple(kernel(*step) for step in steps)
+    kernels = tuple(step.kernel(placement) for step in steps)
     given = ports(inputs, [param.ty for param in main.params], [trace.values[param] for param in main.params])
     results = ports(outputs, leaf_types(main.body.body.ty), trace.outputs)
-    extensions = tuple(sorted({name for launch, *_ in steps for name in launch.extensions}))
+    extensions = tuple(sorted({name for step in steps for name in step.launch.extensions}))
     checks = tuple(
         Check(placement.view(values[-1]), f"the check of kernel {launch.name} failed", launch.faults)
-        for launch, *_, values in steps
+        for launch, values, *_ in steps
         if launch.faults is not None
     )
     checks += tuple(Check(placement.view(failed), message) for failed, message in index_checks.flags)
-    return Plan(family.name, extensions, tuple(placement.sizes), placement.constants, given, results, kernels, checks)
+    buffers, needs = (
+        tuple(placement.sizes),
+        _needs(trace, steps, [*(need.detached() for need in needs), *index_checks.needs]),
+    )
+    return Plan(family.name, extensions, buffers, placement.constants, given, results, kernels, checks, needs)

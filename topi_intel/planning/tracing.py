@@ -5,13 +5,14 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import ir, relax
 
 from ..errors import Error
-from ..ir import array_of, check_size, dtype_of, is_reshape, leaf_types, op_name, shape_of
+from ..ir import Shape, array_of, check_size, dtype_of, is_reshape, leaf_types, op_name, shape_of
+from ..sizes import detached
 from .memory import Value
 
 
@@ -19,29 +20,38 @@ def _leaves(value: Any) -> list[Any]:
     return [leaf for part in value for leaf in _leaves(part)] if isinstance(value, list) else [value]
 
 
-def _new_value(ty: Any, pinned: bool = False) -> Value:
-    shape = shape_of(ty)
-    if shape is None:
-        raise Error(
-            f"a value of type {ty} has a size that is known only at run time; give input_shapes, or use tvm.compile"
-        )
-    check_size(shape, "a tensor")
-    return Value(math.prod(shape) * np.dtype(dtype_of(ty)).itemsize, pinned=pinned)
+class Call(NamedTuple):
+    """A `call_tir`, with its tensors: the arguments, and then the results."""
+
+    symbol: ir.GlobalVar
+    expr: relax.Call
+    values: list[Value]
+    results: list[Value]
 
 
 class Trace:
-    """The calls of `main`, each with its arguments and then its results, and the outputs."""
+    """The calls of `main`, and its outputs."""
 
     def __init__(self, main: relax.Function) -> None:
-        self.values: dict[relax.Expr, Any] = {param: _new_value(param.ty, pinned=True) for param in main.params}
+        self.shapes: dict[Shape, None] = {}
+        """Those of all values."""
+        self.values: dict[relax.Expr, Any] = {param: self._new(param.ty, pinned=True) for param in main.params}
         self._constants: dict[Hashable, list[Value]] = collections.defaultdict(list)
-        self.calls: list[tuple[ir.GlobalVar, list[Value]]] = []
+        self.calls: list[Call] = []
         for block in main.body.blocks:
             for binding in block.bindings:
                 self.values[binding.var] = self.evaluate(binding.value)
         self.outputs: list[Value] = _leaves(self.evaluate(main.body.body))
         for output in self.outputs:
             output.pinned = True
+
+    def _new(self, ty: Any, pinned: bool = False) -> Value:
+        shape = shape_of(ty)
+        if shape is None:
+            raise Error(f"the size of a value of type {ty} does not follow from the inputs' shapes; use tvm.compile")
+        check_size(shape, "a tensor")
+        self.shapes[shape := tuple(map(detached, shape))] = None
+        return Value(math.prod(shape) * np.dtype(dtype_of(ty)).itemsize, pinned=pinned)
 
     def _constant(self, array: np.ndarray) -> Value:
         """Constants with the same bytes are stored once, as those of a file that repeats a shared weight."""
@@ -65,8 +75,9 @@ class Trace:
         if is_reshape(expr):
             return self.evaluate(expr.args[0])
         if op_name(expr) == "call_tir" and len(expr.args) == 2:
-            results = [_new_value(ty) for ty in leaf_types(expr.ty)]
-            self.calls.append((expr.args[0], [*_leaves(self.evaluate(expr.args[1])), *results]))
+            results = [self._new(ty) for ty in leaf_types(expr.ty)]
+            tensors = [self.evaluate(arg) for arg in expr.args[1].fields if not ir.is_prim_expr(arg)]
+            self.calls.append(Call(expr.args[0], expr, [*_leaves(tensors), *results], results))
             return results if hasattr(expr.ty, "fields") else results[0]
         what = f"relax.{op_name(expr)}" if op_name(expr) else type(expr).__name__
         raise Error(f"the model holds {what}, which needs TVM's virtual machine; only tvm.compile supports it")

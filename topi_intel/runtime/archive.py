@@ -22,10 +22,12 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from .. import __version__
+from .. import __version__, sizes
 from ..errors import Error
 from ..files import PathLike, atomic_open
+from ..sizes import Need
 from .plan import Check, Kernel, Plan, Port, View
+from .sizing import substitution
 from .stored import Member, StoredConstants
 
 VERSION = 2
@@ -33,6 +35,7 @@ _FORMAT = "topi-intel model"
 _MANIFEST = "plan.json"
 _OUTSIDE = "a tensor lies outside its buffer"
 _CHECKSUM_BYTES = 64
+_FIRST_STAND_IN = 2**62
 _ZIP_HEADER_BYTES = 30
 # Less is read at once, so that many small models hold no files open. On Windows, an open file cannot be replaced.
 _LEFT_ON_DISK_BYTES = math.inf if os.name == "nt" else 1 << 23
@@ -60,6 +63,7 @@ class _Manifest:
     outputs: tuple[Port, ...]
     kernels: tuple[Kernel, ...]
     checks: tuple[Check, ...]
+    needs: tuple[Need, ...] = ()
 
 
 def write_plan(plan: Plan, path: PathLike, *, durable: bool = True) -> str:
@@ -88,6 +92,8 @@ def write_plan(plan: Plan, path: PathLike, *, durable: bool = True) -> str:
 
 
 def _plain(value: Any) -> Any:
+    if sizes.is_open(value):
+        return sizes.to_json(value)
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.item() if isinstance(value, np.generic) else dict(value)
@@ -158,11 +164,33 @@ def _read(file: IO[bytes], name: str, expected: str | None) -> Plan:
         raise Error(f"{name} has been altered or damaged (its checksum does not match); {again}")
     try:
         _require(kind == _FORMAT and version >= 1, "unknown format")
-        plan = _decode(msgspec.convert(manifest, _Manifest), archive, name)
+        plan = _decode(_typed(manifest), archive, name)
         _validate(plan)
     except (LookupError, TypeError, ValueError, msgspec.ValidationError, zipfile.BadZipFile) as error:
         raise Error(f"{name} does not hold a valid model ({error}); {again}") from error
     return plan
+
+
+def _typed(manifest: Any) -> _Manifest:
+    """msgspec checks the types, with a stand-in number in the place of each open size."""
+    found: dict[int, int] = {}
+
+    def numbered(value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() == {"sum"}:
+            found[number := _FIRST_STAND_IN + len(found)] = sizes.from_json(value)
+            return number
+        if isinstance(value, dict):
+            return {key: own if key in ("workload", "config") else numbered(own) for key, own in value.items()}
+        return [*map(numbered, value)] if isinstance(value, list) else value
+
+    if not any(isinstance(n, dict) for port in manifest["inputs"] for n in port["shape"]):
+        return msgspec.convert(manifest, _Manifest)
+    typed = msgspec.convert(numbered(manifest), _Manifest)
+    restore = substitution(typed, lambda value: type(value) is int and value in found)
+    typed = restore(found.__getitem__) if restore else typed
+    given = {sizes.as_symbol(size) for port in typed.inputs for size in port.shape}
+    _require(given.issuperset(sizes.symbols_of(*found.values())), "an open dimension is not an input's")
+    return typed
 
 
 def _decode(manifest: _Manifest, archive: zipfile.ZipFile, name: str) -> Plan:
@@ -197,12 +225,12 @@ def _numeric(name: str) -> np.dtype[Any]:
 
 def _validate(plan: Plan) -> None:
     def counts(*values: int) -> None:
-        _require(min(values, default=0) >= 0, "a size is negative")
+        _require(not any(sizes.below(value, 0) for value in values), "a size is negative")
 
     def inside(view: View, needed: int = 0) -> None:
         counts(view.buffer, view.offset, view.size)
-        fits = view.buffer < len(plan.buffers) and view.offset + view.size <= plan.buffers[view.buffer]
-        _require(fits and needed <= view.size, _OUTSIDE)
+        fits = view.buffer < len(plan.buffers) and not sizes.below(plan.buffers[view.buffer], view.offset + view.size)
+        _require(fits and not sizes.below(view.size, needed), _OUTSIDE)
 
     counts(*plan.buffers)
     for port in (*plan.inputs, *plan.outputs):

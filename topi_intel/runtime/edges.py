@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..sizes import below, larger
 from .devices import Device
 from .plan import Check, IndexRange, Kernel, Plan, Port, View
 from .ports import HALF_ADVICE
@@ -26,15 +27,17 @@ class Edges:
     plan: Plan
     own: range
     """Where the model's kernels are among the plan's."""
-    tests: Mapping[int, tuple[tuple[Kernel, Check], ...]]
+    tests: tuple[tuple[tuple[Kernel, Check], ...], ...]
     """By input, what tests its indices if the host cannot."""
 
 
-def _kernel(name: str, parameters: str, body: str, count: int, *args: View) -> Kernel:
+def _kernel(name: str, parameters: str, body: str, args: Sequence[View], **sizes: int) -> Kernel:
+    """The body runs for each `i` below the size `count`."""
     doubles = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n" * ("double" in parameters)
+    parameters += "".join(f", int {each}" for each in sizes)
     head = f"{doubles}__kernel void {name}({parameters}) {{\n  size_t i = get_global_id(0);\n"
-    source = f"{head}  if (i < {count}) {{ {body} }}\n}}\n"
-    return Kernel(name, source, 0, "hand-written", args, (-(-count // _GROUP) * _GROUP,), (_GROUP,))
+    source, threads = f"{head}  if (i < count) {{ {body} }}\n}}\n", -(-sizes["count"] // _GROUP) * _GROUP
+    return Kernel(name, source, 0, "hand-written", tuple(args), (threads,), (_GROUP,), sizes=tuple(sizes.values()))
 
 
 def _conversion(source: str, target: str, count: int, *args: View) -> Kernel:
@@ -45,16 +48,18 @@ def _conversion(source: str, target: str, count: int, *args: View) -> Kernel:
     if len(args) == 3:
         parameters += ", __global int* flag"
         body += " if (fabs(x[i]) >= 65520.0f && fabs(x[i]) < INFINITY) *flag = 1;"
-    return _kernel(f"{source}_to_{target}", parameters, body, count, *args)
+    return _kernel(f"{source}_to_{target}", parameters, body, args, count=count)
 
 
 def _index_test(port: Port, allowed: IndexRange, flag: View) -> Kernel:
     dtype = np.dtype(port.stored)
     name = "u" * (dtype.kind != "i") + _INTEGERS[dtype.itemsize]
-    low = allowed.low if dtype.kind == "i" else max(allowed.low, 0)
-    body = f"if (x[i] < {low}L || x[i] >= {allowed.high}L) *flag = 1;"
+    low = allowed.low if dtype.kind == "i" else larger(allowed.low, 0)
+    body = "if (x[i] < (long)low || x[i] >= (long)high) *flag = 1;"
     parameters = f"__global const {name}* x, __global int* flag"
-    return _kernel("test_indices", parameters, body, math.prod(port.shape), port.view, flag)
+    return _kernel(
+        "test_indices", parameters, body, (port.view, flag), count=math.prod(port.shape), low=low, high=allowed.high
+    )
 
 
 def with_edges(plan: Plan, device: Device) -> Edges:
@@ -71,7 +76,7 @@ def with_edges(plan: Plan, device: Device) -> Edges:
         types, count = {port.dtype, port.stored}, math.prod(port.shape)
         size = count * np.dtype(port.dtype).itemsize
         able = types <= _FLOATS.keys() and ("float64" not in types or "cl_khr_fp64" in device.extensions)
-        if len(types) == 1 or not able or size > device.limits.allocation:
+        if len(types) == 1 or not able or below(device.limits.allocation, size):
             return port
         outer = new(size)
         if not is_input:
@@ -91,7 +96,7 @@ def with_edges(plan: Plan, device: Device) -> Edges:
 
     inputs = tuple(converted(port, True) for port in plan.inputs)
     outputs = tuple(converted(port, False) for port in plan.outputs)
-    tests = {index: tuple(test(port, allowed) for allowed in port.ranges) for index, port in enumerate(inputs)}
+    tests = tuple(tuple(test(port, allowed) for allowed in port.ranges) for port in inputs)
     whole = dataclasses.replace(
         plan,
         buffers=tuple(buffers),

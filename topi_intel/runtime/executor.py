@@ -6,7 +6,7 @@ import collections
 import contextlib
 import math
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,15 +16,16 @@ from pyopencl.array import Array
 
 from ..errors import Error
 from .devices import Device, find_device
-from .edges import with_edges
-from .limits import check_limits, recompile_hint
+from .edges import Edges, with_edges
+from .limits import check_limits, check_memory, recompile_hint
 from .memory import Memory
 from .opencl import context_of
 from .plan import Kernel, Plan, Port, View
-from .ports import Inputs, bind, check_on_device, filled
+from .ports import Inputs, bind, check_on_device, filled, sizes_of
 from .programs import build_programs
 from .queues import Queue, Result, Run, doubtful, raise_fault
 from .results import Results
+from .sizing import Values, check_needs, dimensions, sizer
 
 _Launch = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
 
@@ -70,10 +71,13 @@ class Executor:
         check_limits(plan, self.device)
         self._edges = with_edges(plan, self.device)
         self._whole = whole = self._edges.plan
+        self._sizer = sizer((self._edges, plan.inputs)) if dimensions(plan.inputs) else None
+        self._inputs, self._values = plan.inputs, dict[str, int]()
         self._poison, self._cache = poison, cache
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._arguments: dict[int, list[tuple[cl.Kernel, int, View]]] = collections.defaultdict(list)
-        self._tests: dict[Kernel, _Launch] = {}
+        self._tests: dict[tuple[str, int], cl.Kernel] = {}
+        self._launches: dict[int, _Launch] = {}
         self._replaceable = set() if poison or guard else _replaceable(whole)
         with self._on_device():
             self.queue = Queue(context_of(self.device.handle))
@@ -81,13 +85,42 @@ class Executor:
                 memory = thread.submit(Memory, whole, self.device, self.queue, guard=guard)
                 programs = build_programs((kernel.source for kernel in whole.kernels), self.device, cache=cache)
             self._memory = memory.result()
-            self._results = Results(whole, self.queue, self.device.shares_memory)
-            # OpenCL refuses an empty range.
-            active = {index: kernel for index, kernel in enumerate(whole.kernels) if all(kernel.global_size)}
-            self._launches = {index: self._launch(k, programs[k.source]) for index, k in active.items()}
+            self._results = Results(self.queue, self.device.shares_memory)
+            self._functions = [self._function(kernel, programs[kernel.source]) for kernel in whole.kernels]
+            if self._sizer is None:
+                self._set_arguments()
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        """The plan's, at the sizes of the last run."""
+        return self._whole.kernels[self._edges.own.start : self._edges.own.stop]
+
+    @property
+    def nbytes(self) -> int:
+        """The device memory that its buffers take now."""
+        return self._memory.nbytes
 
     def run(self, inputs: Inputs, *, on_device: bool = False) -> list[Any]:
         """The outputs, in new arrays: numpy's, or with `on_device` pyopencl's, which are not waited for."""
+        if self._sizer is None:
+            return self._run(inputs, on_device)
+        with self._on_device():
+            self._resize(sizes_of(self.plan.inputs, inputs), self._sizer)
+            return self._run(inputs, on_device)
+
+    def _resize(self, values: dict[str, int], sized: Callable[[Values], tuple[Edges, tuple[Port, ...]]]) -> None:
+        """Whatever fails here leaves the executor fit for the next call."""
+        if values != self._values:
+            check_needs(self.plan.needs, values)
+            edges, inputs = sized(values)
+            check_memory(edges.plan, self.device)
+            self._edges, self._whole, self._inputs = edges, edges.plan, inputs
+        self._values = {}
+        if self._memory.resize(self._whole.buffers):
+            self._set_arguments()
+        self._values = values
+
+    def _run(self, inputs: Inputs, on_device: bool) -> list[Any]:
         ports = self._whole.outputs
         arrays = bind(self._whole.inputs, inputs)
         for port, array in zip(self._whole.inputs, arrays, strict=True):
@@ -110,7 +143,7 @@ class Executor:
         with self._on_device():
             self.queue.make_room()
             results = [self._results.on_device(port) for port in self._whole.outputs]
-            self._results.trim()
+            self._results.trim(self._whole.outputs)
             # The caller may change a host array as soon as this returns.
             arrays = [array if isinstance(array, Array) else array.copy() for array in arrays]
             runs = self._enqueue(arrays, [(result, _buffer_of(result)) for result in results], {}, waiting=False)
@@ -129,7 +162,7 @@ class Executor:
             finally:  # Kernels may be writing to the host's memory.
                 cl.CommandQueue.finish(self.queue)
             if runs[-1].has_finished() and runs[-1].fault:  # The host's own conversion can name the value.
-                for port, array in zip(self.plan.inputs, arrays, strict=True):
+                for port, array in zip(self._inputs, arrays, strict=True):
                     if isinstance(array, np.ndarray):
                         bind([port], [array])
             raise_fault(runs)
@@ -155,7 +188,6 @@ class Executor:
         plan, memory = self._whole, self._memory
         given = {index: array for index, array in enumerate(arrays) if isinstance(array, Array) and array.size}
         tests = [test for index in given for test in self._edges.tests[index]]
-        launches = [*(self._test(kernel) for kernel, _ in tests), *self._launches.values()]
         flags = [(check, np.empty(1, np.int32)) for check in (*(check for _, check in tests), *plan.checks)]
 
         sources = {plan.inputs[index].view.buffer: _buffer_of(array) for index, array in given.items()}
@@ -166,6 +198,7 @@ class Executor:
         }
         lent = {n: buffer for n, buffer in (sources | sinks).items() if buffer is not None and n in self._replaceable}
         self._borrow(lent)
+        launches = [*(self._test(kernel) for kernel, _ in tests), *self._launches.values()]
 
         others = {array.queue for array in given.values()} - {self.queue, None}
         earlier = [event for array in given.values() for event in array.events] + [_mark(queue) for queue in others]
@@ -174,7 +207,13 @@ class Executor:
         if self._poison:
             memory.poison()
         # Dropping a copy's event waits for the copy, so all are kept until the end.
-        kept: list[Any] = [memory, *lent.values(), *earlier, *(array.base_data for array in given.values())]
+        kept: list[Any] = [
+            memory,
+            *memory.in_use(),
+            *lent.values(),
+            *earlier,
+            *(array.base_data for array in given.values()),
+        ]
         for port, array in zip(plan.inputs, arrays, strict=True):
             if not isinstance(array, Array):
                 kept.append(memory.fill(port.view, array) if waiting else memory.write(port.view, array, wait=False))
@@ -258,16 +297,27 @@ class Executor:
 
     def _test(self, kernel: Kernel) -> _Launch:
         """Built when first needed, as most callers never pass indices on the device."""
-        if kernel not in self._tests:
+        if (key := (kernel.source, kernel.args[-1].buffer)) not in self._tests:
             programs = build_programs([kernel.source], self.device, cache=self._cache)
-            self._tests[kernel] = self._launch(kernel, programs[kernel.source])
-        return self._tests[kernel]
+            self._tests[key] = self._function(kernel, programs[kernel.source])
+        return self._launch(kernel, self._tests[key])
 
-    def _launch(self, kernel: Kernel, program: Any) -> _Launch:
+    def _set_arguments(self) -> None:
+        self._arguments.clear()
+        self._launches = {}
+        for position, (kernel, function) in enumerate(zip(self._whole.kernels, self._functions, strict=True)):
+            if all(kernel.global_size):  # OpenCL refuses an empty range.
+                self._launches[position] = self._launch(kernel, function)
+                for index, view in enumerate(kernel.args):
+                    self._arguments[view.buffer].append((function, index, view))
+
+    def _launch(self, kernel: Kernel, function: cl.Kernel) -> _Launch:
+        for index, value in enumerate((*map(self._memory.argument, kernel.args), *map(np.int32, kernel.sizes))):
+            function.set_arg(index, value)
+        return function, kernel.global_size or (1,), kernel.local_size or (1,)
+
+    def _function(self, kernel: Kernel, program: Any) -> cl.Kernel:
         function, device = cl.Kernel(program, kernel.name), self.device
-        for index, view in enumerate(kernel.args):
-            function.set_arg(index, self._memory.argument(view))
-            self._arguments[view.buffer].append((function, index, view))
         # These two are known only once the driver has compiled the kernel.
         local_memory = function.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.handle)
         if local_memory > device.limits.local_memory:
@@ -281,4 +331,4 @@ class Executor:
                 f"kernel {kernel.name} has work-groups of {kernel.local_size}, and {device.name} allows it "
                 f"{work_group} work-items; {recompile_hint(device)}"
             )
-        return function, kernel.global_size or (1,), kernel.local_size or (1,)
+        return function

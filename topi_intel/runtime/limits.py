@@ -6,6 +6,7 @@ import math
 import re
 
 from ..errors import Error
+from ..sizes import bounds, is_open
 from .devices import Device
 from .plan import Plan
 
@@ -34,6 +35,19 @@ def _sub_group_sizes(plan: Plan) -> set[int]:
     return {int(size) for source in sources for size in re.findall(r"intel_reqd_sub_group_size\((\d+)\)", source)}
 
 
+def check_memory(plan: Plan, device: Device) -> None:
+    """Refuse buffers that the device cannot hold. Open ones count at their least."""
+    limits, buffers = device.limits, [int(max(bounds(size)[0], 0)) if is_open(size) else size for size in plan.buffers]
+    names = {port.view.buffer: f"tensor {port.name!r}" for port in (*plan.outputs, *plan.inputs)}
+    for index, size in enumerate(buffers):
+        check_allocation(size, device, names.get(index, "a tensor"))
+    if sum(buffers) > limits.memory:
+        raise Error(
+            f"the model takes {size_text(sum(buffers))} of memory, and {device.name} has "
+            f"{size_text(limits.memory)}; {_SMALLER}"
+        )
+
+
 def check_limits(plan: Plan, device: Device) -> None:
     """Raise an `Error` if the device lacks an extension, the memory or the work-group size that the plan needs."""
     limits = device.limits
@@ -46,15 +60,7 @@ def check_limits(plan: Plan, device: Device) -> None:
     for lanes in sorted(_sub_group_sizes(plan) - set(device.sub_group_sizes)):
         raise Error(f"the model needs sub-groups of {lanes}, which {device.name} lacks; {recompile_hint(device)}")
 
-    names = {port.view.buffer: f"tensor {port.name!r}" for port in (*plan.outputs, *plan.inputs)}
-    for index, size in enumerate(plan.buffers):
-        check_allocation(size, device, names.get(index, "a tensor"))
-    if sum(plan.buffers) > limits.memory:
-        raise Error(
-            f"the model takes {size_text(sum(plan.buffers))} of memory, and {device.name} has "
-            f"{size_text(limits.memory)}; {_SMALLER}"
-        )
-
+    check_memory(plan, device)
     for kernel in plan.kernels:
         too_long = any(extent > most for extent, most in zip(kernel.local_size, limits.work_items, strict=False))
         if too_long or math.prod(kernel.local_size) > limits.work_group:

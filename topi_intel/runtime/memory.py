@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import collections
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
+from ..sizes import below, is_open
 from .devices import Device
 from .plan import Plan, View
 from .stored import pieces_of
@@ -16,6 +18,8 @@ from .stored import pieces_of
 GUARD_BYTES = 4096
 LARGE_BYTES = 1 << 15
 """From this size on, a tensor is worth mapping in place of copying."""
+RECENT_CALLS = 8
+"""Open buffers keep the room that any of so many calls has needed."""
 # Both patterns read as NaN in float32 and in float16, so a stray read shows in the results.
 _POISON = np.uint8(0xFF)
 _GUARD = np.full(GUARD_BYTES // 2, 0x7FDE, np.uint16).view(np.uint8)
@@ -25,16 +29,15 @@ class Memory:
     """Owns every buffer: a kernel's arguments hold no reference to them."""
 
     def __init__(self, plan: Plan, device: Device, queue: cl.CommandQueue, *, guard: bool) -> None:
-        self._plan, self._queue = plan, queue
+        """Buffers of open sizes stay empty until `resize`."""
+        self._plan, self._queue, self._limits = plan, queue, device.limits
         self._margin = GUARD_BYTES if guard else 0
         self._parts: dict[View, cl.Buffer] = {}
-        # OpenCL has no empty buffer.
-        sizes = [max(size + 2 * self._margin, 1) for size in plan.buffers]
-        self._mapped = {p.view.buffer for p in plan.inputs if device.shares_memory and p.nbytes >= LARGE_BYTES}
-        self._own = [
-            cl.Buffer(queue.context, cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * (n in self._mapped), size)
-            for n, size in enumerate(sizes)
-        ]
+        self._open = [index for index, size in enumerate(plan.buffers) if is_open(size)]
+        self._sizes = [0 if is_open(size) else size for size in plan.buffers]
+        self._recent: collections.deque[Sequence[int]] = collections.deque(maxlen=RECENT_CALLS)
+        self._mapped = {p.view.buffer for p in plan.inputs if device.shares_memory and not below(p.nbytes, LARGE_BYTES)}
+        self._own = [self._allocate(index, size) for index, size in enumerate(self._sizes)]
         self._buffers = list(self._own)
         self._lent: Mapping[int, cl.Buffer] = {}
         for index in plan.constants:
@@ -42,10 +45,49 @@ class Memory:
             for piece in pieces_of(plan.constants, index):
                 self.write(View(index, offset, piece.nbytes), piece)
                 offset += piece.nbytes
-        if guard:
-            for index in range(len(sizes)):
-                for band in self._bands(index):
-                    self.write(band, _GUARD)
+        self._write_bands(range(len(self._sizes)))
+
+    def _allocate(self, index: int, size: int) -> cl.Buffer:
+        flags = cl.mem_flags.READ_WRITE | cl.mem_flags.ALLOC_HOST_PTR * (index in self._mapped)
+        return cl.Buffer(self._queue.context, flags, max(size + 2 * self._margin, 1))  # OpenCL has no empty buffer.
+
+    def _write_bands(self, indices: Iterable[int]) -> None:
+        for index in indices if self._margin else ():
+            for band in self._bands(index):
+                self.write(band, _GUARD)
+
+    @property
+    def nbytes(self) -> int:
+        """All that it holds on the device."""
+        return sum(self._sizes)
+
+    def resize(self, needed: Sequence[int]) -> bool:
+        """Make room for a call, and let go of what recent ones had no use for. True if arguments must be set anew."""
+        if len(self._recent) == RECENT_CALLS and all(sizes is needed for sizes in self._recent):
+            return False
+        self._recent.append(needed)
+        wanted = {index: self._capacity(index, needed[index]) for index in self._open}
+        if self._margin or self.nbytes + sum(wanted[n] - self._sizes[n] for n in wanted) > self._limits.memory:
+            wanted = {index: needed[index] for index in self._open}
+        new = {index: self._allocate(index, size) for index, size in wanted.items() if size != self._sizes[index]}
+        self._parts = {view: part for view, part in self._parts.items() if view.buffer not in self._open}
+        for index, buffer in new.items():
+            self._sizes[index], self._own[index] = wanted[index], buffer
+        self.borrow({})  # What was lent is of the last call's size.
+        self._buffers = list(self._own)
+        self._write_bands(new)
+        return True
+
+    def _capacity(self, index: int, needed: int) -> int:
+        """A buffer that grows, as a cache does at each token, gets room to spare."""
+        held, most = self._sizes[index], max(sizes[index] for sizes in self._recent)
+        if needed > held:
+            return min(max(needed, held + held // 4), self._limits.allocation)
+        return most if held > 2 * most else held
+
+    def in_use(self) -> list[cl.Buffer]:
+        """What a run must keep until it has finished, since a later one may resize."""
+        return [*self._own, *self._parts.values()] if self._open else []
 
     def borrow(self, buffers: Mapping[int, cl.Buffer]) -> set[int]:
         """Use these in place of the plan's own, until the next call. Returns the indices that change."""
@@ -74,7 +116,7 @@ class Memory:
 
     def fill(self, view: View, array: np.ndarray) -> cl.Event | None:
         """`write`, for a caller who will wait anyway. Memory that the host shares is written through a mapping."""
-        if view.buffer not in self._mapped:
+        if view.buffer not in self._mapped or array.nbytes < LARGE_BYTES:
             return self.write(view, array, wait=False)
         mapped, _ = self._map(view, array, cl.map_flags.WRITE_INVALIDATE_REGION, wait=True)
         mapped[...] = array.reshape(-1)
@@ -107,7 +149,7 @@ class Memory:
 
     def poison(self) -> None:
         """Fill all but the constants with NaN."""
-        for index, size in enumerate(self._plan.buffers):
+        for index, size in enumerate(self._sizes):
             if size and index not in self._plan.constants:
                 cl.enqueue_fill_buffer(self._queue, self._buffers[index], _POISON, self._margin, size)
 
@@ -129,4 +171,4 @@ class Memory:
         return cl.enqueue_map_buffer(self._queue, buffer, flags, start, (like.size,), like.dtype, is_blocking=wait)
 
     def _bands(self, index: int) -> tuple[View, View]:
-        return View(index, -GUARD_BYTES, GUARD_BYTES), View(index, self._plan.buffers[index], GUARD_BYTES)
+        return View(index, -GUARD_BYTES, GUARD_BYTES), View(index, self._sizes[index], GUARD_BYTES)

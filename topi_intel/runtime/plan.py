@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from ..sizes import Need
+
 VIEW_ALIGNMENT = 128
 """A view's offset is a multiple of this many bytes, the alignment that Intel's devices ask of a sub-buffer."""
 
@@ -94,11 +96,16 @@ class Kernel:
     """The operator that the launch belongs to, as in a tuning log; None for a generic kernel."""
     config: Mapping[str, Any] | None = None
     """Its template and knobs, as in a tuning log."""
+    sizes: tuple[int, ...] = field(default=(), repr=False)
+    """The int32 arguments that follow `args`."""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """All that is needed to run a model. Kernels run in order; buffers are reused between them."""
+    """All that is needed to run a model. Kernels run in order; buffers are reused between them.
+
+    Where inputs have open dimensions, any number in it may be a `Size`, and `sizing` works those out for a call.
+    """
 
     target: str
     extensions: tuple[str, ...]
@@ -112,3 +119,4 @@ class Plan:
     """An output's view may be that of an input, a constant or another output, and may be empty."""
     kernels: tuple[Kernel, ...]
     checks: tuple[Check, ...] = ()
+    needs: tuple[Need, ...] = ()

@@ -11,6 +11,7 @@ from pyopencl.array import Array
 from ..errors import Error
 from ..text import axes_advice
 from .plan import Port
+from .sizing import example_ports, values_of
 
 Inputs = Mapping[str, Any] | Sequence[Any] | np.ndarray
 """Arrays by name, arrays in order, or the one array of a model with one input."""
@@ -20,6 +21,19 @@ HALF_ADVICE = 'outside float16\'s range of ±65504; rescale it, or run a float32
 def bind(ports: Sequence[Port], inputs: Inputs) -> list[Any]:
     """One contiguous array a port, of the type that the device stores. pyopencl arrays stay as they are."""
     return [_convert(port, value) for port, value in zip(ports, _in_order(ports, inputs), strict=True)]
+
+
+def sizes_of(ports: Sequence[Port], inputs: Inputs) -> dict[str, int]:
+    """The open dimensions, as the inputs have them."""
+    arrays = map(_as_array, ports, _in_order(ports, inputs))
+    return values_of(ports, [array.shape for array in arrays])
+
+
+def _as_array(port: Port, value: Any) -> Any:
+    try:
+        return value if isinstance(value, Array) else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Error(f"input {port.name!r} is not an array ({error}); {_expected([port])}") from error
 
 
 def _expected(ports: Sequence[Port]) -> str:
@@ -66,10 +80,7 @@ def _convert(port: Port, value: Any) -> Any:
         if value.size and not value.flags.c_contiguous:
             raise Error(f"input {port.name!r} is a pyopencl array with gaps or in another order; pass one in C order")
         return value
-    try:
-        array = np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise Error(f"input {port.name!r} is not an array ({error}); {_expected([port])}") from error
+    array = _as_array(port, value)
     if array.dtype.kind not in "biuf":
         raise Error(f"input {port.name!r} holds {array.dtype}, not real numbers; {_expected([port])}")
     _check_shape(port, array.shape)
@@ -116,7 +127,7 @@ def _overflows(array: np.ndarray, half: np.ndarray) -> bool:
 
 
 def sample_inputs(ports: Sequence[Port], seed: int = 0) -> dict[str, np.ndarray]:
-    """Seeded normal values. Integers may be indices, so they are zero."""
+    """Seeded normal values. Integers may be indices, so they are zero. Open dimensions get usual sizes."""
     rng = np.random.default_rng(seed)
 
     def sample(port: Port) -> np.ndarray:
@@ -124,4 +135,4 @@ def sample_inputs(ports: Sequence[Port], seed: int = 0) -> dict[str, np.ndarray]
             return np.zeros(port.shape, port.dtype)
         return rng.standard_normal(port.shape, np.float32).astype(port.dtype, copy=False)
 
-    return {port.name: sample(port) for port in ports}
+    return {port.name: sample(port) for port in example_ports(ports)}

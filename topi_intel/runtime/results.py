@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ import pyopencl as cl
 import pyopencl.tools
 
 from .memory import LARGE_BYTES
-from .plan import Plan, Port
+from .plan import Port
 from .queues import Queue, Result
 
 # Intel's drivers use host memory in place if it starts on a page, and is a whole number of cache lines.
@@ -30,18 +31,19 @@ class _Block:
 class Results:
     """Makes the arrays that one executor returns."""
 
-    def __init__(self, plan: Plan, queue: Queue, shared: bool) -> None:
+    def __init__(self, queue: Queue, shared: bool) -> None:
         self._queue, self._shared = queue, shared
         self._blocks: dict[int, collections.deque[_Block]] = {}
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
-        self._spare_bytes = _GENERATIONS * sum(port.view.size for port in plan.outputs)
 
     def on_host(self, index: int, port: Port) -> tuple[np.ndarray, cl.Buffer | None]:
         """An array for an output; and a buffer that is the same memory, where the device can write to that."""
         if port.nbytes < LARGE_BYTES:
+            self._blocks.pop(index, None)
             return np.empty(port.shape, port.stored), None
         blocks = self._blocks.setdefault(index, collections.deque(maxlen=_GENERATIONS))
-        block = next((block for block in blocks if block.holder is None or block.holder() is None), None)
+        free = (block for block in blocks if block.holder is None or block.holder() is None)
+        block = next((block for block in free if port.view.size <= block.memory.size <= 2 * port.view.size), None)
         if block is None:
             blocks.append(block := self._block(port.view.size))
         # Every view of this array refers to it, because its own base is not an array.
@@ -53,9 +55,9 @@ class Results:
         data = self._pool.allocate(port.view.size) if port.nbytes else None
         return Result(self._queue, port.shape, port.stored, data=data)
 
-    def trim(self) -> None:
+    def trim(self, ports: Sequence[Port]) -> None:
         """Give back what a caller has hoarded and then dropped."""
-        if self._pool.managed_bytes - self._pool.active_bytes > self._spare_bytes:
+        if self._pool.managed_bytes - self._pool.active_bytes > _GENERATIONS * sum(port.view.size for port in ports):
             self._pool.free_held()
 
     def _block(self, size: int) -> _Block:

@@ -72,6 +72,8 @@ class Template(Generic[W, C]):
     """Whether the first input and the first result are NCHW16c."""
     needs_constant_weights: ClassVar[bool] = False
     """Whether packing its weights on every run would cost more than the template saves."""
+    takes_open_sizes: ClassVar[bool] = False
+    """Whether its workloads may hold a `Size`. Only `effort` is then asked about a workload of fixed sizes."""
 
     @property
     def name(self) -> str:

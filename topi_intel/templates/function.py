@@ -14,6 +14,7 @@ from tvm import ir, s_tir, te, tirx
 
 from ..compute.layout import OUTPUT
 from ..compute.operand import Shape, packed_shape, reshaped, unravel
+from ..symbolic import expression, extents_of, with_size_params
 from ..target import Family
 from ..workloads import Workload
 from .base import Config
@@ -76,11 +77,11 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
     store is translated.
     """
     old, template = func.params[position], template_of(choice.config)
-    loops = tuple(map(int, old.shape))
+    loops = extents_of(old)
     own = functools.partial(template.stored_at, choice.workload, choice.config)
     if loops == shape and own([tirx.const(0, "int32")] * len(loops)) is None:
         return func
-    new = tirx.decl_buffer(shape, old.dtype, old.name)
+    new = tirx.decl_buffer([*map(expression, shape)], old.dtype, old.name)
     extents = template.stored_shape(choice.workload, choice.config) or choice.output_shape
 
     def place(index: Sequence[Any]) -> Sequence[Any]:
@@ -94,7 +95,7 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
             return stored
         index = own(list(node.indices))
         pairs = zip(stored.indices, shape, strict=True) if index is None else zip(index, extents, strict=True)
-        return tirx.IfThenElse(tirx.all(*(at < tirx.const(extent) for at, extent in pairs)), stored, None)
+        return tirx.IfThenElse(tirx.all(*(at < expression(extent) for at, extent in pairs)), stored, None)
 
     def region(node: ir.TensorRegion) -> ir.TensorRegion:
         if not node.source.same_as(old):
@@ -112,7 +113,7 @@ def make_function(
 ) -> tirx.PrimFunc:
     """The unscheduled function of a template's definition. It carries its choice. Its first result has `shape`."""
     func = _stored_as(te.create_prim_func([*inputs, *results]), choice, len(inputs), shape)
-    sch = s_tir.Schedule(func, enable_check=False)
+    sch = s_tir.Schedule(with_size_params(func, len(inputs)), enable_check=False)
     sch.annotate(sch.get_sblock(OUTPUT), ANNOTATION, choice.dumps())
     return sch.mod["main"].without_attr("global_symbol")
 

@@ -17,9 +17,13 @@ def template_of(config: Config) -> Template[Any, Any]:
     return registry.templates()[config.template]
 
 
+def _refusal(template: Template[Any, Any], workload: Workload) -> str | None:
+    return "it needs fixed sizes" if not template.takes_open_sizes and workload.symbols else template.declines(workload)
+
+
 def candidates(workload: Workload) -> dict[Template[Any, Any], str | None]:
     """The templates of the workload's operator, each with its reason to decline, or None."""
-    return {t: t.declines(workload) for t in registry.templates().values() if isinstance(workload, t.operators)}
+    return {t: _refusal(t, workload) for t in registry.templates().values() if isinstance(workload, t.operators)}
 
 
 def space(workload: Workload, family: Family) -> list[Config]:
@@ -34,7 +38,7 @@ def illegal(workload: Workload, config: Config, family: Family) -> str | None:
     template = template_of(config)
     if not isinstance(workload, template.operators):
         return f"{template.name} is not a template for {workload.operator}"
-    reason = template.declines(workload) or template.lacks(family)
+    reason = _refusal(template, workload) or template.lacks(family)
     reason = reason or template.misfit(workload, template.fit(workload, config), family)
     return reason and f"{template.name} declines: {reason}"
 

@@ -12,10 +12,10 @@ from tvm import s_tir
 from ..compute.folds import Sweep
 from ..compute.layout import OUTPUT
 from ..compute.operand import BLOCK, ceil_div
-from ..compute.product import largest_divisor
+from ..sizes import is_open
 from ..target import Family
 from .base import Config, Effort, Template, W
-from .steps import Block, Loop, bind_lanes, bind_parts, launch, place, stages_before
+from .steps import Block, Loop, bind_lanes, bind_parts, launch, place, stages_before, turns
 
 JOIN_STEPS = 8
 """What the sub-groups of a split pay to join their parts, counted in steps."""
@@ -39,6 +39,8 @@ S = TypeVar("S", bound=SweepConfig)
 class Swept(Template[W, S]):
     """The last stage has the loops place, part, perhaps a step, and lane."""
 
+    takes_open_sizes = True
+
     def sweep(self, workload: W, split: int) -> Sweep:
         """How the data is gone through."""
         raise NotImplementedError
@@ -51,8 +53,8 @@ class Swept(Template[W, S]):
 
     def fit(self, workload: W, config: S) -> S:
         sweep = self.sweep(workload, config.split)
-        split, repeat = ceil_div(sweep.steps, sweep.run), largest_divisor(sweep.places, config.repeat)
-        return dataclasses.replace(config, split=split, repeat=repeat)
+        split = config.split if is_open(sweep.steps) else ceil_div(sweep.steps, sweep.run)
+        return dataclasses.replace(config, split=split, repeat=turns(sweep.places, config.repeat))
 
     def misfit(self, workload: W, config: S, family: Family) -> str | None:
         fits = config.split * BLOCK <= family.work_group
@@ -60,7 +62,7 @@ class Swept(Template[W, S]):
 
     def effort(self, workload: W, config: S) -> Effort:
         sweep = self.sweep(workload, config.split)
-        threads = sweep.places // config.repeat * config.split
+        threads = ceil_div(sweep.places, config.repeat) * config.split
         steps = config.repeat * (sweep.run + JOIN_STEPS * (config.split > 1)) + START_STEPS
         return Effort(threads * steps * BLOCK * 4, threads)
 

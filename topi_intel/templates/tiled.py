@@ -14,6 +14,7 @@ from ..compute.operand import BLOCK, ceil_div, round_up
 from ..compute.product import Product, Tile, largest_divisor
 from ..compute.words import term_size
 from ..lowering.prefetch import PREFETCH
+from ..sizes import below, capped, is_open
 from ..target import Family
 from .base import Config, Effort, Template, W
 from .steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
@@ -27,6 +28,8 @@ GUARD_FLOPS = 16
 """Likewise, what a sub-group pays to find and to mask one pixel's inputs in the padding."""
 STAGING_FLOPS = 12
 """What moving one input to local memory costs, counted in operations at the device's peak."""
+CLAMPED_PIXELS = 4
+"""The most pixels whose own addresses a CPU keeps in registers; with 5, a tile is a fifth slower."""
 PREFETCH_PASSES = 16
 """With more tiles of pixels than this, fetching the weights is a small part of the work."""
 
@@ -78,6 +81,7 @@ class Tiled(Template[W, T]):
     """Base of the templates that accumulate a tile of pixels by channel blocks in registers."""
 
     packed = True
+    takes_open_sizes = True
 
     def product(self, workload: W, config: T) -> Product:
         """The product's extents."""
@@ -91,6 +95,10 @@ class Tiled(Template[W, T]):
         """Whether reading an input takes a test, which is too slow to repeat for every product."""
         return False
 
+    def clamps(self, workload: W) -> bool:
+        """Whether each pixel of a tile has an address of its own, because an open axis may end inside the tile."""
+        return False
+
     def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:
         """Place any stages that the weights of a step are computed from."""
 
@@ -102,10 +110,14 @@ class Tiled(Template[W, T]):
         return dict(blocks=(1, 2, 3, 4), pixels=pixels, share=SHARING, unroll=(4, 16), cache_kb=(0, 64, 320, 1280))
 
     def fit(self, workload: W, config: T) -> T:
-        pixels = min(config.pixels, self.most_pixels(workload, config))
+        pixels = capped(config.pixels, self.most_pixels(workload, config))
         product = self.product(workload, dataclasses.replace(config, pixels=pixels))
         blocks = ceil_div(product.channels // product.groups, BLOCK)
-        blocks = min(blocks, config.blocks) if product.groups == 1 else largest_divisor(blocks, config.blocks)
+        blocks = capped(config.blocks, blocks) if product.groups == 1 else largest_divisor(blocks, config.blocks)
+        if config.share == "direct" and pixels > CLAMPED_PIXELS and self.clamps(workload):
+            config, pixels = (
+                (config, CLAMPED_PIXELS) if blocks > 2 else (dataclasses.replace(config, share="patch"), pixels)
+            )
         config = dataclasses.replace(
             config,
             blocks=blocks,
@@ -130,16 +142,16 @@ class Tiled(Template[W, T]):
         in_memory = config.share in ("line", "patch") or (config.share == "shuffle" and not family.sub_groups)
         memory = in_memory * lines * round_up(product.line, BLOCK) * size
         memory += (config.split > 1) * config.split * product.blocks * config.pixels * BLOCK * 4
-        if memory > family.local_memory:
+        if not below(memory, family.local_memory + 1):
             return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
-        registers = self.effort(workload, config).registers + (GPU_SPARE if family.gpu else 0)
+        registers = self.effort(workload.typical(), config).registers + (GPU_SPARE if family.gpu else 0)
         if registers > family.registers:
             return f"it needs {registers:g} registers a lane, and {family.name} has {family.registers}"
         return None
 
     def promising(self, workload: W, config: T, family: Family) -> bool:
         # Too few accumulators cannot hide the latency of a multiply-add.
-        product = self.product(workload, config)
+        product = self.product(workload := workload.typical(), config)
         possible = min(self.most_pixels(workload, config), 16) * min(ceil_div(product.channels, BLOCK), 4)
         enough = config.blocks * config.pixels >= min(possible // 2, 8, family.registers // 2)
         needless = config.split > 1 and self.effort(workload, config).threads > 4 * family.threads
@@ -173,8 +185,8 @@ class Tiled(Template[W, T]):
         reductions = multiply(sch, block_tile, config, family, patch=outer[-1])
         self.stage_weights(sch, reductions[0][1])
         passes = math.prod(extent(sch, loop) for loop in nest.places)
-        if config.in_turn and not family.gpu and 1 < passes <= PREFETCH_PASSES:
-            ahead = gang * product.terms * config.blocks * BLOCK
+        ahead = gang * product.terms * config.blocks * BLOCK
+        if config.in_turn and not family.gpu and not is_open(passes, ahead) and 1 < passes <= PREFETCH_PASSES:
             sch.annotate(reductions[0][1], PREFETCH, [ahead, passes])
 
         bind_lanes(sch, nest.lane)
@@ -207,6 +219,8 @@ def _weight_bytes(product: Product, dtype: str) -> int:
 
 def _gang(product: Product, config: TileConfig, dtype: str) -> int:
     """Block tiles that follow each other on the same pixels."""
+    if is_open(product.terms):
+        return 1
     return largest_divisor(product.block_tiles, config.cache_kb * 1024 // _weight_bytes(product, dtype))
 
 

@@ -6,17 +6,17 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from tvm import s_tir
 
 from ..compute import windows
 from ..compute.layout import OUTPUT
 from ..compute.operand import BLOCK, ceil_div, packed_shape
-from ..compute.product import largest_divisor
+from ..sizes import capped
 from ..target import Family
 from .base import Config, Effort, Template
-from .steps import bind_lanes, launch, place, unroll
+from .steps import bind_lanes, launch, place, turns, unroll
 from .tiled import GPU_SPARE
 
 LONGEST_LINE = 40
@@ -46,19 +46,20 @@ class Window(Template[V, K]):
     """Base of the templates whose lanes each slide a window."""
 
     packed = True
+    takes_open_sizes = True
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return dict(pixels=(1, 2, 3, 4, 5, 6, 7, 8, 14), repeat=(1,) if family.gpu else (8, 32, 128))
 
     def fit(self, workload: V, config: K) -> K:
-        pixels = min(config.pixels, workload.output[3])
-        return dataclasses.replace(
-            config, pixels=pixels, repeat=largest_divisor(_tiles(workload, pixels), config.repeat)
-        )
+        pixels = capped(config.pixels, workload.output[3])
+        return dataclasses.replace(config, pixels=pixels, repeat=turns(_tiles(workload, pixels), config.repeat))
 
     def misfit(self, workload: V, config: K, family: Family) -> str | None:
         # A CPU takes the line as memory operands, so there only the sums need registers.
-        registers = self.effort(workload, config).registers + GPU_SPARE if family.gpu else config.pixels + 1
+        registers = (
+            self.effort(cast(V, workload.typical()), config).registers + GPU_SPARE if family.gpu else config.pixels + 1
+        )
         if registers > family.registers:
             return f"it needs {registers:g} registers a lane, and {family.name} has {family.registers}"
         return None
@@ -66,7 +67,9 @@ class Window(Template[V, K]):
     def effort(self, workload: V, config: K) -> Effort:
         tiles, line = _tiles(workload, config.pixels), windows.line_length(workload, config.pixels)
         flops = 2 * tiles * config.pixels * BLOCK * math.prod(windows.walked(workload))
-        return Effort(flops, tiles // config.repeat, registers=config.pixels + (line if line <= LONGEST_LINE else 1))
+        return Effort(
+            flops, ceil_div(tiles, config.repeat), registers=config.pixels + (line if line <= LONGEST_LINE else 1)
+        )
 
     def schedule(self, sch: s_tir.Schedule, workload: V, config: K, family: Family) -> None:
         *places, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,9 +12,13 @@ import numpy as np
 from .. import api, frontend, templates
 from ..choices import Chooser
 from ..errors import Error
+from ..ir import static_shape
 from ..runtime import Plan
+from ..runtime.sizing import check_needs, example_values
+from ..sizes import at
 from ..target import Family
 from ..templates import Config
+from ..text import printable
 from ..workloads import FLOATS, Workload
 from .running import inputs_of
 
@@ -36,16 +41,28 @@ class Layer:
         return np.asarray(table[:, self.launches].sum(axis=1) / self.count)
 
 
+def _at_example_sizes(source: Any, input_shapes: frontend.InputShapes | None) -> frontend.Network:
+    """Kernels are timed at fixed sizes. Their records then serve the open model too."""
+    network = frontend.load(source, input_shapes)
+    shapes = [static_shape(param) for param in network.module["main"].params]
+    if not (values := example_values(shapes)):
+        return network
+    logging.getLogger("topi_intel").info("Tuning at %s", printable(", ".join(f"{n} = {x}" for n, x in values.items())))
+    check_needs([need.detached() for need in network.needs], values)
+    named = zip(network.inputs, shapes, strict=True)
+    return frontend.load(source, {each.name: [at(size, values) for size in shape] for each, shape in named})
+
+
 class Subject:
     """A source, read once."""
 
-    def __init__(self, source: Any, input_shapes: Mapping[str, Sequence[int]] | None, precision: str) -> None:
+    def __init__(self, source: Any, input_shapes: Mapping[str, Sequence[int | None]] | None, precision: str) -> None:
         if precision not in FLOATS:
             raise Error(f"precision must be float32 or float16, not {precision!r}")
         self._precision = precision
         self._source: Workload | frontend.Network
         if not isinstance(source, Workload):
-            self._source = frontend.load(source, input_shapes)
+            self._source = _at_example_sizes(source, input_shapes)
         elif input_shapes is not None:
             raise Error("a workload holds its own shapes; leave out input_shapes")
         else:

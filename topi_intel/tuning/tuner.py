@@ -44,7 +44,7 @@ def tune(
     time_limit: float | None = None,
     target: Any = None,
     device: Device | int | str | None = None,
-    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     precision: str = "float32",
     seed: int = 0,
     timeout: float = 10.0,

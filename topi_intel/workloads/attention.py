@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ..sizes import is_open
 from .base import FLOATS, Shape, Slot, Workload
 from .draws import Draw
 
@@ -20,6 +21,7 @@ class Attention(Workload):
     """
 
     operator = "attention"
+    _open = dict.fromkeys(("query", "key", "value"), (0, 2)) | dict.fromkeys(("bias", "mask"), (0, 2, 3))
     query: Shape
     key: Shape
     value: Shape
@@ -42,7 +44,8 @@ class Attention(Workload):
         self._finite("scale", *["fill"] * (self.fill is not None))
         self._one_of("keeps_zeros", (False, True))
         self._one_of("dtype", FLOATS)
-        self._require(self.causal is None or type(self.causal) is int, f"causal must be an int, not {self.causal!r}")
+        whole = self.causal is None or type(self.causal) is int or is_open(self.causal)
+        self._require(whole, f"causal must be an int, not {self.causal!r}")
         batch, heads, queries, depth = self.query
         fits = self.key[::3] == (batch, depth) and heads % self.key[1] == 0 and self.key[:3] == self.value[:3]
         self._require(fits, f"query {self.query}, key {self.key} and value {self.value} do not fit together")

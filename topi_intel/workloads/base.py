@@ -7,13 +7,13 @@ import itertools
 import math
 import numbers
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from .. import registry
+from .. import registry, sizes
 from ..errors import Error
 from .draws import Draw
 
@@ -27,6 +27,10 @@ FLOATS = ("float32", "float16")
 INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 BYTES = ("int8", "uint8")
 """Types of the data of a quantised `Conv2d` or `Dense`. Its weights are int8 and its result is int32."""
+TYPICAL = 448
+"""Tokens, or rows and columns of a picture, that an open model's configs are chosen for."""
+IMAGE = {"data": (0, 2, 3)}
+"""The axes of an image that may be open."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,8 @@ class Workload:
     operator: ClassVar[str]
     _unwritten: ClassVar[tuple[str, ...]] = ()
     """Fields that logs hold only where they are not zero."""
+    _open: ClassVar[Mapping[str, tuple[int, ...] | None]] = {}
+    """The axes of each field that may be an open `Size`; None for all."""
     if TYPE_CHECKING:
         data: Shape = dataclasses.field(init=False)
 
@@ -137,16 +143,58 @@ class Workload:
         """The workload that runs in this one's place. Only float32 gives way to float16."""
         return dataclasses.replace(self, dtype=precision) if self.dtype == "float32" else self  # type: ignore[call-arg]
 
+    @property
+    def symbols(self) -> list[sizes.Symbol]:
+        """The open dimensions that it depends on."""
+        fields = (value if isinstance(value, tuple) else [value] for value in vars(self).values())
+        return sizes.symbols_of(*(size for field in fields for size in field if sizes.is_open(size)))
+
+    def with_sizes(self, value: Callable[[sizes.Symbol], int]) -> Self:
+        """The workload with `value` in the place of each open dimension."""
+
+        def sized(size: Any) -> Any:
+            return sizes.rebuilt(size, value) if sizes.is_open(size) else size
+
+        return type(self)(**{name: _each(sized, own) for name, own in vars(self).items()}) if self.symbols else self
+
+    def typical(self) -> Self:
+        """The workload that estimates are made for: one of a batch, and `TYPICAL` along other open dimensions."""
+        shape = self.slots[0].shape
+        batch = sizes.symbols_of(shape[0]) if len(shape) > 2 else []
+        batch = [each for each in batch if each not in sizes.symbols_of(*shape[1:])]
+        return self.with_sizes(lambda each: 1 if each in batch else TYPICAL)
+
+    def covers(self, other: Workload) -> bool:
+        """Whether another workload is this one at some sizes, as far as the fixed fields tell."""
+
+        def fits(own: Any, given: Any) -> bool:
+            if isinstance(own, tuple):
+                return len(own) == len(given) and all(map(fits, own, given))
+            return sizes.is_open(own) or bool(own == given)
+
+        return type(other) is type(self) and all(map(fits, vars(self).values(), vars(other).values()))
+
+    def needs(self) -> list[sizes.Need]:
+        """What its open sizes must meet. An empty result is not computed; any other needs something to read."""
+        some = sizes.smaller(math.prod(self.output), 1)
+        given = dict.fromkeys(size for slot in self.slots for size in slot.shape if size not in self.output)
+        message = f"a {self.operator} layer would have an empty input"
+        return [sizes.Need(size, some, None, message) for size in given if sizes.is_open(size)]
+
+    def _window_needs(self) -> list[sizes.Need]:
+        message = f"the image is smaller than a window of a {self.operator} layer"
+        return [sizes.Need(size, 1, None, message) for size in (*self.data[2:], *self.output[2:])]
+
     def to_json(self) -> dict[str, Any]:
         """The form that tuning logs and saved models hold."""
-        fields = {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
+        fields = {name: _each(sizes.to_json, value, list) for name, value in vars(self).items()}
         fields = {name: value for name, value in fields.items() if value or name not in self._unwritten}
         return {"operator": self.operator, **fields}
 
     @staticmethod
     def from_json(record: Mapping[str, Any]) -> Workload:
         """The inverse of `to_json`."""
-        fields = {name: tuple(value) if isinstance(value, list) else value for name, value in record.items()}
+        fields = {name: _each(sizes.from_json, value) for name, value in record.items()}
         name = fields.pop("operator", None)
         if not isinstance(name, str) or (kind := registry.workload(name)) is None:
             raise Error(f"unknown operator {name!r}; install or import the package that defines it")
@@ -165,15 +213,21 @@ class Workload:
 
     def _numbers(self, field: str, count: int | None, *, least: int = 1, spread: bool = False) -> None:
         """Store a field as a tuple of `count` integers. With `spread`, a shorter one is repeated."""
-        given = getattr(self, field)
+        given, may_be_open = getattr(self, field), self._open.get(field, ())
+
+        def number(axis: int, value: Any) -> int:
+            stays = sizes.is_open(value) and (may_be_open is None or axis in may_be_open)
+            return value if stays else operator.index(value)  # type: ignore[no-any-return]
+
         try:
-            values = tuple(map(operator.index, [given] if spread and np.ndim(given) == 0 else given))
+            values = tuple(itertools.starmap(number, enumerate([given] if spread and np.ndim(given) == 0 else given)))
         except (TypeError, ValueError):
             raise Error(f"{type(self).__name__}: {field} must hold whole numbers, not {given!r}") from None
         if spread and count and len(values) in (1, 2):
             values *= count // len(values)
         self._require(count in (None, len(values)), f"{field} needs {count} numbers, not {given!r}")
-        self._require(all(value >= least for value in values), f"{field} must be at least {least}, not {given!r}")
+        enough = not any(sizes.below(value, least) for value in values)
+        self._require(enough, f"{field} must be at least {least}, not {given!r}")
         object.__setattr__(self, field, values)
 
     def _one_of(self, field: str, allowed: Sequence[object]) -> None:
@@ -200,9 +254,21 @@ class Workload:
         self._numbers("padding", 4, least=0, spread=True)
 
 
+def _each(function: Callable[[Any], Any], value: Any, sequence: Callable[[Any], Any] = tuple) -> Any:
+    return sequence(map(function, value)) if isinstance(value, tuple | list) else function(value)
+
+
 def span(taps: int, dilation: int) -> int:
     """The inputs from a window's first tap to its last."""
     return (taps - 1) * dilation + 1
+
+
+def window_count(size: int, span: int, stride: int, before: int, after: int, ceil_mode: bool = False) -> int:
+    """Outputs along one axis. Rounding up must not add a window that starts in the padding behind the data."""
+    count = (size + before + after - span + (stride - 1) * ceil_mode) // stride + 1
+    if not ceil_mode or after + stride <= span:
+        return count
+    return sizes.larger(count - 1, sizes.smaller(count, -(-(size + before) // stride)))
 
 
 def product_slots(workload: Any, through: Literal["pixels", "moves"], asymmetric: bool) -> tuple[Slot, ...]:

@@ -9,13 +9,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from .base import BYTES, FLOATS, Shape, Sizes, Slot, Workload, centred, product_slots, span, taps
+from ..sizes import Need, below
+from .base import BYTES, FLOATS, IMAGE, Shape, Sizes, Slot, Workload, centred, product_slots, span, taps
 from .draws import CHANNELS, Draw
 
 
 @dataclass(frozen=True)
 class _Convolution(Workload):
     _dtypes: ClassVar[tuple[str, ...]] = FLOATS
+    _open = IMAGE
     data: Shape
     weight: Shape
     stride: Sizes = 1
@@ -34,7 +36,11 @@ class _Convolution(Workload):
         self._require(self.weight[0] % self.groups == 0, f"{self.groups} groups do not divide weight {self.weight}")
         channels = self.group_inputs * self.groups
         self._require(channels == self.data[1], f"weight {self.weight} reads {channels} channels, data is {self.data}")
-        self._require(min(self.output) >= 1, f"the kernel {self.kernel} leaves no output from data {self.data}")
+        fits = not any(below(size, 1) for size in self.output)
+        self._require(fits, f"the kernel {self.kernel} leaves no output from data {self.data}")
+
+    def needs(self) -> list[Need]:
+        return self._window_needs()
 
     @property
     def slots(self) -> tuple[Slot, ...]:

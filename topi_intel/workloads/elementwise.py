@@ -17,6 +17,7 @@ class Elementwise(Workload):
     """One independent formula an element, given as the epilogue. `packed` keeps 4-D data as NCHW16c."""
 
     operator = "elementwise"
+    _open = {"data": None}
     data: Shape
     packed: bool = False
     dtype: str = "float32"

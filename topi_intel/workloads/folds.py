@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ..sizes import Need
 from .base import FLOATS, INTEGERS, Shape, Sizes, Slot, Workload
 from .draws import Draw
 
@@ -20,6 +21,7 @@ NORMS = ("layer", "rms", "l2", "l1")
 class Fold(Workload):
     """`packed` reads 4-D data as NCHW16c."""
 
+    _open = {"data": None}
     data: Shape
     axes: Sizes = -1
     kind: str = "sum"
@@ -88,6 +90,9 @@ class Reduce(Fold):
         fold = {"max": np.fmax.reduce, "min": np.fmin.reduce}.get(self.kind) or getattr(np, self.kind)
         return fold(data, self.axes, keepdims=True).astype(data.dtype)
 
+    def needs(self) -> list[Need]:
+        return [] if self.kind in ("sum", "prod") else super().needs()
+
     @classmethod
     def examples(cls, draw: Draw) -> Workload:
         return cls._drawn(draw, REDUCTIONS)
@@ -151,6 +156,7 @@ class ByteRange(Workload):
     """The scale and the zero point with which uint8 covers the data and zero, as in ONNX's DynamicQuantizeLinear."""
 
     operator = "byte_range"
+    _open = {"data": None}
     data: Shape
     dtype: str = "float32"
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
+from ..sizes import broadcast_shape
 from .base import BYTES, FLOATS, Shape, Slot, Workload, centred, product_slots
 from .draws import Draw
 
 
 @dataclass(frozen=True)
 class _Matrices(Workload):
+    _open: ClassVar[Mapping[str, tuple[int, ...] | None]] = {"data": (0,)}
     data: Shape
     weight: Shape
     dtype: str = "float32"
@@ -65,6 +68,7 @@ class Matmul(_Matrices):
     """`data @ weight`, with leading axes that broadcast as in numpy. Both are read where they lie."""
 
     operator = "matmul"
+    _open = {"data": None, "weight": None}
 
     def __post_init__(self) -> None:
         self._numbers("data", None)
@@ -77,7 +81,7 @@ class Matmul(_Matrices):
 
     @property
     def output(self) -> Shape:
-        return (*np.broadcast_shapes(self.data[:-2], self.weight[:-2]), self.data[-2], self.weight[-1])
+        return (*broadcast_shape(self.data[:-2], self.weight[:-2]), self.data[-2], self.weight[-1])
 
     @property
     def slots(self) -> tuple[Slot, ...]:

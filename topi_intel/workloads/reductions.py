@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .base import FLOATS, Shape, Sizes, Slot, Workload, span, taps
+from ..sizes import Need, below
+from .base import FLOATS, IMAGE, Shape, Sizes, Slot, Workload, span, taps, window_count
 from .draws import CHANNELS, Draw
 
 
@@ -18,6 +19,7 @@ class Pool2d(Workload):
     """Max or average pooling, sized as in ONNX. The overhang of `ceil_mode` is never counted."""
 
     operator = "pool2d"
+    _open = IMAGE
     data: Shape
     kernel: Sizes
     kind: str = "max"
@@ -35,15 +37,15 @@ class Pool2d(Workload):
         self._one_of("ceil_mode", (False, True))
         self._one_of("count_include_pad", (False, True))
         self._one_of("dtype", FLOATS)
-        self._require(min(self.output) >= 1, f"the kernel {self.kernel} leaves no output from data {self.data}")
+        fits = not any(below(size, 1) for size in self.output)
+        self._require(fits, f"the kernel {self.kernel} leaves no output from data {self.data}")
+
+    def needs(self) -> list[Need]:
+        return self._window_needs()
 
     def _windows(self, axis: int) -> int:
-        size, stride = self.data[2 + axis], self.stride[axis]
-        room = size + sum(self.padding[axis::2]) - span(self.kernel[axis], self.dilation[axis])
-        if not self.ceil_mode:
-            return int(room // stride + 1)
-        count = -(-room // stride) + 1
-        return int(count - ((count - 1) * stride >= size + self.padding[axis]))
+        reach, (before, after) = span(self.kernel[axis], self.dilation[axis]), self.padding[axis::2]
+        return window_count(self.data[2 + axis], reach, self.stride[axis], before, after, self.ceil_mode)
 
     @property
     def output(self) -> Shape:
@@ -82,6 +84,7 @@ class GlobalPool(Workload):
     """The average, maximum or sum of each channel's image."""
 
     operator = "global_pool"
+    _open = IMAGE
     data: Shape
     kind: str = "avg"
     dtype: str = "float32"
@@ -116,6 +119,7 @@ class Softmax(Workload):
     """Softmax along one axis. `packed` keeps 4-D data as NCHW16c."""
 
     operator = "softmax"
+    _open = {"data": None}
     data: Shape
     axis: int = -1
     packed: bool = False

@@ -11,6 +11,7 @@ from tvm import relax, te, tirx
 
 from ...compute import activations
 from ...errors import Error
+from ...sizes import broadcast_shape
 from ..network import device_dtype
 from ..table import Node, Value, broadcast_element, converter
 
@@ -39,7 +40,7 @@ _FORMULAS: dict[str, tuple[Callable[..., tirx.Expr], dict[str, float]]] = {
 
 def _pointwise(node: Node, formula: Callable[..., tirx.Expr], *indices: int) -> relax.Expr:
     """`formula` on the elements of some inputs, broadcast together."""
-    shape = np.broadcast_shapes(*map(node.shape, indices))
+    shape = broadcast_shape(*map(node.shape, indices))
 
     def element(at: tuple[tirx.Var, ...], *operands: te.Tensor) -> tirx.Expr:
         return formula(*(broadcast_element(operand, at) for operand in operands))

@@ -8,9 +8,10 @@ from tvm import relax
 
 from ...compute.indexing import Indexer, from_the_front
 from ...errors import Error
+from ...sizes import is_open
 from ..onnx_graph import describe
 from ..table import Node, Value, converter
-from .indexing import sliced
+from .indexing import Run, sliced
 
 
 def indexer(node: Node) -> Indexer:
@@ -20,7 +21,8 @@ def indexer(node: Node) -> Indexer:
 def _indices(node: Node, sizes: Sequence[int]) -> relax.Expr:
     """The second input, which indexes axes of `sizes`."""
     if node.known(1) is not None:
-        from_the_front(node.constant(1), sizes)
+        if not is_open(*sizes):
+            from_the_front(node.constant(1), sizes)
         return node.tensor(1)
     if 0 in sizes and 0 not in node.shape(1):
         raise Error(f"it has an index out of range for an input of shape {node.shape()}")
@@ -34,8 +36,9 @@ def _gather(node: Node) -> Value:
     if 0 in result:
         return np.empty(result, node.dtype())
     if (known := node.known(1)) is not None and known.size == 1:
-        place = known.item() % shape[axis]
-        return relax.op.reshape(sliced(node, {axis: range(place, place + 1)}), result)
+        index = known.item()
+        node.at_least(shape[axis], max(index + 1, -index), "has an index out of range")
+        return relax.op.reshape(sliced(node, {axis: Run(index + shape[axis] * (index < 0), 1)}), result)
     return indexer(node).take(node.tensor(0), indices, axis)
 
 

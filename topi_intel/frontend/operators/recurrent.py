@@ -16,6 +16,7 @@ from ...compute import activations
 from ...compute.operand import BLOCK, ceil_div, choose, round_up
 from ...compute.routines import Array, Routine, call_routine
 from ...errors import Error
+from ...sizes import is_open
 from ..table import Node, Value, converter
 
 # For each operator: its gates, and its activations by default.
@@ -148,7 +149,11 @@ def _operands(node: Node, steps: int, batch: int, directions: int, size: int) ->
 
     def given(index: int, *shape: int, swaps: bool = False) -> relax.Expr:
         if not node.has(index):
-            return node.as_tensor(np.zeros(shape, np.float32))
+            return (
+                node.emit(op.zeros(shape, "float32"))
+                if is_open(*shape)
+                else node.as_tensor(np.zeros(shape, np.float32))
+            )
         swaps = swaps and bool(node.get("layout"))
         if node.shape(index) != (expected := (shape[1], shape[0], shape[2]) if swaps else shape):
             raise Error(f"its input {index} has the shape {node.shape(index)}, where {expected} would fit")
@@ -175,7 +180,7 @@ def _operands(node: Node, steps: int, batch: int, directions: int, size: int) ->
         node.emit(projected),
         node.emit(op.permute_dims(op.reshape(recurrent, (directions, gates, blocks, BLOCK, size)), [0, 2, 4, 1, 3])),
         late if kind == "GRU" else given(7, directions, 3 * size),
-        node.indices(4) if node.has(4) else node.as_tensor(np.full(batch, steps, np.int32)),
+        node.indices(4) if node.has(4) else node.as_tensor(np.zeros(1, np.int32)),
         *(given(index, directions, batch, size, swaps=True) for index in (5, 6)),
     ]
 
@@ -218,7 +223,7 @@ def _recurrent(node: Node) -> list[Value]:
                     outputs[(time * directions * batch + row) * size + unit] = tirx.Select(active, new[unit], 0.0)
             with cell.units() as unit, code.when(unit < size):
                 for last, state in ((last_hidden, hidden), (last_memory, memory)):
-                    last[row * size + unit] = tirx.Select(tirx.convert(length) > 0, state[unit], 0.0)
+                    last[row * size + unit] = tirx.Select(tirx.max(length, 0) > 0, state[unit], 0.0)
 
     states = ((directions, batch, size), node.dtype())
     results = [((steps, *states[0]), node.dtype()), states, states]

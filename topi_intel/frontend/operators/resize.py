@@ -3,6 +3,8 @@
 So no kernel does arithmetic on coordinates, where one rounding picks another pixel.
 """
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +15,8 @@ from tvm import relax, te, tirx
 
 from ...errors import Error
 from ...ir import FREE_GROWTH, array_of, check_size
+from ...sizes import OpenSizeError, is_open, smaller
+from ...symbolic import expression
 from ..network import device_constant
 from ..table import Node, Value, converter, value_shape
 
@@ -26,6 +30,9 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 # Sums of up to this many terms are written out, so that the resize is one formula and can fuse.
 _UNROLLED_TAPS = 4
+# With this denominator at most, float32 scales any size of a picture exactly.
+_FINEST_OPEN_SCALE = 64
+_TRIAL_SIZE = 1000
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,10 @@ class _Axis:
     resized: int
     scale: float
     region: tuple[float, float]
+
+    @property
+    def is_open(self) -> bool:
+        return is_open(self.size, self.resized)
 
 
 @converter("Resize", "Upsample")
@@ -53,7 +64,10 @@ def _resize(node: Node) -> Value:
     if rounded:
         x = node.emit(relax.op.astype(x, "float32"))
     outside, picks = [], {}
-    for axis in axes:
+    shifts = node.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn"
+    changing = (axis for axis in axes if shifts or axis.resized != axis.size or axis.region != (0, 1))
+    x = _resize_open(node, x, [axis for axis in changing if axis.is_open], mode)
+    for axis in (axis for axis in axes if not axis.is_open):
         places = _places(node, axis)
         if axis.resized == axis.size and np.array_equal(places, np.arange(axis.size)):
             continue
@@ -83,8 +97,8 @@ def _read_axes(node: Node) -> list[_Axis]:
         regions = [(start, end) for start, end in node.constant(1).reshape(2, -1).T.tolist()]
 
     if node.has(3) and 0 not in node.shape(3):
-        resized = node.constant(3).tolist()
-        scales = [new / old for new, old in zip(resized, sizes, strict=True)]
+        resized = node.sizes(3)
+        scales = [math.nan if is_open(new, old) else new / old for new, old in zip(resized, sizes, strict=True)]
         policy = node.get("keep_aspect_ratio_policy", "stretch")
         if policy != "stretch":
             scales = [{"not_larger": min, "not_smaller": max}[policy](scales)] * len(sizes)
@@ -93,8 +107,15 @@ def _read_axes(node: Node) -> list[_Axis]:
         scales = node.get("scales") or node.constant(1 if _is_early(node) else 2).tolist()
         if len(scales) != len(sizes) or not all(0 < scale < math.inf for scale in scales):
             raise Error(f"its scales {scales} do not suit an input of shape {shape}")
-        resized = [int(np.float32(scale) * np.float32(size)) for scale, size in zip(scales, sizes, strict=True)]
+        resized = [_scaled(node, size, scale) for scale, size in zip(scales, sizes, strict=True)]
     return [_Axis(*fields) for fields in zip(indices, sizes, resized, scales, regions, strict=True)]
+
+
+def _scaled(node: Node, size: int, scale: float) -> int:
+    up, down = scale.as_integer_ratio()
+    if is_open(size) and down <= _FINEST_OPEN_SCALE:
+        return size if scale == 1 else node.openness.settled(size * up // down)
+    return int(np.float32(scale) * np.float32(int(size)))
 
 
 def _is_early(node: Node) -> bool:
@@ -198,3 +219,58 @@ def _blend(node: Node, x: relax.Expr, axis: _Axis, sources: np.ndarray, weights:
 
     tables = device_constant(sources), device_constant(weights.astype(str(x.ty.dtype)))
     return node.compute(_resized_shape(x, axis), element, x, *tables)
+
+
+def _resize_open(node: Node, x: relax.Expr, axes: Sequence[_Axis], mode: str) -> relax.Expr:
+    """With no table: nearest by a whole factor, and linear, where a coordinate's rounding does no harm."""
+    if not axes:
+        return x
+    if mode == "nearest":
+        factors = {axis.index: _whole_factor(node, axis) for axis in axes}
+        shape = value_shape(x)
+        for axis in axes:
+            shape = (*shape[: axis.index], axis.resized, *shape[axis.index + 1 :])
+        return node.compute(shape, lambda at, x: x(*(i // factors.get(n, 1) for n, i in enumerate(at))), x)
+    if mode != "linear" or node.get("antialias"):
+        raise OpenSizeError("it needs fixed sizes for cubic or antialiased interpolation")
+    for axis in axes:
+        node.at_least(axis.size, smaller(axis.resized, 1), "resizes an empty axis")
+        x = node.compute(_resized_shape(x, axis), functools.partial(_interpolated, node, axis), x)
+    return x
+
+
+def _whole_factor(node: Node, axis: _Axis) -> int:
+    factor = axis.resized // axis.size if math.isnan(axis.scale) else axis.scale
+    if (
+        not is_open(factor)
+        and factor == int(factor) > 0
+        and (axis.scale == factor or axis.resized == factor * axis.size)
+    ):
+        trial = dataclasses.replace(axis, size=_TRIAL_SIZE, resized=_TRIAL_SIZE * int(factor), scale=factor)
+        evenly = node.get("coordinate_transformation_mode") not in ("align_corners", "tf_crop_and_resize")
+        if evenly and np.array_equal(_nearest(node, trial, _places(node, trial)), np.arange(trial.resized) // factor):
+            return int(factor)
+    raise OpenSizeError("it needs fixed sizes, unless it repeats each element a whole number of times")
+
+
+def _interpolated(node: Node, axis: _Axis, at: Sequence[tirx.Var], x: te.Tensor) -> tirx.Expr:
+    mode = "asymmetric" if _is_early(node) else node.get("coordinate_transformation_mode", "half_pixel")
+    own, (size, resized) = (
+        at[axis.index].astype("float32"),
+        (expression(n).astype("float32") for n in (axis.size, axis.resized)),
+    )
+    scale = resized / size if math.isnan(axis.scale) else tirx.const(axis.scale, "float32")
+    centred = (own + 0.5) / scale - 0.5
+    places = {
+        "align_corners": own * (size - 1) / tirx.max(resized - 1, 1),
+        "asymmetric": own / scale,
+        "half_pixel": centred,
+        "pytorch_half_pixel": tirx.Select(resized > 1, centred, own),
+    }
+    if mode not in places:
+        raise OpenSizeError(f"it needs fixed sizes for the coordinate_transformation_mode {mode!r}")
+    place = tirx.max(tirx.min(places[mode], size - 1), 0)
+    first, dtype = place.astype("int32"), str(x.dtype)
+    share = (place - first.astype("float32")).astype(dtype)
+    low, high = (x(*_along(at, axis, tirx.min(first + step, axis.size - 1))) for step in (0, 1))
+    return low * (1 - share) + high * share

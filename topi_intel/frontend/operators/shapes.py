@@ -1,5 +1,6 @@
 """Constants, shapes, and operators that only rearrange elements."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -9,8 +10,9 @@ from tvm import relax, te, tirx
 
 from ...errors import Error
 from ...ir import FREE_GROWTH, check_size
+from ...sizes import below, broadcast_shape, is_open, larger
 from ..network import device_dtype
-from ..table import Node, Value, converter
+from ..table import Node, Value, array_of_sizes, converter
 
 
 @converter("Constant")
@@ -25,27 +27,32 @@ def _identity(node: Node) -> Value:
 
 
 @converter("Shape")
-def _shape(node: Node) -> np.ndarray:
-    return np.array(node.shape()[node.get("start") : node.get("end")], np.int64)
+def _shape(node: Node) -> Value:
+    shape = node.shape()[node.get("start") : node.get("end")]
+    return array_of_sizes(shape, (len(shape),), "int64")
 
 
 @converter("Size")
-def _size(node: Node) -> np.ndarray:
-    return np.array(math.prod(node.shape()), np.int64)
+def _size(node: Node) -> Value:
+    return array_of_sizes([math.prod(node.shape())], (), "int64")
 
 
 @converter("ConstantOfShape", fold=True)
 def _constant_of_shape(node: Node) -> relax.Expr:
     value = node.get("value", np.zeros(1, np.float32))
     dtype = device_dtype(value.dtype, "its value")
-    return relax.op.full(node.constant(0).tolist(), node.scalar(value.item(), dtype), dtype)
+    return relax.op.full(node.sizes(0), node.scalar(value.item(), dtype), dtype)
 
 
 @converter("Range")
 def _range(node: Node) -> Value:
-    start, limit, step = (node.constant(index).item() for index in range(3))
+    start, limit, step = (node.sizes(index)[0] for index in range(3))
     if step == 0:
         raise Error("its step is zero")
+    if is_open(start, limit) and all(is_open(x) or x == int(x) for x in (start, limit, step)):
+        start, limit, step = (x if is_open(x) else int(x) for x in (start, limit, step))
+        count = node.openness.settled(larger(-((start - limit) // int(step)), 0))
+        return node.compute([count], lambda at: (at[0] * step + start).astype(node.dtype()))
     count = max(int(-((start - limit) // step) if isinstance(step, int) else math.ceil((limit - start) / step)), 0)
     check_size([count], "its result")
     if count > FREE_GROWTH:
@@ -54,13 +61,16 @@ def _range(node: Node) -> Value:
 
 
 def _reshaped(node: Node, shape: Sequence[int]) -> Value:
-    if min(shape, default=0) < 0 or math.prod(shape) != math.prod(node.shape()):
+    counts = math.prod(shape), math.prod(node.shape())
+    if is_open(*counts):
+        node.equal(counts, "cannot give its input that shape")
+    if any(below(size, 0) for size in shape) or (counts[0] != counts[1] and not is_open(*counts)):
         raise Error(
             f"a tensor of shape {node.shape()} cannot take the shape {tuple(shape)}; "
             "the model may have been exported for another input size"
         )
     known = node.known(0)
-    if known is not None:
+    if known is not None and not is_open(*shape):
         return known.reshape(shape)
     return node.tensor(0) if tuple(shape) == node.shape() else relax.op.reshape(node.tensor(0), tuple(shape))
 
@@ -70,9 +80,12 @@ def _reshape(node: Node) -> Value:
     shape = node.integers(1, "shape") or []
     if not node.get("allowzero"):
         shape = [size or node.shape()[node.axis(axis)] for axis, size in enumerate(shape)]
-    rest = -math.prod(shape)
-    if shape.count(-1) == 1 and rest > 0 and math.prod(node.shape()) % rest == 0:
-        shape[shape.index(-1)] = math.prod(node.shape()) // rest
+    for axis, size in enumerate(shape):
+        if is_open(size) and node.shape()[axis : axis + 1] != (size,):
+            node.at_least(size, 0 if node.get("allowzero") else 1, "would read a size as a special value")
+    rest, count = -math.prod(shape), math.prod(node.shape())
+    if shape.count(-1) == 1 and not below(rest, 1) and (count % rest == 0 or is_open(count, rest)):
+        shape[shape.index(-1)] = node.openness.settled(count // rest)
     return _reshaped(node, shape)
 
 
@@ -87,6 +100,11 @@ def _flatten(node: Node) -> Value:
 def _squeeze(node: Node) -> Value:
     shape, given = node.shape(), node.integers(1, "axes")
     axes = [node.axis(axis) for axis in given] if given else [axis for axis, size in enumerate(shape) if size == 1]
+    for size in filter(is_open, [shape[axis] for axis in axes] if given else shape):
+        if given:
+            node.equal([size, 1], "drops an axis that is not of size 1")
+        else:
+            node.at_least(size, 2, "would drop an open axis")
     return _reshaped(node, [size for axis, size in enumerate(shape) if axis not in axes])
 
 
@@ -108,14 +126,19 @@ def _transpose(node: Node) -> Value:
 
 @converter("Expand", fold=True)
 def _expand(node: Node) -> Value:
-    shape = np.broadcast_shapes(node.shape(), tuple(node.constant(1).tolist()))
-    return node.value(0) if shape == node.shape() else relax.op.broadcast_to(node.tensor(0), shape)
+    pairs = list(itertools.zip_longest(node.shape()[::-1], node.sizes(1)[::-1], fillvalue=1))[::-1]
+    tied = [is_open(*pair) and 1 not in pair for pair in pairs]
+    pairs = [(node.equal(p, "cannot broadcast its input"),) * 2 if t else p for p, t in zip(pairs, tied, strict=True)]
+    own, shape = [size for size, _ in pairs], broadcast_shape(*zip(*pairs, strict=True))
+    if shape == node.shape():
+        return node.value(0)
+    return relax.op.broadcast_to(relax.op.reshape(node.tensor(0), own) if any(tied) else node.tensor(0), shape)
 
 
 @converter("Tile", fold=True)
 def _tile(node: Node) -> Value:
     shape = node.shape()
-    tiled = [size * int(count) for size, count in zip(shape, node.constant(1), strict=True)]
+    tiled = [size * count for size, count in zip(shape, node.sizes(1), strict=True)]
     check_size(tiled, "its result")
     if 0 in tiled:
         return np.empty(tiled, node.dtype())

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...errors import Error
+from ...sizes import below
+from ...workloads.base import window_count
 from ..table import Node
 
 
@@ -26,14 +28,9 @@ class Window:
         return self.before + self.after
 
     def output_sizes(self, sizes: Sequence[int], ceil_mode: bool = False) -> list[int]:
-        counts = []
-        for size, span, stride, before, after in zip(
-            sizes, self.spans, self.strides, self.before, self.after, strict=True
-        ):
-            count = (size + before + after - span + (stride - 1 if ceil_mode else 0)) // stride + 1
-            # Rounding up must not add a window that starts in the padding behind the data.
-            counts.append(count - (ceil_mode and (count - 1) * stride >= size + before))
-        if min(counts) < 1:
+        axes = zip(sizes, self.spans, self.strides, self.before, self.after, strict=True)
+        counts = [window_count(*axis, ceil_mode) for axis in axes]
+        if any(below(count, 1) for count in counts):
             raise Error(
                 f"its window of {tuple(self.spans)} does not fit in {tuple(sizes)}; give the model a larger input"
             )

@@ -15,6 +15,7 @@ from ...choices import Chooser
 from ...compute.layout import Finish, unchanged
 from ...compute.operand import Operand, Shape
 from ...ir import BOUNDS, bounds_attr, check_size
+from ...symbolic import relax_shape, size_arguments
 from ...templates.function import Choice, make_function
 from ...templates.lookup import template_of
 from ...workloads import Elementwise
@@ -81,8 +82,11 @@ class Emitter:
             if (observer := _observer.get()) is not None:
                 observer(fresh, func)
         shapes = [shape, *(slot.shape for slot in choice.workload.results[1:])]
-        types = [relax.TensorType(each, str(result.dtype)) for each, result in zip(shapes, results, strict=True)]
+        types = [
+            relax.TensorType(relax_shape(each), str(result.dtype)) for each, result in zip(shapes, results, strict=True)
+        ]
+        values = [*arguments.values, *size_arguments(func)]
         if len(types) == 1:
-            return self.bind(relax.call_tir(symbol, arguments.values, types[0]), variables[0])
-        together = self.bind(relax.call_tir(symbol, arguments.values, types))
+            return self.bind(relax.call_tir(symbol, values, types[0]), variables[0])
+        together = self.bind(relax.call_tir(symbol, values, types))
         return [self.bind(relax.TupleGetItem(together, index), var) for index, var in enumerate(variables)][0]

@@ -6,8 +6,8 @@ slice or resize that TVM can legalise fuses.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import tvm
@@ -17,6 +17,8 @@ from tvm import ir, s_tir, sym, tirx
 from ...compute.operand import Expr, Operand, let
 from ...ir import DEQUANTIZES, WIDENS, binds_threads, bounds_of, collect
 from ...lowering.lanes import is_call
+from ...sizes import is_open
+from ...symbolic import expression, extents_of, is_buffer, size_of, size_variables
 
 
 def _substitute(axes: Sequence[tirx.Var], body: Expr, index: Sequence[Expr], load: Callable[[Any], Expr]) -> Expr:
@@ -28,6 +30,11 @@ def _substitute(axes: Sequence[tirx.Var], body: Expr, index: Sequence[Expr], loa
 
 def _cast(index: Expr, dtype: Any) -> Expr:
     return tirx.const(index, dtype) if isinstance(index, int) else index.astype(str(dtype))
+
+
+def _narrow(index: Expr) -> Expr:
+    widened = isinstance(index, tirx.Cast) and (str(index.value.ty.dtype), str(index.ty.dtype)) == ("int32", "int64")
+    return index.value if widened else index.astype("int32")
 
 
 def _moves(value: Expr) -> bool:
@@ -76,20 +83,24 @@ class Formula:
     """Whether it only copies elements and constants."""
     gathers: bool = False
     """Whether an input goes into an index."""
+    sizes: Mapping[tirx.Var, int] = field(default_factory=dict)
+    """What the body's other variables stand for."""
+    inside: Mapping[tirx.Var, Collection[int]] = field(default_factory=dict)
+    """For an input, the open axes that it shares with the output. TVM could not take a clamp off those."""
 
     def __call__(self, operands: Sequence[Operand], index: Sequence[Expr]) -> Expr:
         """One element. Reads are clamped, since lanes past the channel count evaluate it too."""
         by_param = dict(zip(self.params, operands, strict=True))
 
         def load(node: ir.TensorLoad) -> Expr:
-            return by_param[node.source].clamped(*(at.astype("int32") for at in node.indices))
+            return by_param[node.source].clamped(*map(_narrow, node.indices), inside=self.inside.get(node.source, ()))
 
-        return _substitute(self.axes, self.body, index, load)
+        return _substitute((*self.axes, *self.sizes), self.body, (*index, *map(expression, self.sizes.values())), load)
 
 
 def applying(function: Callable[[Expr], Expr], shape: Sequence[int], dtype: str) -> Formula:
     """The formula that maps each element of its one input."""
-    source, axes = tirx.decl_buffer(shape, dtype), tuple(tirx.Var("axis", "int32") for _ in shape)
+    source, axes = tirx.decl_buffer([1] * len(shape), dtype), tuple(tirx.Var("axis", "int32") for _ in shape)
     body = let(tirx.BufferLoad(source, axes), function)
     return Formula((source,), axes, body, (True,), (False,), (False,), moves=False)
 
@@ -103,14 +114,14 @@ def _stage(realize: s_tir.SBlockRealize) -> tuple[tirx.Var, tuple[tirx.Var, ...]
     extents = {axis.var: axis.dom.extent for axis in block.iter_vars if axis.iter_type == tirx.IterVar.DataPar}
     axes = []
     for index, extent in zip(store.indices, store.buffer.shape, strict=True):
-        if isinstance(index, tirx.IntImm) and int(extent) == 1:
+        if isinstance(index, tirx.IntImm) and size_of(extent) == 1:
             axes.append(tirx.Var("unit", index.ty))
-        elif index in extents and int(extents.pop(index)) == int(extent):
+        elif index in extents and size_of(extents.pop(index)) == size_of(extent):
             axes.append(index)
         else:
             return None
     covered = len(extents) + sum(not isinstance(index, tirx.IntImm) for index in store.indices) == len(block.iter_vars)
-    if not covered or any(int(extent) != 1 for extent in extents.values()):
+    if not covered or any(size_of(extent) != 1 for extent in extents.values()):
         return None
     spare = list(extents)
     return store.buffer, tuple(axes), _substitute(spare, store.value, [0] * len(spare), lambda load: load)
@@ -134,11 +145,14 @@ def _inlined(func: tirx.PrimFunc) -> tuple[tuple[tirx.Var, ...], Expr] | None:
     return None if any(param in stages for param in func.params[:-1]) else stages.get(func.params[-1])
 
 
-def formula_of(func: tirx.PrimFunc) -> Formula | None:
-    """The formula of an unscheduled function of static shape, with its one output last; None if it has none."""
+def formula_of(func: tirx.PrimFunc, given: Sequence[int] = ()) -> Formula | None:
+    """The formula of an unscheduled function with its one output last; None if it has none.
+
+    `given` are the values of its `size_variables`.
+    """
     buffers = [*func.params, *(b for block in collect(func.body, s_tir.SBlock) for b in block.alloc_buffers)]
-    static = all(hasattr(b.ty, "shape") and all(isinstance(n, tirx.IntImm) for n in b.shape) for b in buffers)
-    if not static or func.attrs.get("tirx.is_scheduled") or binds_threads(func):
+    buffers = [*filter(is_buffer, buffers)]
+    if func.attrs.get("tirx.is_scheduled") or binds_threads(func):
         return None
     if not any(str(buffer.dtype).endswith("int64") for buffer in buffers):
         func = tirx.transform.ForceNarrowIndexToInt32()(tvm.IRModule({"main": func}))["main"]
@@ -146,19 +160,21 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
     if inlined is None:
         return None
     axes, body = inlined
-    *params, output = func.params
+    *params, output = filter(is_buffer, func.params)
+    meanings = dict(zip(size_variables(func), given, strict=True))
+    shapes = {param: extents_of(param, meanings) for param in (*params, output)}
     loads = collect(body, ir.TensorLoad)
     if any(load.source not in set(params) for load in loads) or any(
         is_call(call, name) for call in collect(body, ir.Call) for name in ("address_of", "tvm_access_ptr")
     ):
         return None
 
-    shape, analyzer = [int(extent) for extent in output.shape], sym.Analyzer()
+    shape, analyzer = shapes[output], sym.Analyzer()
     for axis, extent in zip(axes, output.shape, strict=True):
         analyzer.bind(axis, ir.Range.from_min_extent(tirx.const(0, axis.ty.dtype), extent.astype(str(axis.ty.dtype))))
 
     def own(param: tirx.Var, load: ir.TensorLoad, axis: int) -> bool:
-        same = int(param.shape[axis]) == shape[axis]
+        same = shapes[param][axis] == shape[axis]
         return same and (shape[axis] == 1 or analyzer.can_prove_equal(load.indices[axis], axes[axis]))
 
     def by_channel(load: ir.TensorLoad) -> bool:
@@ -176,7 +192,15 @@ def formula_of(func: tirx.PrimFunc) -> Formula | None:
         pointwise.append(rank >= 0 and in_place and bool(reads) and param not in indexing)
         keeps.append(rank == 4 and all(map(by_channel, reads)))
         same.append(keeps[-1] and all(own(param, load, 1) for load in reads))
+    ranges = dict(zip(axes, shape, strict=True))
+
+    def inside(param: tirx.Var, axis: int) -> bool:
+        along = (load.indices[axis] for load in loads if load.source.same_as(param))
+        return is_open(shapes[param][axis]) and all(ranges.get(index) == shapes[param][axis] for index in along)
+
+    shared = {param: {axis for axis in range(len(param.shape)) if inside(param, axis)} for param in params}
     moves = _moves(body)
     # A reduction may repeat what it reads through a view, and a variable can be bound only once.
     body = body if moves or DEQUANTIZES in func.attrs or WIDENS in func.attrs else _loads_first(body)
-    return Formula(tuple(params), axes, body, tuple(pointwise), tuple(keeps), tuple(same), moves, bool(indexing))
+    kinds = tuple(pointwise), tuple(keeps), tuple(same)
+    return Formula(tuple(params), axes, body, *kinds, moves, bool(indexing), meanings, shared)

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from tvm import ir, relax
 
 from ...ir import collect, dtype_of, shape_of
+from ...sizes import below
 from ...workloads import BYTES, Slot
 from .nodes import Node
 
@@ -147,7 +148,7 @@ class _Fuser:
         """Whether a node is a little arithmetic on run-time numbers, such as a scale, that its reader broadcasts."""
         if not node.reshapes and (node.formula is None or node.formula.gathers or collect(node.formula.body, ir.Call)):
             return False
-        numbers = all(isinstance(arg, ir.Constant) or math.prod(shape_of(arg) or ()) <= 2 for arg in node.inputs)
+        numbers = all(isinstance(arg, ir.Constant) or below(math.prod(shape_of(arg) or ()), 3) for arg in node.inputs)
         joins = reader not in self.through and _reads_pointwise(reader, node.var)
         room = len(self.home[reader].views) < MOST_FUSED // 2
         return numbers and room and not joins and not node.widens and not self._follows_anchor(node)

@@ -6,6 +6,7 @@ from tvm import relax
 
 from ...compute.operand import BLOCK, Shape, packed_shape
 from ...ir import static_shape
+from ...symbolic import defining, relax_shape
 from .arguments import Arguments
 from .emitter import Emitter
 
@@ -57,12 +58,17 @@ class Layouts:
         shape = static_shape(var)
         if self.is_packed(value) and shape == static_shape(value):
             self.born_packed(var, self._packed[value])
+        elif self.is_packed(value) and len(shape) == 4 and shape[:2] == static_shape(value)[:2]:
+            self.born_packed(var, self._reshaped(self._packed[value], packed_shape(shape)))
         else:
-            self._emitter.bind(relax.op.reshape(self.plain(value), shape), var)
+            self._reshaped(self.plain(value), shape, var)
+
+    def _reshaped(self, value: relax.Expr, shape: Shape, var: relax.Var | None = None) -> relax.Var:
+        return self._emitter.bind(relax.op.reshape(value, relax_shape(shape)), var)
 
     def _convert(self, source: relax.Expr, shape: Shape, plain: relax.Var | None) -> relax.Var:
         if _same_in_both_layouts(shape):
-            return self._emitter.bind(relax.op.reshape(source, packed_shape(shape) if plain is None else shape), plain)
-        arguments = Arguments()
-        name = "pack" if plain is None else "unpack"
-        return self._emitter.copy(name, arguments, arguments.operand(source, shape, "data"), plain is None, plain)
+            return self._reshaped(source, packed_shape(shape) if plain is None else shape, plain)
+        arguments, name = Arguments(), "pack" if plain is None else "unpack"
+        with defining(shape):
+            return self._emitter.copy(name, arguments, arguments.operand(source, shape, "data"), plain is None, plain)

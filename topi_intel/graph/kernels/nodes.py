@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import tvm
-from tvm import relax, tirx
+from tvm import ir, relax, tirx
 
 from ...ir import DEQUANTIZES, JOINS_CHANNELS, WIDENS, Bounds, bounds_of, is_reshape, op_name, shape_of
 from ...operators.anchors import NAME, anchored
+from ...sizes import OpenSizeError
+from ...symbolic import sizes_in_call
 from ...workloads import Workload
 from .formula import Formula, formula_of
 
@@ -56,8 +58,13 @@ def _passed_on(binding: relax.Binding) -> Node:
     return Node(binding, tuple(relax.analysis.free_vars(binding.value)))
 
 
-def _call_node(binding: relax.Binding, func: tirx.PrimFunc, formula: Formula | None) -> Node:
-    inputs = tuple(binding.value.args[1].fields)
+def _call_node(binding: relax.Binding, func: tirx.PrimFunc, formulas: Callable[..., Formula | None]) -> Node:
+    call = binding.value
+    inputs = tuple(arg for arg in call.args[1].fields if not ir.is_prim_expr(arg))
+    try:
+        formula = formulas(call.args[0], tuple(sizes_in_call(func, call).values()))
+    except OpenSizeError:
+        formula = None
     if formula is None or any(shape_of(arg) is None for arg in inputs):
         return _passed_on(binding)
     names = dict(joins_channels=JOINS_CHANNELS, dequantizes=DEQUANTIZES, widens=WIDENS)
@@ -67,7 +74,7 @@ def _call_node(binding: relax.Binding, func: tirx.PrimFunc, formula: Formula | N
 
 def read_nodes(module: tvm.IRModule, bindings: Iterable[relax.Binding], outputs: Iterable[relax.Var]) -> list[Node]:
     """The bindings, classified. Each result of an anchor gets a variable, and their tuple exists only if it is read."""
-    bindings, formula = list(bindings), functools.cache(lambda symbol: formula_of(module[symbol]))
+    bindings, formula = list(bindings), functools.cache(lambda symbol, given: formula_of(module[symbol], given))
     items: dict[tuple[relax.Expr, int], relax.Var] = {}
     for binding in bindings:
         if isinstance(binding, relax.VarBinding) and isinstance(binding.value, relax.TupleGetItem):
@@ -91,7 +98,7 @@ def read_nodes(module: tvm.IRModule, bindings: Iterable[relax.Binding], outputs:
         elif is_reshape(value):
             nodes.append(Node(binding, (value.args[0],), reshapes=True))
         elif op_name(value) == "call_tir" and len(value.args) == 2 and hasattr(value.args[1], "fields"):
-            nodes.append(_call_node(binding, module[value.args[0]], formula(value.args[0])))
+            nodes.append(_call_node(binding, module[value.args[0]], formula))
         else:
             nodes.append(_passed_on(binding))
     tuples.difference_update(outputs, *(node.inputs for node in nodes))

@@ -48,7 +48,7 @@ class PackedWeights:
         self._uses: dict[tuple[Shape, str], list[tuple[Node, Slot, relax.Expr]]] = collections.defaultdict(list)
         for node in nodes:
             for slot, arg in zip(node.workload.slots, node.inputs, strict=True) if node.workload else ():
-                if slot.role == "weight" and math.prod(slot.shape) >= _WORTH_SHARING and has_constant_weights(node):
+                if slot.role == "weight" and has_constant_weights(node) and math.prod(slot.shape) >= _WORTH_SHARING:
                     self._uses[slot.shape, slot.dtype].append((node, slot, arg))
 
     def constant(self, choice: Choice, slot: Slot, value: relax.Expr, swapped: Collection[str]) -> relax.Expr:

@@ -15,6 +15,8 @@ from ...compute.layout import Finish, unchanged
 from ...compute.operand import BLOCK, Expr, Operand, let, reshaped, round_up
 from ...errors import Error
 from ...ir import JOINS_CHANNELS, array_of, constant, dtype_of, static_shape
+from ...sizes import is_open, larger
+from ...symbolic import defining
 from ...templates import template_of
 from ...templates.function import Choice
 from ...workloads import Elementwise, Slot
@@ -30,7 +32,12 @@ def kernel_name(choice: Choice) -> str:
     """A name for profiles, made of nothing that the user's model holds but sizes."""
     workload = choice.workload
     parts = [getattr(workload, "kernel", ()), workload.output]
-    return "_".join([choice.config.template, *("x".join(map(str, sizes)) for sizes in parts if sizes)])
+    return "_".join(
+        [
+            choice.config.template,
+            *("x".join("n" if is_open(size) else str(size) for size in part) for part in parts if part),
+        ]
+    )
 
 
 class Wiring:
@@ -48,10 +55,13 @@ class Wiring:
         var = group.nodes[-1].var
         if 0 in static_shape(var):
             self.emitter.bind(constant(np.zeros(static_shape(var), dtype_of(var))), var)
-        elif group.anchor is None:
-            _Kernel(self, group).emit_formulas()
-        else:
-            _Kernel(self, group).emit_anchored(group.anchor)
+            return
+        values = (value for node in (*group.nodes, *group.views.values()) for value in (node.var, *node.inputs))
+        with defining(*map(static_shape, values)):
+            if group.anchor is None:
+                _Kernel(self, group).emit_formulas()
+            else:
+                _Kernel(self, group).emit_anchored(group.anchor)
 
 
 class _Kernel:
@@ -153,7 +163,7 @@ class _Kernel:
                 operands.append(arguments.constant(array, None))
                 continue
             operands.append(self._input(arguments, arg, name, packed and same))
-            channels = max(channels, operands[-1].limits[1:2]) if same else channels
+            channels = (larger(channels[0], operands[-1].limits[1]),) if same else channels
         return Operand(
             shape, dtype_of(value), lambda *index: formula(operands, index), (*shape[:1], *channels, *shape[2:])
         )

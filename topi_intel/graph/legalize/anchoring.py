@@ -11,7 +11,7 @@ from tvm import relax
 
 from ... import registry
 from ...errors import Error
-from ...ir import op_name
+from ...ir import dtype_of, op_name, shape_of
 from ..precision.fragile import Widener
 from ..precision.sums import widen_sums
 from ..rewriter import Rewriter, Rule, rewrite
@@ -32,7 +32,8 @@ def _rule(matchers: Sequence[registry.Matcher]) -> Rule:
 
 
 def _checked(matcher: registry.Matcher, call: relax.Call, found: relax.Expr) -> relax.Expr:
-    if not tvm_ffi.structural_equal(found.ty, call.ty):
+    same = shape_of(call) is not None and shape_of(found) == shape_of(call) and dtype_of(found) == dtype_of(call)
+    if not same and not tvm_ffi.structural_equal(found.ty, call.ty):
         raise Error(f"the matcher {matcher.rule.__name__} put {found.ty} in the place of {call.ty}")
     return found
 

@@ -33,7 +33,7 @@ def before_reshape(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
         return None
     before, shapes = static_shape(source), []
     for own in (shape_of(arg) if isinstance(arg.ty, relax.TensorType) else () for arg in call.args):
-        if own is None or (own != shape and math.prod(own) > 1 and not math.prod(own) == own[-1] == before[-1]):
+        if own is None or (own != shape and math.prod(own) != 1 and not math.prod(own) == own[-1] == before[-1]):
             return None
         shapes.append(before if own == shape else own[-1:])
     args = [

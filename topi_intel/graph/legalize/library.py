@@ -13,6 +13,7 @@ from tvm import ir, relax
 from ...compute.indexing import Indexer
 from ...compute.ordering import running_sum, top_k
 from ...ir import dtype_of, leaf_types, op_name, shape_of, static_shape
+from ...sizes import OpenSizeError
 
 
 def _tuples(builder: relax.BlockBuilder, indices: relax.Expr) -> relax.Expr:
@@ -83,7 +84,10 @@ class _OwnKernels(relax.PyExprMutator):
             return call
         shapes = [shape_of(kind) for arg in call.args for kind in leaf_types(arg.ty)]
         static = bool(shapes[0]) and all(shape is not None and 0 not in shape for shape in shapes)
-        return _OWN[op_name(call)](self.builder_, call) if static else call
+        try:
+            return _OWN[op_name(call)](self.builder_, call) if static else call
+        except OpenSizeError:
+            return call
 
 
 def _with_own_kernels(module: tvm.IRModule) -> tvm.IRModule:

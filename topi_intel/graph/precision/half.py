@@ -17,6 +17,7 @@ from tvm import ir, relax, tirx
 from ...errors import Error
 from ...ir import JOINS_CHANNELS, array_of, bindings_of, constant, dtype_of, shape_of, static_shape
 from ...operators.anchors import anchor
+from ...symbolic import is_buffer
 from ...templates.lookup import candidates
 from ...workloads import FLOATS, Workload
 from ..kernels.fusion import Group, group_nodes
@@ -64,7 +65,7 @@ def _retyped(func: tirx.PrimFunc, dtypes: Sequence[str]) -> tirx.PrimFunc:
     """A formula's function with parameters of other types. It converts at each load and at its store."""
     new = {
         old: tirx.decl_buffer(old.shape, dtype, old.name)
-        for old, dtype in zip(func.params, dtypes, strict=True)
+        for old, dtype in zip(filter(is_buffer, func.params), dtypes, strict=True)
         if dtype != str(old.dtype)
     }
 
@@ -183,6 +184,7 @@ class _Narrower:
         dtypes = [*map(dtype_of, args), dtype]
         if dtypes != [*map(dtype_of, node.inputs), dtype_of(node.var)]:
             symbol = self.builder.add_func(_retyped(self.module[symbol], dtypes), symbol.name_hint)
+        args += node.binding.value.args[1].fields[len(args) :]  # Sizes.
         self._replace(node.var, relax.call_tir(symbol, args, relax.TensorType(static_shape(node.var), dtype)))
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import tvm_ffi
 from tvm import ir, relax, tirx
 
-from ...ir import FREE_GROWTH, RESHAPES, array_of, constant, op_name, shape_of
+from ...ir import FREE_GROWTH, RESHAPES, array_of, constant, fixed_shape_of, op_name
 from ..rewriter import Rewriter
 
 _ANY_TYPE: dict[str, Callable[..., np.ndarray]] = {
@@ -42,7 +42,7 @@ _FLOAT_ONLY: dict[str, Callable[..., np.ndarray]] = {
 
 
 def fold_constants(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
-    shape = shape_of(call)
+    shape = fixed_shape_of(call)
     if shape is None or not call.args:
         return None
     if op_name(call) == "shape_to_tensor":
