@@ -44,6 +44,32 @@ def test_a_detectors_boxes_and_labels(tmp_path):
     assert [each.size for each in compiled.run([boxes, scores - 9])] == [0, 0, 0, 1, 0]
 
 
+def test_boxes_that_a_threshold_has_selected():
+    model = parse(
+        "(float[30, 4] boxes, float[30] scores) => (chosen, lowest, again)",
+        """
+        high = Greater(scores, least)
+        places = NonZero(high)
+        rows = Squeeze(places, zero)
+        some = Gather(boxes, rows)
+        repeated = NonZero(high)
+        theirs = Gather(scores, repeated)
+        batch = Unsqueeze(some, zero)
+        classes = Unsqueeze(theirs, zero)
+        kept = NonMaxSuppression(batch, classes, many, iou)
+        which = Gather<axis = 1>(kept, last)
+        chosen = Gather(some, which)
+        lowest = Gather(chosen, rest)
+        positive = Relu(some)
+        again = NonZero(positive)""",
+    )
+    compiled, feeds = topi_intel.compile(model), {"boxes": normal(30, 4), "scores": normal(30)}
+    feeds["boxes"][0], feeds["scores"][0] = 9, 0  # What is not filled holds this box, which would be kept.
+    assert_same(model, compiled, feeds)
+    with pytest.raises(topi_intel.Error, match="Gather node 'lowest' is out of range"):
+        compiled.run({**feeds, "scores": feeds["scores"] - 9})
+
+
 def test_a_boolean_index():
     """What is not filled would index with -9, and must raise nothing."""
     model = parse(
@@ -75,7 +101,7 @@ def test_a_boolean_index():
     "last",
     [
         "ReduceMax(found, one)",
-        "Gather<axis = 1>(found, zero)",
+        "GatherElements<axis = 1>(found, found)",
         "Concat<axis = 1>(found, found)",
         "Add(found, x)",
         "Slice(found, one, many, one)",

@@ -56,6 +56,12 @@ def _only(fills: Sequence[Fill | None]) -> Fill:
     return fills[0]
 
 
+def _with_input(node: Node, index: int, value: relax.Expr) -> Node:
+    inputs, name = list(node.inputs), node.proto.input[index]
+    inputs[index] = new = node.emit(value)
+    return dataclasses.replace(node, inputs=inputs, expression=lambda x: new if x == name else node.expression(x))
+
+
 def _broadcast(shapes: Sequence[Sequence[int]], fills: Sequence[Fill | None]) -> Fill:
     rank = max(map(len, shapes))
     pairs = [
@@ -108,6 +114,8 @@ class Counts:
         self.counts: list[Count] = []
         self.fills: dict[str, Fill] = {}
         self._cuts: dict[tuple[int, int], int] = {}
+        self._found: dict[relax.Expr, tuple[Any, Fill]] = {}
+        """What NonZero made of a mask. Exporters repeat it for each tensor that the mask indexes."""
         self._shapes: dict[str, np.ndarray] = {}
         """Shapes that hold a count, with its stand-in. Their values at run time have the count itself."""
 
@@ -117,12 +125,25 @@ class Counts:
         fills, sized = [self.fills.get(name) for name in names], None
         if kind in _TAKES_SHAPE and names[-1] in self._shapes:
             node, sized = self._with_largest_shape(node)
+        if kind == "NonZero" and not fills[0] and node.known(0) is None:
+            if (mask := node.tensor(0)) not in self._found:
+                self._found[mask] = self._started(node, convert(node))[0], self.fills[node.proto.output[0]]
+            places, self.fills[node.proto.output[0]] = self._found[mask]
+            return [places]
         if not (any(fills) or sized):
             return self._follow_shape(node) or self._started(node, convert(node))
         if kind == "Shape":
             return [self._shape(node, _only(fills))]
+        if kind == "NonMaxSuppression":
+            return self._started(node, convert(self._with_box_count(node, fills)))
+        if kind == "NonZero":
+            return self._started(node, convert(self._with_zeros_after(node, _only(fills))))
         if kind.startswith("Gather") and fills[1]:
-            node = dataclasses.replace(node, live=self._filled(node, fills[1]))
+            node = dataclasses.replace(node, live=self._filled(node, 1, fills[1]))
+        if kind == "Gather" and fills[0] and fills[0].axis == node.axis(node.get("axis", 0)):
+            node, fills[0] = self._within_count(node, fills[0]), None
+            if not fills[1]:
+                return convert(node)
         results = convert(node)
         fill = self._fill_of(node, fills, sized, results[0])
         self.fills.update(dict.fromkeys(node.proto.output, fill))
@@ -138,12 +159,31 @@ class Counts:
         self.counts.append(Count(value, most))
         return Fill(len(self.counts) - 1, axis)
 
-    def _filled(self, node: Node, fill: Fill) -> relax.Expr:
-        """Where the node's indices count."""
+    def _filled(self, node: Node, index: int, fill: Fill) -> relax.Expr:
+        """Where one of the node's inputs counts."""
         value, most = self.counts[fill.number]
-        places = np.arange(most, dtype=np.int32).reshape(-1, *[1] * (len(node.shape(1)) - fill.axis - 1))
+        places = np.arange(most, dtype=np.int32).reshape(-1, *[1] * (len(node.shape(index)) - fill.axis - 1))
         filled = relax.op.less(node.as_tensor(places), value)
         return node.emit(filled if node.live is None else relax.op.logical_and(filled, node.live))
+
+    def _with_box_count(self, node: Node, fills: Sequence[Fill | None]) -> Node:
+        """The converter takes the number of boxes as a sixth input."""
+        number = _only(fills[:1]).number
+        if list(fills[:2]) != [(number, 1), (number, 2)] or any(fills[2:]):
+            raise _refusal()
+        return dataclasses.replace(node, inputs=[*map(node.optional, range(5)), self.counts[number].value])
+
+    def _with_zeros_after(self, node: Node, fill: Fill) -> Node:
+        return _with_input(node, 0, relax.op.where(self._filled(node, 0, fill), node.tensor(0), node.scalar(0)))
+
+    def _within_count(self, node: Node, fill: Fill) -> Node:
+        """For a Gather along the counted axis: that ends at the count, and an index past it is out of range."""
+        op, (value, most) = relax.op, self.counts[fill.number]
+        indices, count = (node.emit(op.astype(x, "int64")) for x in (node.tensor(1), value))
+        zero, outside = (node.scalar(number, "int64") for number in (0, most))
+        places = node.emit(op.where(op.less(indices, zero), op.add(indices, count), indices))
+        inside = op.logical_and(op.greater_equal(places, zero), op.less(places, count))
+        return _with_input(node, 1, op.where(inside, places, outside))
 
     def _fill_of(self, node: Node, fills: list[Fill | None], sized: Fill | None, result: Any) -> Fill:
         kind = node.proto.op_type

@@ -89,7 +89,7 @@ def _non_max_suppression(node: Node) -> Value | Counted:
 
     def suppress(code: Routine, boxes: Array, scores: Array, order: Array, *rest: Array) -> None:
         """A work-item takes one class of one image, from its best box down."""
-        limit, overlap, least, kept, counts = rest
+        limit, overlap, least, present, kept, counts = rest
         with code.items(rows) as (row,):
             room = code.let(tirx.max(tirx.min(limit[0], most), 0).astype("int32"), "room")
             count, rank, first = code.variable(0, "count"), code.variable(0, "rank"), row // classes * size
@@ -97,7 +97,8 @@ def _non_max_suppression(node: Node) -> Value | Counted:
             with code.repeat_while(tirx.all(rank.value < size, count.value < room)):
                 box = code.let(order[row * size + rank.value], "box")
                 score = code.let(scores[row * size + box].astype("float32"), "score")
-                clear, other = code.variable(score > least[0] if given[4] else True, "clear"), code.variable(0, "other")
+                eligible = tirx.all(box < present[0], *[score > least[0]] * given[4])
+                clear, other = code.variable(eligible, "clear"), code.variable(0, "other")
                 own = _edges(code, boxes, first + box, centred)
                 with code.repeat_while(tirx.all(clear.value, other.value < count.value)):
                     earlier = _edges(code, boxes, first + kept[row * most + other.value], centred)
@@ -110,7 +111,9 @@ def _non_max_suppression(node: Node) -> Value | Counted:
             counts[row] = count.value
 
     order = sort_order(node.builder, node.tensor(1), 2, descending=True)
-    operands = [node.tensor(0), node.tensor(1), order, limit, overlap, least]
+    # Where the boxes were themselves selected, `counting` adds how many there are.
+    present = node.as_tensor(node.value(5)) if node.has(5) else node.scalar(size, "int32")
+    operands = [node.tensor(0), node.tensor(1), order, limit, overlap, least, present]
     kept, counts = call_routine(node.builder, suppress, operands, [((rows, most), "int32"), ((rows,), "int32")])
 
     def entry(row: Any, place: Any, kept: Array) -> list[Any]:
