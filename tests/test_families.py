@@ -61,7 +61,8 @@ def test_only_small_layers_split_their_sums(target):
     for small in conv(512, 7, 512, 3), conv(1024, 7, 256, 1), Dense((1, 2048), (1000, 2048)):
         config = hand_written(small, family)
         assert config.split > 1
-        assert templates.template_of(config).effort(small, config).threads > family.threads / 2
+        template = templates.template_of(config)
+        assert template.effort(small, config).threads * template.occupies(config, family) > family.threads / 2
     assert hand_written(conv(256, 112, 256, 1), family).split == 1
 
 

@@ -52,6 +52,8 @@ class Family:
     """The sub-group sizes that templates may use. The matrix engines take the smallest."""
     features: frozenset[str] = frozenset()
     """What it has that a template may require."""
+    large_registers: bool = False
+    """Whether a kernel may take twice the registers, and run with half the threads."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lanes", tuple(self.lanes))
@@ -81,6 +83,7 @@ _XE_HPG = Family(
     message=256,
     lanes=(8, 16),
     features=frozenset({MATRIX_ENGINES}),
+    large_registers=True,
 )
 _XE2 = Family(
     "intel/xe2",
@@ -90,6 +93,7 @@ _XE2 = Family(
     flops_per_byte=30,
     message=256,
     features=frozenset({MATRIX_ENGINES, BLOCK_2D}),
+    large_registers=True,
 )
 _CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=2, flops_per_byte=7, local_memory=256 * 1024, gpu=False)
 FAMILIES = {

@@ -19,6 +19,8 @@ from ..workloads import BYTES, Workload
 
 _OF_BYTES = "-int8"
 """After a template's name: the entries that take the place of its others for int8 and uint8."""
+_MORE = "-more"
+"""Likewise: entries that follow those of the base, rather than take their place."""
 
 
 @dataclass(frozen=True)
@@ -42,17 +44,20 @@ def _entries(table: str) -> dict[str, list[Entry]]:
     content = tomllib.loads((data_folder("schedules") / f"{table}.toml").read_text(encoding="utf-8"))
     entries = dict(_entries(content.pop("base"))) if "base" in content else {}
     for name, rows in content.items():
-        template = name.removesuffix(_OF_BYTES)
-        entries[name] = [Entry(config, row["rate"]) for row in rows for config in _configs(template, row["config"])]
+        key = name.removesuffix(_MORE)
+        template, inherited = key.removesuffix(_OF_BYTES), entries[key] if key != name else []
+        own = [Entry(config, row["rate"]) for row in rows for config in _configs(template, row["config"])]
+        entries[key] = [*inherited, *own]
     return entries
 
 
 def estimate(workload: Workload, config: Config, rate: float, family: Family) -> float:
     """A config's time, counted in operations at the device's peak."""
-    effort = templates.template_of(config).effort(workload.typical(), config)
+    template = templates.template_of(config)
+    effort = template.effort(workload.typical(), config)
     # A GPU's threads share its arithmetic, so only too few leave any idle. A CPU's cores take work-groups in turn,
     # and the last round keeps all of them waiting.
-    rounds = effort.threads / family.threads
+    rounds = effort.threads * template.occupies(config, family) / family.threads
     filled = min(1, rounds) if family.gpu else rounds / (math.ceil(rounds) + 0.25)
     return effort.flops / (rate * filled) + effort.traffic * family.flops_per_byte
 

@@ -21,7 +21,7 @@ from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
 from .rectangles import LowerRectangles
-from .scalars import DescribeThreads, UnbranchReads
+from .scalars import CountToEnd, DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
 from .spreading import SpreadLoops
 from .unrolling import LeaveLoopsToDriver
@@ -117,6 +117,7 @@ def finish_kernels() -> Pass:
         ReadThreadsOnce(),
         DescribeThreads(),
         KeepNarrow(),
+        CountToEnd(),
         AttachPrelude(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.finish_kernels")

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import family_of
 from . import intrinsics
-from .intrinsics import BlockAccess
+from .intrinsics import READ_ALIGNMENT, BlockAccess
 from .lanes import GENERIC, is_call, lanes_of, map_kernels, threads_of
 
 
@@ -35,7 +36,14 @@ def _margin(condition: ir.Expr) -> ir.Expr:
     return condition.astype("int32") - 1
 
 
-def _unbranch(node: ir.Call, bound: set[tirx.Var], lanes: int) -> ir.Expr:
+def _without_constant(index: ir.Expr) -> tuple[ir.Expr, int]:
+    if isinstance(index, tirx.Add | tirx.Sub) and isinstance(index.b, tirx.IntImm):
+        return index.a, index.b.value if isinstance(index, tirx.Add) else -index.b.value
+    return index, 0
+
+
+def _unbranch(node: ir.Call, bound: set[tirx.Var], lanes: int, starts: dict[int, int]) -> ir.Expr:
+    """`starts` has the constant in the index of the first read under each guard. Later ones count on from it."""
     if not is_call(node, "if_then_else"):
         return node
     inside, read, fill = node.args
@@ -52,14 +60,19 @@ def _unbranch(node: ir.Call, bound: set[tirx.Var], lanes: int) -> ir.Expr:
     safe = _is_position(inside, bound) and _is_position(index, bound)
     if not (large_enough and safe and str(index.ty.dtype) == "int32"):
         return node
-    mask = tirx.Var("inside", "int32")
-    read = access.call(buffer.data, index & mask) if access else tirx.BufferLoad(buffer, [index & mask])
+    mask, (moving, constant) = tirx.Var("inside", "int32"), _without_constant(index)
+    onward = constant - starts.setdefault(tvm_ffi.structural_hash([inside, moving]), constant)
+    size = np.dtype(str(fill.ty.dtype)).itemsize
+    if not (0 <= onward <= buffer.shape[0].value - count and onward * size % READ_ALIGNMENT == 0):
+        onward = 0
+    index = ((moving + (constant - onward)) & mask) + onward
+    read = access.call(buffer.data, index) if access else tirx.BufferLoad(buffer, [index])
     blend = intrinsics.Blend(str(fill.ty.dtype), read.ty.dtype.lanes)
     return tirx.Let(mask, ~(_margin(inside) >> 31), blend.call(read, fill, mask))
 
 
 def UnbranchReads() -> tvm.transform.Pass:
-    """Make a guarded read always happen, at the buffer's start where the guard fails, and then mask its value.
+    """Make a guarded read always happen, near the buffer's start where the guard fails, and then mask its value.
 
     The mask comes from arithmetic, because in a loop Xe-LP pays about four instructions for each use of a flag, and
     twenty for a branch. And the compiler cannot start a read early across a branch.
@@ -73,7 +86,8 @@ def UnbranchReads() -> tvm.transform.Pass:
 
         def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
             _, lanes = threads_of(kernel).get("threadIdx.x", (None, 1))
-            return tvm_ffi.structural_map(kernel, [(ir.Call, lambda call: _unbranch(call, bound, lanes))])
+            starts: dict[int, int] = {}
+            return tvm_ffi.structural_map(kernel, [(ir.Call, lambda call: _unbranch(call, bound, lanes, starts))])
 
         return map_kernels(func, rewrite)
 
@@ -107,3 +121,28 @@ def DescribeThreads() -> tvm.transform.Pass:
         return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.AttrStmt, _describe)]))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.DescribeThreads")
+
+
+def _count_to_end(loop: tirx.For) -> tirx.Stmt:
+    if not (isinstance(loop.min, tirx.IntImm) and isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 0):
+        return loop
+    counter = tirx.decl_buffer((1,), loop.loop_var.ty.dtype, "turn", scope="local")
+    turn = tirx.BufferLoad(counter, [0])
+    body = [tirx.Bind(loop.loop_var, turn), loop.body, tirx.BufferStore(counter, loop.loop_var + 1, [0])]
+    start = [tirx.AllocBuffer(counter), tirx.BufferStore(counter, loop.min, [0])]
+    return tirx.SeqStmt([*start, tirx.While(turn != loop.min + loop.extent, tirx.SeqStmt(body))])
+
+
+def CountToEnd() -> tvm.transform.Pass:
+    """End each loop by `!=`. TVM's `for` has only `<`.
+
+    From that, the compiler tests the count before it adds to it, so the loop is left from its middle. Xe-LP takes
+    such a loop for divergent, and guards each message in it with a further instruction.
+    """
+
+    def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+        if not _applies(func) or lanes_of(func.body, family_of(func.attrs["target"])) is None:
+            return func
+        return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.For, _count_to_end)]))
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.CountToEnd")

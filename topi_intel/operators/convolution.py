@@ -20,7 +20,7 @@ from ..compute.words import weight_words
 from ..sizes import is_open
 from ..target import Family
 from ..templates.base import Effort
-from ..templates.tiled import GUARD_FLOPS, Nest, T, TileConfig, Tiled
+from ..templates.tiled import ADDRESS_FLOPS, GUARD_FLOPS, Nest, T, TileConfig, Tiled
 from ..templates.transforms import in_one_launch, in_three_launches
 from ..templates.windows import Window, WindowConfig
 from ..workloads import Conv2d, Conv2dTranspose, Workload
@@ -169,11 +169,13 @@ class Pixels(_Direct[PixelsConfig]):
 
     def effort(self, workload: Conv2d, config: PixelsConfig) -> Effort:
         effort, product = super().effort(workload, config), self.product(workload, config)
-        if config.share != "shuffle" or not self.guarded(workload):
+        if config.share != "shuffle":
             return effort
-        # Unlike a row's, these pixels share no guard.
-        guards = math.prod(product.places) * product.block_tiles * product.steps * product.rows * config.pixels
-        return replace(effort, flops=effort.flops + GUARD_FLOPS * guards * BLOCK)
+        # Unlike a row's, these pixels share no guard; nor, under a stride, an address if their tile crosses rows.
+        scattered = workload.stride != (1, 1) and workload.output[3] % config.pixels != 0
+        each = GUARD_FLOPS if self.guarded(workload) else ADDRESS_FLOPS * scattered
+        reads = math.prod(product.places) * product.block_tiles * product.steps * product.rows * config.pixels
+        return replace(effort, flops=effort.flops + each * reads * BLOCK)
 
     def define(self, workload: Conv2d, config: PixelsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
         return convolution.by_pixels(workload, config.tile, inputs[0], inputs[1].read, finish, *inputs[2:])

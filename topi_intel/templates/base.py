@@ -119,6 +119,10 @@ class Template(Generic[W, C]):
         """What the config costs."""
         return Effort(max(workload.flops, 1), threads=ceil_div(math.prod(workload.output), BLOCK))
 
+    def occupies(self, config: C, family: Family) -> int:
+        """How many of the family's threads have no room while one of its sub-groups runs."""
+        return 1
+
     def space(self, workload: W, family: Family) -> list[C]:
         """The configs to search."""
         knobs = self.knobs(family)

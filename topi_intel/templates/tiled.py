@@ -13,6 +13,7 @@ from tvm import s_tir
 from ..compute.operand import BLOCK, ceil_div, round_up
 from ..compute.product import Product, Tile, largest_divisor
 from ..compute.words import term_size
+from ..lowering.engines import LARGE_REGISTERS
 from ..lowering.prefetch import PREFETCH
 from ..sizes import below, capped, is_open
 from ..target import Family
@@ -26,6 +27,8 @@ SPLIT_FLOPS = 16
 """What a part of a split sum costs to pass through local memory, counted in operations at the device's peak."""
 GUARD_FLOPS = 16
 """Likewise, what a sub-group pays to find and to mask one pixel's inputs in the padding."""
+ADDRESS_FLOPS = 4
+"""Likewise, only to find them."""
 STAGING_FLOPS = 12
 """What moving one input to local memory costs, counted in operations at the device's peak."""
 CLAMPED_PIXELS = 4
@@ -145,8 +148,8 @@ class Tiled(Template[W, T]):
         if not below(memory, family.local_memory + 1):
             return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
         registers = self.effort(workload.typical(), config).registers + (GPU_SPARE if family.gpu else 0)
-        if registers > family.registers:
-            return f"it needs {registers:g} registers a lane, and {family.name} has {family.registers}"
+        if registers > (most := family.registers * self.occupies(config, family)):
+            return f"it needs {registers:g} registers a lane, and {family.name} has {most}"
         return None
 
     def promising(self, workload: W, config: T, family: Family) -> bool:
@@ -173,6 +176,9 @@ class Tiled(Template[W, T]):
         if config.share in ("line", "patch"):
             flops += STAGING_FLOPS * threads * product.steps * product.rows * round_up(product.line, BLOCK)
         return Effort(flops, threads, weights, registers)
+
+    def occupies(self, config: T, family: Family) -> int:
+        return 1 + _is_large(config, family)
 
     def schedule_tiles(self, sch: s_tir.Schedule, nest: Nest, workload: W, config: T, family: Family) -> None:
         """Tile, accumulate, share the inputs, load the weights, bind."""
@@ -203,13 +209,20 @@ def multiply(
     sch: s_tir.Schedule, tile: Loop, config: TileConfig, family: Family, patch: Loop = None
 ) -> list[tuple[Block, Loop]]:
     """Compute one tile in each iteration of a loop. Returns the reductions, to be decomposed when all else is done."""
-    reductions, (_, row, tap, k, pixel, block) = _accumulate(sch, tile)
+    reductions, (step, row, tap, k, pixel, block) = _accumulate(sch, tile)
+    if _is_large(config, family):
+        sch.annotate(step, LARGE_REGISTERS, 1)
     _share_inputs(sch, config, patch if config.share == "patch" else row)
     _load_weights(sch, config, family, k)
     unroll(sch, pixel, block)
     if config.share == "shuffle":
         unroll(sch, tap)
     return reductions
+
+
+def _is_large(config: TileConfig, family: Family) -> bool:
+    """Whether the tile takes twice the registers. From sums in 3/8 of the usual ones, the compiler may spill."""
+    return family.large_registers and config.blocks * config.pixels > family.registers * 3 // 8
 
 
 def _weight_bytes(product: Product, dtype: str) -> int:
