@@ -16,6 +16,7 @@ from ..errors import Error
 from ..graph.legalize.scalar_rules import RULES
 from ..runtime.plan import Port
 from ..runtime.ports import filled
+from ..workloads import Workload
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 """How far an output may be from the reference, as a share of the reference's largest magnitude."""
@@ -29,6 +30,8 @@ def reference(
     Kernels share only the importer and the activations' formulas with this: no folding, layout, fusion or template.
     """
     logging.getLogger("topi_intel").info("computing the reference")
+    if isinstance(source, Workload):
+        return source.expected(dict(zip(source.inputs, inputs, strict=True)))
     network = frontend.load(source, input_shapes)
     module = network.module
     types = [str(param.ty.dtype) for param in module["main"].params]

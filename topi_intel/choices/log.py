@@ -29,6 +29,8 @@ class Contents:
     """Line numbers, with the causes."""
     is_log: bool
     """False for a file of some other kind, which must not be appended to."""
+    entries: list[tuple[bytes, Record | None]]
+    """The text of each record and of all that is skipped, in order."""
 
 
 def _name(path: PathLike) -> str:
@@ -58,21 +60,24 @@ def parse(data: bytes) -> Contents:
     """The records in a file's bytes."""
     if _is_utf16(data):
         data = data.decode("utf-16", errors="replace").encode()
-    records, skipped, is_log = [], [], False
+    entries: list[tuple[bytes, Record | None]] = []
+    skipped, is_log = [], False
     for number, line in enumerate(data.splitlines(), 1):
         try:
-            records.append(decode(line))
+            entries.append((line.strip(), decode(line)))
             continue
         except Error:
             pass
         # A line without its end, torn or not, has the next record joined to it.
         for piece in filter(None, (piece.strip(_NOISE) for piece in _BEFORE_MARK.split(line))):
             try:
-                records.append(decode(piece))
+                entries.append((piece, decode(piece)))
             except Error as error:
+                entries.append((piece, None))
                 skipped.append((number, str(error)))
                 is_log |= isinstance(error, Foreign) or (len(piece) > 1 and MARK.startswith(piece[: len(MARK)]))
-    return Contents(records, skipped, is_log or bool(records) or not skipped)
+    records = [record for _, record in entries if record is not None]
+    return Contents(records, skipped, is_log or bool(records) or not skipped, entries)
 
 
 def _warn(path: PathLike, skipped: list[tuple[int, str]]) -> None:
@@ -81,6 +86,14 @@ def _warn(path: PathLike, skipped: list[tuple[int, str]]) -> None:
         messages.append(f"{len(rest)} more lines are skipped, from line {rest[0][0]} to line {rest[-1][0]}")
     for message in messages:
         notices.warn(printable(f"tuning log {_name(path)}: {message}"), TuningLogWarning, stacklevel=3)
+
+
+def read_whole(path: PathLike) -> Contents:
+    """All that is in a log, with no warning."""
+    contents = parse(_bytes(path))
+    if not contents.is_log:
+        raise Error(f"{_name(path)} is not a tuning log, as no line of it is a record; check the path")
+    return contents
 
 
 def read_log(path: PathLike) -> list[Record]:

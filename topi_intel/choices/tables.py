@@ -62,11 +62,13 @@ def estimate(workload: Workload, config: Config, rate: float, family: Family) ->
     return effort.flops / (rate * filled) + effort.traffic * family.flops_per_byte
 
 
-def hand_written(workload: Workload, family: Family, constant_weights: bool = True) -> Config:
-    """The listed config with the least estimated time; of equals, the earliest."""
+def hand_written(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Config:
+    """The listed config with the least estimated time; of equals, the earliest. `only` names a template."""
     times: dict[Config, float] = {}
     for template, refusal in templates.candidates(workload).items():
         if refusal or template.lacks(family) or (template.needs_constant_weights and not constant_weights):
+            continue
+        if only not in (None, template.name):
             continue
         entries = _entries(family.table)
         listed = entries.get(template.name + _OF_BYTES * (workload.dtype in BYTES)) or entries.get(template.name)

@@ -26,8 +26,10 @@ COMMANDS = (
     "compile",
     "bench",
     "tune",
+    "log",
     "serve",
     "inspect",
+    "selftest",
     "cache",
 )
 

@@ -93,6 +93,9 @@ def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
     )
     add("--precision", choices=("float32", "float16"), help="of the arithmetic (default: float32)")
     add("--pretrained", action="store_true", help="download trained weights for a built-in network")
+    parser.epilog = (
+        'SOURCE may also be one operator in JSON: \'{"operator": "dense", "data": [8, 64], "weight": [32, 64]}\''
+    )
 
 
 def add_choices(parser: argparse.ArgumentParser) -> None:
@@ -114,12 +117,24 @@ def is_saved(source: str) -> bool:
     return source.lower().endswith(".tpi") or is_archive(source)
 
 
+def _workload(text: str) -> Any:
+    from ..workloads import Workload
+
+    try:
+        return Workload.from_json(json.loads(text))
+    except (ValueError, RecursionError) as error:
+        raise Error(
+            f"SOURCE starts like an operator in JSON, but is not valid JSON ({error}); check its quotes"
+        ) from None
+
+
 def source_of(args: argparse.Namespace) -> Any:
     """SOURCE, as `topi_intel.compile` takes it."""
     if is_saved(args.source):
         raise Error(f"{args.source!r} is already compiled; give the ONNX file that it came from")
     if not args.pretrained:
-        return args.source
+        is_json = args.source.lstrip().startswith("{") and not os.path.exists(args.source)
+        return _workload(args.source) if is_json else args.source
     from ..frontend import networks
 
     if args.source not in networks.NAMES:

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import json
 import math
 import os
-from typing import Any
 
 from ..errors import Error
 from . import options
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     try:
         if 0.1 <= float(text) < math.inf:
             return float(text)
@@ -26,29 +24,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--log", action=options.Once, required=True, metavar="FILE", help="the tuning log to make, or to go on from")
     add("--trials", type=options.positive, metavar="N", help="for each workload, earlier ones included (default: 64)")
-    add("--time-limit", type=_seconds, metavar="S", help="seconds for the whole run (default: 540; none with --trials)")
-    add("--timeout", type=_seconds, default=10.0, metavar="S", help="seconds until a trial has hung (default: 10)")
+    add("--time-limit", type=seconds, metavar="S", help="seconds for the whole run (default: 540; none with --trials)")
+    add("--timeout", type=seconds, default=10.0, metavar="S", help="seconds until a trial has hung (default: 10)")
     add("--seed", type=int, default=0, help="of the search (default: 0)")
     add("--plot", metavar="FILE", help="draw the search in a .png, .svg or .pdf file")
     add("--tracker", metavar="HOST:PORT", help="measure on the workers of this TVM RPC tracker")
     add("--key", help="the key that those workers serve under")
     options.add_json(parser)
-    parser.epilog = (
-        'SOURCE may also be one operator in JSON: \'{"operator": "dense", "data": [8, 64], "weight": [32, 64]}\''
-    )
-
-
-def _source(args: argparse.Namespace) -> Any:
-    if not args.source.lstrip().startswith("{") or os.path.exists(args.source) or args.pretrained:
-        return options.source_of(args)
-    from ..workloads import Workload
-
-    try:
-        return Workload.from_json(json.loads(args.source))
-    except ValueError as error:
-        raise Error(
-            f"SOURCE starts like an operator in JSON, but is not valid JSON ({error}); check its quotes"
-        ) from None
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -56,7 +38,7 @@ def execute(args: argparse.Namespace) -> None:
         options.check_output(args.plot, args.source, args.log)
         if os.path.realpath(args.plot) == os.path.realpath(args.log):
             raise Error(f"the plot would replace the log {args.log!r}; choose another name")
-    source = _source(args)
+    source = options.source_of(args)
     from ..tuning import tune
 
     names = ("trials", "time_limit", "timeout", "seed", "plot", "tracker", "key")

@@ -7,12 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .logs import merge_logs, prune_log, show_log
     from .report import Report
     from .tuner import tune
 
-__all__ = ["Report", "tune"]
+__all__ = ["Report", "merge_logs", "prune_log", "show_log", "tune"]
 
-_HOMES = {"Report": "report", "tune": "tuner"}
+_HOMES = {"Report": "report", "merge_logs": "logs", "prune_log": "logs", "show_log": "logs", "tune": "tuner"}
 
 
 def __getattr__(name: str) -> Any:

@@ -36,7 +36,7 @@ def lower(workload: Workload, config: Config, family: Family) -> Plan:
         raise Failure("build", f"{type(error).__name__}: {error}") from error
 
 
-def _driver_spills(function: cl.Kernel, device: Device) -> bool | None:
+def spilled_bytes(function: cl.Kernel, device: Device) -> int | None:
     """What an Intel GPU's driver says of a kernel; None if it is no such driver or does not answer."""
     if not (device.intel and device.kind == "gpu"):
         return None
@@ -44,7 +44,7 @@ def _driver_spills(function: cl.Kernel, device: Device) -> bool | None:
     handles = pointer(function.int_ptr), pointer(device.handle.int_ptr)
     room = ctypes.c_size_t(ctypes.sizeof(size))
     status = opencl.loader().clGetKernelWorkGroupInfo(*handles, _SPILL_SIZE, room, ctypes.byref(size), None)
-    return None if status else size.value > 0
+    return None if status else size.value
 
 
 def build(index: int, kernels: Sequence[tuple[str, str]], family: Family | None) -> None:
@@ -57,7 +57,7 @@ def build(index: int, kernels: Sequence[tuple[str, str]], family: Family | None)
     if family is None or not family.gpu:
         return
     for name, source in kernels:
-        spills = _driver_spills(cl.Kernel(programs[source], name), device)
+        spills = spilled_bytes(cl.Kernel(programs[source], name), device)
         if spills is None or family.name != device.family.name:
             spills = spills or gpu_compiler.spills(source, family)
         if spills:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -91,8 +92,7 @@ class Report:
 
         rows: list[list[object]] = []
         for r in self.results:
-            knobs = " ".join(f"{name}={value}" for name, value in vars(r.config).items())
-            config = f"{r.config.template} {knobs}" if r.changed else "hand-written"
+            config = config_text(r.config) if r.changed else "hand-written"
             counts = r.count, len(r.trials), r.trials.count(None)
             rows.append([title(r.workload), *counts, *times(r.count * r.before, r.count * r.after), config])
         if self.other:
@@ -107,20 +107,32 @@ class Report:
 
     def plot(self, path: PathLike | None = None) -> Any:
         """Draw the costliest workloads' trials and their best so far. Returns the matplotlib figure."""
-        figure = new_figure()
-        axes = figure.subplots()
-        for result in [result for result in self.results if any(result.trials)][:_MOST_CURVES]:
-            speeds = next(filter(None, result.trials)) / np.array([seconds or np.inf for seconds in result.trials])
+        return plot_searches({self.device: {result.workload: result.trials for result in self.results}}, path)
+
+
+def config_text(config: Config) -> str:
+    return " ".join([config.template, *(f"{name}={value}" for name, value in vars(config).items())])
+
+
+def plot_searches(searches: Mapping[str, Mapping[Workload, Sequence[float | None]]], path: PathLike | None) -> Any:
+    """A chart for each device, of its first workloads' trials."""
+    figure = new_figure()
+    figure.set_figheight(figure.get_figheight() * len(searches))
+    for axes, (device, search) in zip(
+        figure.subplots(len(searches), squeeze=False)[:, 0], searches.items(), strict=True
+    ):
+        for workload, trials in [pair for pair in search.items() if any(pair[1])][:_MOST_CURVES]:
+            speeds = next(filter(None, trials)) / np.array([seconds or np.inf for seconds in trials])
             numbers = np.arange(1, len(speeds) + 1)
-            (line,) = axes.step(numbers, np.maximum.accumulate(speeds), where="post", label=title(result.workload))
+            (line,) = axes.step(numbers, np.maximum.accumulate(speeds), where="post", label=title(workload))
             axes.scatter(numbers, speeds, 8, color=line.get_color(), alpha=0.35, linewidths=0)
-        axes.set_title(printable(self.device), fontsize="medium", parse_math=False)
-        axes.set(xlabel="trial", ylabel="speed over that of the first trial, the hand-written config", ylim=(0, None))
+        axes.set_title(printable(device), fontsize="medium", parse_math=False)
+        axes.set(xlabel="trial", ylabel="speed over that of the first trial", ylim=(0, None))
         axes.grid(alpha=0.2)
         if axes.lines:
             axes.legend(loc="lower right", fontsize="small", title="a dot is a trial; a line, the best so far")
-        if path is not None:
-            picture = io.BytesIO()
-            figure.savefig(picture, format=plot_format(path), dpi=120)
-            atomic_write(path, picture.getvalue())
-        return figure
+    if path is not None:
+        picture = io.BytesIO()
+        figure.savefig(picture, format=plot_format(path), dpi=120)
+        atomic_write(path, picture.getvalue())
+    return figure
