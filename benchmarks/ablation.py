@@ -17,7 +17,7 @@ from topi_intel.text import table
 SWITCHES = {"sub-group I/O": "block_io", "fusion": "fusion", "Winograd": "winograd"}
 
 
-def measure(case: engines.Case, args: Any) -> dict[str, Any]:
+def measure(case: cases.Case, args: Any) -> dict[str, Any]:
     makers = {
         "nothing": partial(engines.topi_intel, case, device=args.device, tuning_log=args.log),
         "tuning": partial(engines.topi_intel, case, device=args.device, untuned=True),
@@ -41,7 +41,7 @@ def as_table(case: dict[str, Any]) -> str:
 
 def main() -> None:
     parser = harness.make_parser(__doc__)
-    engines.add_case_options(parser)
+    cases.add_case_options(parser)
     parser.add_argument("--log", help="a tuning log to use before the shipped ones")
     args = parser.parse_args()
     reports = cases.each(cases.of(args), measure, args)

@@ -79,7 +79,7 @@ def clblast(x: np.ndarray, outputs: int, by_output: bool, device_name: str | Non
     return harness.Engine(run, f"{name} with its shipped parameters, on {device.label}")
 
 
-def measure(case: engines.Case, args: argparse.Namespace) -> dict[str, Any]:
+def measure(case: cases.Case, args: argparse.Namespace) -> dict[str, Any]:
     (rows, inputs), outputs = case.inputs["x"].shape, int(case.name)
     makers = {
         "topi-intel": partial(engines.topi_intel, case, device=args.device, untuned=True),

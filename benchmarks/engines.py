@@ -2,62 +2,11 @@
 
 from __future__ import annotations
 
-import argparse
 import sys
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-from harness import Arrays, Engine
-
-NETWORKS = ("resnet18", "resnet50", "mobilenet_v2")
-
-
-@dataclass(frozen=True)
-class Case:
-    """An ONNX file whose input shapes are fixed, as suits every engine best, and values for them."""
-
-    name: str
-    path: str
-    inputs: Arrays
-
-    @property
-    def title(self) -> str:
-        return f"{self.name} " + " ".join("x".join(map(str, array.shape)) for array in self.inputs.values())
-
-
-def add_case_options(parser: argparse.ArgumentParser, networks: tuple[str, ...] = NETWORKS) -> None:
-    parser.add_argument("networks", nargs="*", default=networks, help="built-in names or ONNX files")
-    parser.add_argument("--size", type=int, nargs="+", default=[224], help="open heights and widths (default: 224)")
-    parser.add_argument("--batch", type=int, default=1, help="an open batch (default: 1)")
-
-
-def make_case(source: Any, folder: str, batch: int = 1, size: int = 224) -> Case:
-    """`source` is a built-in name, a path or a ModelProto. Open dimensions take `batch` if first, else `size`."""
-    import onnx
-
-    from topi_intel.frontend import networks
-
-    if isinstance(source, onnx.ModelProto):
-        name, model = source.graph.name, source
-    elif source in networks.NAMES:
-        name, model = source, networks.build(source)
-    elif Path(source).is_file():
-        name, model = Path(source).stem, onnx.load(source)
-    else:
-        sys.exit(f"{source!r} is neither a file nor one of {', '.join(networks.NAMES)}")
-    weights, rng, inputs = {tensor.name for tensor in model.graph.initializer}, np.random.default_rng(0), {}
-    for value in model.graph.input:
-        if value.name not in weights:
-            tensor = value.type.tensor_type
-            for axis, dim in enumerate(tensor.shape.dim):
-                dim.dim_value = dim.dim_value if dim.dim_value > 0 else size if axis else batch
-            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
-            inputs[value.name] = rng.standard_normal([dim.dim_value for dim in tensor.shape.dim]).astype(dtype)
-    path = str(Path(folder, f"{name}-{batch}-{size}.onnx"))
-    onnx.save(model, path)
-    return Case(name, path, inputs)
+from cases import Case
+from harness import Engine
 
 
 def describe(model: Any) -> str:
@@ -69,6 +18,14 @@ def topi_intel(case: Case, **options: Any) -> Engine:
     import topi_intel
 
     model = topi_intel.compile(case.path, **options)
+    return Engine(lambda: model.run(case.inputs), describe(model))
+
+
+def left_open(case: Case, **options: Any) -> Engine:
+    """topi-intel, compiled once for every size that the original file leaves open."""
+    import topi_intel
+
+    model = topi_intel.compile(case.original, input_shapes=case.declared, **options)
     return Engine(lambda: model.run(case.inputs), describe(model))
 
 
@@ -116,13 +73,30 @@ def onnxruntime(case: Case, threads: int) -> Engine:
     return Engine(lambda: session.run(None, case.inputs), f"{onnxruntime.__version__}, CPU, {threads} threads")
 
 
-def openvino(case: Case, threads: int) -> Engine:
+def _same_gpu(core: Any, name: str, device_id: int | None) -> str:
+    """What OpenVINO calls an OpenCL device. It numbers GPUs in an order of its own, and one name can cover several."""
+    gpus = {gpu: core.get_property(gpu, "FULL_DEVICE_NAME") for gpu in core.available_devices if gpu.startswith("GPU")}
+    for gpu in (gpu for gpu, full_name in gpus.items() if full_name.startswith(name)):
+        if device_id is None or int(core.get_property(gpu, "GPU_DEVICE_ID"), 16) == device_id:
+            return gpu
+    raise RuntimeError(f"OpenVINO's GPU plugin does not list {name}; it has {', '.join(gpus.values()) or 'no GPU'}")
+
+
+def openvino(case: Case, threads: int, gpu: tuple[str, int | None] | None = None, precision: str = "float32") -> Engine:
+    """On the processor in float32, or on the GPU with this name and PCI device id."""
     # Its model converter, which is not needed, would load a telemetry client.
     sys.modules.update(dict.fromkeys(["openvino.tools", "openvino.tools.ovc"]))
     import openvino
 
-    # Left alone, it computes in bfloat16 on processors that have it.
-    config = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(case.path, "CPU", config).create_infer_request()
-    description = f"{openvino.__version__.partition('-')[0]}, CPU, f32, {threads} threads"
+    # Left alone, it computes in float16 on a GPU, and in bfloat16 on processors that have it.
+    core, hint = openvino.Core(), "f16" if gpu and precision == "float16" else "f32"
+    config: dict[str, Any] = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY"}
+    if gpu:
+        device = _same_gpu(core, *gpu)
+        where = f"GPU plugin, {hint}, on {gpu[0]}"
+    else:
+        device, where = "CPU", f"CPU, {hint}, {threads} threads"
+        config["INFERENCE_NUM_THREADS"] = threads
+    request = core.compile_model(case.path, device, config).create_infer_request()
+    description = f"{openvino.__version__.partition('-')[0]}, {where}"
     return Engine(lambda: request.infer(case.inputs, share_inputs=True).to_tuple(), description)

@@ -17,7 +17,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -130,18 +130,26 @@ def _serve(pipe: Any, make: Callable[[], Engine], cache: str) -> None:
         pipe.send(str(error) if isinstance(error, Error | ImportError) else traceback.format_exc())
 
 
-def _receive(name: str, pipe: Any) -> Any:
+def _receive(name: str, pipe: Any, optional: bool = False) -> Any:
     try:
         answer = pipe.recv()
     except EOFError:
         answer = "its process ended"
-    if isinstance(answer, str):
+    if not isinstance(answer, str):
+        return answer
+    if not optional:
         sys.exit(f"{name} failed: {answer}")
-    return answer
+    print(f"{name} failed, and is left out: {answer}", file=sys.stderr)
+    return None
 
 
-def race(makers: Mapping[str, Callable[[], Engine]], args: argparse.Namespace) -> dict[str, Result]:
-    """Make each engine in a process of its own, one after another, and then time them in turn."""
+def race(
+    makers: Mapping[str, Callable[[], Engine]], args: argparse.Namespace, optional: Container[str] = ()
+) -> dict[str, Result]:
+    """Make each engine in a process of its own, one after another, and then time them in turn.
+
+    An `optional` one that cannot run the model is left out.
+    """
     spawn = multiprocessing.get_context("spawn")
     pipes, results = {}, {}
     with contextlib.ExitStack() as stack:
@@ -155,8 +163,10 @@ def race(makers: Mapping[str, Callable[[], Engine]], args: argparse.Namespace) -
             stack.callback(process.join)
             stack.callback(process.terminate)
             theirs.close()
-            results[name] = _receive(name, pipes[name])
-        names = list(makers)
+            if result := _receive(name, pipes[name], name in optional):
+                results[name] = result
+        if not (names := list(results)):
+            sys.exit("no engine could run this model")
         for turn in range(args.rounds):
             for name in reversed(names) if turn % 2 else names:
                 pipes[name].send(args.seconds)

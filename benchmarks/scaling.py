@@ -10,6 +10,7 @@ from typing import Any
 import engines
 import harness
 import numpy as np
+from cases import Case, make_case
 
 from topi_intel.cli.options import positive
 from topi_intel.text import table
@@ -43,7 +44,7 @@ def make_chain(nodes: int, distinct: bool) -> Any:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def measure(title: str, cases: dict[int, engines.Case], args: argparse.Namespace) -> list[dict[str, Any]]:
+def measure(title: str, cases: dict[int, Case], args: argparse.Namespace) -> list[dict[str, Any]]:
     """One row for each size, checked against ONNX Runtime. All are untuned, since logs cover batch 1 only."""
     ours = {c.title: partial(engines.topi_intel, c, device=args.device, untuned=True) for c in cases.values()}
     peers = {c.title: partial(engines.onnxruntime, c, harness.cores()) for c in cases.values()}
@@ -76,10 +77,10 @@ def main() -> None:
     series = []
     with tempfile.TemporaryDirectory() as folder:
         if args.nodes:
-            chains = {nodes: engines.make_case(make_chain(nodes, args.distinct), folder) for nodes in args.nodes}
+            chains = {nodes: make_case(make_chain(nodes, args.distinct), folder) for nodes in args.nodes}
             series.append(measure("nodes", chains, args))
         for network in args.networks if args.batches else ():
-            batches = {batch: engines.make_case(network, folder, batch, args.size) for batch in args.batches}
+            batches = {batch: make_case(network, folder, batch, args.size) for batch in args.batches}
             series.append(measure(f"{network} batch", batches, args))
     rows = [row for rows in series for row in rows]
     harness.finish(args, rows, "\n\n".join(map(as_table, series)))

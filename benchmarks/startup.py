@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from engines import Case, add_case_options, make_case
+from cases import Case, add_case_options, make_case
 from harness import Result, cores, finish, make_parser
 
 import topi_intel
