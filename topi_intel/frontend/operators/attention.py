@@ -10,6 +10,7 @@ from tvm.relax import op
 
 from ...errors import Error
 from ...ir import dtype_of
+from ...sizes import is_open
 from ..table import Node, Value, converter, value_shape
 
 
@@ -42,6 +43,10 @@ def _repeated(node: Node, x: relax.Expr, heads: int) -> relax.Expr:
     return x if own == heads else node.emit(op.reshape(spread, (batch, heads, *rest)))
 
 
+def _in_band(ahead: tirx.Expr, left: int, right: int) -> tirx.Expr:
+    return tirx.all(True, *[ahead <= right] * (right >= 0), *[-ahead <= left] * (left >= 0))
+
+
 @dataclass
 class Masks:
     """Each broadcasts to the scores: where a query sees a key, and what is added."""
@@ -53,6 +58,10 @@ class Masks:
 
     def add_band(self, node: Node, queries: int, keys: int, offset: int, left: int = -1, right: int = 0) -> None:
         """Query i stands at key i + `offset`, and sees so many keys to each side, or all for -1."""
+        if is_open(queries, keys, offset):
+            self.seen.append(node.compute((queries, keys), lambda at: _in_band(at[1] - at[0] - offset, left, right)))
+            self.may_hide_all |= left >= 0
+            return
         band = np.tri(queries, keys, offset + right if right >= 0 else keys, bool)
         band &= ~np.tri(queries, keys, offset - left - 1, bool) if left >= 0 else True
         self.may_hide_all |= not band.any(axis=1).all()
@@ -106,7 +115,7 @@ def _attention(node: Node) -> list[relax.Expr]:
     def within(at: Sequence[tirx.Var], lengths: te.Tensor) -> tirx.Expr:
         """In a cache of fixed size, the queries are the last of the keys that are in use."""
         ahead = at[3] - (at[2] + lengths(at[0]) - queries)
-        return tirx.all(at[3] < lengths(at[0]), *[ahead <= right] * (right >= 0), *[-ahead <= left] * (left >= 0))
+        return tirx.all(at[3] < lengths(at[0]), _in_band(ahead, left, right))
 
     if node.has(6):
         masks = Masks([node.compute((batch, 1, queries, keys), within, node.tensor(6))], may_hide_all=True)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from tvm import relax
 from tvm.relax import op
 
@@ -108,19 +107,19 @@ def _rms_norm(node: Node) -> Value:
 def embedded(node: Node, real: Callable[[int, Value], Value], positions: int | None) -> list[Value]:
     """`real(index, values)` gives the floats for values from that input. `positions` is the input that has them."""
     batch, length = node.shape()
-    if positions is None and length > node.shape(3)[0]:
-        raise Error(f"it has embeddings for {node.shape(3)[0]} positions, not for {length}; give a shorter input")
+    if positions is None:
+        node.at_least(node.shape(3)[0] - length, 0, f"has embeddings for only {node.shape(3)[0]} positions")
 
     def rows(table: int, indices: int | None) -> relax.Expr:
         if indices is None:
-            found = node.apply("Slice", node.value(table), np.array([0]), np.array([length]))
+            found = node.compute((length, node.shape(table)[1]), lambda at, x: x(*at), node.tensor(table))
         else:
             found = indexer(node).take(node.tensor(table), node.indices(indices), negative=False)
         return node.as_tensor(real(table, found))
 
     total = node.emit(op.add(rows(2, 0), rows(3, positions)))
     total = node.emit(op.add(total, rows(4, 1))) if node.has(1) and node.has(4) else total
-    ends: Value = np.zeros(batch, np.int32)
+    ends = op.zeros((batch,), "int32")
     if node.has(7):
         ends = op.sum(op.astype(op.equal(node.tensor(7), node.scalar(1, node.dtype(7))), "int32"), [1])
     vectors = (real(index, node.value(index)) for index in (5, 6))

@@ -8,6 +8,7 @@ from tvm.relax import op
 
 from ...errors import Error
 from ...ir import dtype_of
+from ...sizes import larger, smaller
 from ..onnx_graph import MICROSOFT, Form
 from ..table import Node, Value, converter, value_shape
 from .attention import Masks, after, attend, merge_heads, split_heads
@@ -113,7 +114,7 @@ _GROUPED = "causal do_rotary kv_num_heads local_window_size num_heads rotary_int
 def _group_query_attention(node: Node) -> list[relax.Expr]:
     if node.get("smooth_softmax") == 1 or not node.get("causal", 1):
         raise Error("it is supported only as causal attention, without smooth_softmax")
-    (batch, queries, width), total = node.shape(), int(node.constant(6).item())
+    (batch, queries, width), (total,) = node.shape(), node.sizes(6)
     heads = [node.get("num_heads"), *[node.get("kv_num_heads")] * 2]
     if node.has(1):
         parts = list(map(node.tensor, range(3)))
@@ -121,19 +122,18 @@ def _group_query_attention(node: Node) -> list[relax.Expr]:
         parts = _columns(node, node.value(0), [width // sum(heads) * count for count in heads])
     query, key, value = (split_heads(node, *pair) for pair in zip(parts, heads, strict=True))
     past = node.shape(3)[2] if node.has(3) else 0
-    if total < queries:
-        raise Error(f"its total_sequence_length of {total} is less than its {queries} queries")
+    node.at_least(total - queries, 0, "has a total_sequence_length below its number of queries")
 
     # Each sentence gives the place of its last key. A first prompt is padded on the right, and starts at zero.
     def start(at: Sequence[tirx.Var], lasts: te.Tensor) -> tirx.Expr:
         return tirx.max(lasts(*at) + 1 - queries, 0)
 
-    keys, lasts = max(total, past), node.emit(op.reshape(node.tensor(5), (batch,)))
-    limits = (0, queries) if total == queries else (queries - 1, min(keys, past + queries))
+    keys, lasts = larger(total, past), node.emit(op.reshape(node.tensor(5), (batch,)))
+    limits = (queries - 1) * smaller(total - queries, 1), smaller(total, past + queries)
     starts = node.compute((batch,), start, lasts, bounds=[node.bounds(0, *limits)])
     if node.get("do_rotary"):
-        steps = op.add(op.reshape(starts, (batch, 1)), node.as_tensor(np.arange(queries, dtype=node.dtype(5))))
-        tables = node.value(7), node.value(8), node.value(9) if node.has(9) else node.emit(steps)
+        steps = node.compute((batch, queries), lambda at, starts: starts(at[0]) + at[1], starts)
+        tables = node.value(7), node.value(8), node.value(9) if node.has(9) else steps
         turns = {"interleaved": node.get("rotary_interleaved"), "rotary_embedding_dim": 2 * node.shape(7)[-1]}
         query, key = (node.apply("RotaryEmbedding", x, *tables, **turns) for x in (query, key))
     key, value = _written(node, 3, key, starts, keys), _written(node, 4, value, starts, keys)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from tvm import relax, te, tirx
 from tvm.relax import op
 
@@ -57,7 +56,7 @@ def _onnx_runtimes_rotary_embedding(node: Node) -> relax.Expr:
         raise Error(f"scale={node.get('scale')!r} is not supported")
     positions, length = node.indices(1), node.shape()[-2]
     if len(node.shape(1)) < 2:  # The first position alone.
-        positions = node.emit(op.add(positions, node.as_tensor(np.arange(length, dtype=node.dtype(1))[None])))
+        positions = node.compute((1, length), lambda at, first: first(*[0] * first.ndim) + at[1], positions)
     heads = node.get("num_heads") or node.shape()[-1] // (2 * node.shape(2)[-1])
     return _rotate(node, [_rows(node, index, positions) for index in (2, 3)], heads)
 
@@ -67,9 +66,10 @@ def _tensor_scatter(node: Node) -> Value:
     shape, sizes, axis, mode = node.shape(), node.shape(1), node.axis(node.get("axis", -2)), node.get("mode", "linear")
     if mode not in ("linear", "circular"):
         raise Error(f"its mode {mode!r} is unknown")
-    fits = axis > 0 and (*sizes[:axis], shape[axis], *sizes[axis + 1 :]) == shape and sizes[axis] <= shape[axis]
+    fits = axis > 0 and (*sizes[:axis], shape[axis], *sizes[axis + 1 :]) == shape
     if not fits or (node.has(2) and node.shape(2) != shape[:1]):
         raise Error(f"its update of shape {sizes}, or its write_indices, do not fit a cache of {shape} on axis {axis}")
+    node.at_least(shape[axis] - sizes[axis], 0, "has an update that is longer than its cache")
     if 0 in sizes:
         return node.value(0)
 
@@ -79,6 +79,6 @@ def _tensor_scatter(node: Node) -> Value:
             step < sizes[axis], update(*at[:axis], tirx.min(step, sizes[axis] - 1), *at[axis + 1 :]), cache(*at)
         )
 
-    starts = node.indices(2) if node.has(2) else node.as_tensor(np.zeros(shape[0], np.int32))
+    starts = node.indices(2) if node.has(2) else node.emit(op.zeros(shape[:1], "int32"))
     bounds = [node.bounds(2, 0, shape[axis] - sizes[axis] + 1)] if mode == "linear" else []
     return node.compute(shape, element, node.tensor(0), node.tensor(1), starts, bounds=bounds)

@@ -12,6 +12,7 @@ from tvm import relax, te, tirx
 from ...compute import quantize
 from ...errors import Error
 from ...operators.anchors import anchor
+from ...sizes import broadcast_shape
 from ...workloads import ByteRange
 from ..network import device_constant
 from ..table import CONVERTERS, Node, broadcast_element, converter, value_shape
@@ -165,7 +166,7 @@ def _centred(node: Node, index: int, axis: int) -> relax.Expr:
     shape, rank = node.shape(index + 2), len(node.shape(index))
     if len(shape) == 1:
         shape = () if shape == (1,) else shape + (1,) * (rank - 1 - node.axis(axis, rank))
-    if np.broadcast_shapes(shape, node.shape(index)) != node.shape(index):
+    if broadcast_shape(shape, node.shape(index)) != node.shape(index):
         raise Error(f"a zero point of shape {node.shape(index + 2)} does not fit {node.shape(index)}")
     return node.emit(relax.op.subtract(x, relax.op.reshape(relax.op.astype(node.tensor(index + 2), "int32"), shape)))
 
