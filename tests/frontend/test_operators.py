@@ -64,7 +64,7 @@ def test_transposed_convolution_sizes():
     )
 
 
-def test_pools_without_a_template():
+def test_pools_of_volumes():
     window = {"kernel_shape": [2, 3, 2], "strides": [2, 2, 3], "pads": [1, 1, 0, 0, 1, 1], "ceil_mode": 1}
     check(
         {"x": normal(2, 2, 4, 6, 6)},

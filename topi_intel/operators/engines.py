@@ -17,7 +17,9 @@ from ..compute.engines import EngineProduct
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import BLOCK, Expr, Operand, Weights
 from ..compute.transposed import as_oihw
+from ..ir import LARGEST_TENSOR
 from ..lowering.engines import ROWS
+from ..sizes import below
 from ..target import BLOCK_2D, Family
 from ..templates.base import Effort
 from ..templates.engines import STEP_BYTES, E, EngineConfig, EngineNest, OnEngines
@@ -71,6 +73,8 @@ class _Convolution(OnEngines[Any, E]):
     packed = True
 
     def declines(self, workload: Conv2d) -> str | None:
+        if below(LARGEST_TENSOR, math.prod(workload.data)):  # As a 3-D layer's rows can be.
+            return "its input is a view that is too large to store"
         return super().declines(workload) or straddles(workload)
 
     def pack(self, workload: Any, config: E, slot: str, weight: Weights) -> Weights:

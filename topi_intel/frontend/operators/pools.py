@@ -1,15 +1,13 @@
-"""Pools. Those of one or two axes are Relax's operators, which have templates; the rest are defined here."""
+"""Pools. Maxima and averages are Relax's operators, which have templates; the rest are defined here."""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 from tvm import relax, te, tirx
 
 from ...compute.windows import taps_on_image
 from ...errors import Error
-from ..network import device_constant
 from ..table import Node, converter
 from .window import Window, read_window
 
@@ -55,11 +53,7 @@ def _window_sums(node: Node, x: relax.Expr) -> relax.Expr:
 
 @converter("MaxPool")
 def _max_pool(node: Node) -> list[relax.Expr]:
-    window, x = _geometry(node)[0], node.tensor(0)
-    if len(window.kernel) < 3:
-        largest = node.emit(_relax_pool(node, "max", window))
-    else:
-        largest = _over_windows(node, te.max, tirx.min_value(node.dtype()), lambda at, place, x: x(*place), x)
+    largest = node.emit(_relax_pool(node, "max", _geometry(node)[0]))
     return [largest, _max_indices(node, largest)] if node.wants(1) else [largest]
 
 
@@ -84,19 +78,7 @@ def _max_indices(node: Node, largest: relax.Expr) -> relax.Expr:
 
 @converter("AveragePool")
 def _average_pool(node: Node) -> relax.Expr:
-    window, shape = _geometry(node)
-    if len(window.kernel) < 3:
-        return _relax_pool(node, "avg", window)
-    # As in ONNX Runtime and PyTorch, what `ceil_mode` adds past the padding is never counted.
-    counts = np.ones((), np.float32)
-    for axis, size in enumerate(node.shape()[2:]):
-        starts = np.arange(shape[2 + axis]) * window.strides[axis] - window.before[axis]
-        places = starts[:, None] + np.arange(window.kernel[axis]) * window.dilation[axis]
-        counted = (places >= 0) & (places < size)
-        if node.get("count_include_pad"):
-            counted = places < size + window.after[axis]
-        counts = counts[..., None] * counted.sum(axis=1, dtype=np.float32)
-    return relax.op.astype(relax.op.divide(_window_sums(node, node.tensor(0)), device_constant(counts)), node.dtype())
+    return _relax_pool(node, "avg", _geometry(node)[0])
 
 
 @converter("LpPool")

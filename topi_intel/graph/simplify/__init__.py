@@ -9,6 +9,7 @@ from .layouts import channels_last_as_view, elementwise_before_view, window_as_n
 from .products import ProductMerger
 from .scales import ScaleFolder
 from .sharing import Sharer
+from .volumes import volumes_as_images
 
 __all__ = ["Simplify"]
 
@@ -25,6 +26,7 @@ def Simplify(share: bool = True) -> ir.transform.Pass:
         module = relax.transform.ConvertToDataflow(min_size=1)(module)
         module = rewrite(module, lambda: Rewriter(module, _RULES))
         module = rewrite(module, lambda: Sharer(module)) if share else module
+        module = volumes_as_images(module)
         # Scales fold only along values with one reader, so dead readers must be gone first.
         module = rewrite(module, lambda: ScaleFolder(module))
         module = rewrite(module, lambda: ProductMerger(module))
