@@ -33,6 +33,7 @@ def operators(module):
 
 
 def machine(module):
+    module = relax.transform.LegalizeOps({name: RULES[name] for name in ["relax.nn.pixel_shuffle"]})(module)
     return relax.VirtualMachine(tvm.compile(module, "llvm"), tvm.cpu())
 
 
@@ -66,6 +67,20 @@ def test_scales_fold_into_each_kind_of_layer():
         return [op.nn.dropout(conv)[0], transposed, dense]
 
     assert simplified(body, IMAGE, (2, 2, 5)) == ["conv2d", "add", "conv2d_transpose", "add", "matmul", "add"]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "window", "plain"),
+    [
+        ((2, 2), dict(strides=2), True),
+        ((4, 6), dict(strides=2, padding=(1, 2, 2, 1), output_padding=(1, 0)), True),
+        ((3, 3), dict(strides=2), False),
+        ((2, 2), dict(strides=2, output_padding=1), False),
+    ],
+)
+def test_a_transposed_layer_with_few_outputs_gets_one_for_each_phase(kernel, window, plain):
+    left = simplified(lambda x: op.nn.conv2d_transpose(x, weight(4, 3, *kernel), **window), IMAGE)
+    assert ("conv2d_transpose" not in left) == plain
 
 
 def test_what_must_not_fold():

@@ -19,6 +19,7 @@ from ..errors import Error
 from ..files import PathLike, atomic_write
 from ..runtime import Model
 from ..runtime.plan import Kernel
+from ..runtime.sizing import example_values, sizer
 from ..target import KEY, Family, family_of
 from ..text import table
 from . import assembly, ocloc
@@ -201,7 +202,7 @@ def _compile(source: Any, options: Mapping[str, Any]) -> tuple[Model, dict[str, 
 
 def _kernels(model: Model, compiler: ocloc.Compiler, tir: Mapping[str, str]) -> Iterator[KernelReport]:
     groups: dict[str, list[Kernel]] = {}
-    for kernel in model.kernels:
+    for kernel in sizer(model.kernels)(example_values(port.shape for port in model.inputs)):
         groups.setdefault(kernel.source, []).append(kernel)
     pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
     try:

@@ -24,6 +24,12 @@ def as_oihw(conv: Conv2dTranspose, weight: Weights) -> Weights:
     return grouped.transpose((0, 2, 1, 3, 4)).reshape((conv.output[1], conv.group_inputs, *conv.kernel))
 
 
+def tiles_exactly(conv: Conv2dTranspose) -> bool:
+    """Whether each input gives a patch of outputs that no other reaches, so that no read needs a test."""
+    plain = not any((*conv.padding, *conv.output_padding)) and conv.dilation == (1, 1)
+    return plain and conv.kernel == conv.stride and (conv.groups == 1 or conv.group_inputs % BLOCK == 0)
+
+
 def _spacing(conv: Conv2dTranspose, axis: int) -> int:
     """The distance between two taps of one phase."""
     return int(conv.stride[axis] // math.gcd(conv.stride[axis], conv.dilation[axis]))
@@ -31,6 +37,8 @@ def _spacing(conv: Conv2dTranspose, axis: int) -> int:
 
 def _tap(conv: Conv2dTranspose, axis: int, phase: Expr, number: Expr) -> tuple[Expr, Expr]:
     """A phase's nth tap, past the kernel if it has none, and how far its input is from `output // stride`."""
+    if tiles_exactly(conv):
+        return phase, 0
     stride, dilation, padding, taps = conv.stride[axis], conv.dilation[axis], conv.padding[axis], conv.kernel[axis]
     first = [next((t for t in range(taps) if (p + padding - t * dilation) % stride == 0), taps) for p in range(stride)]
     tap = choose(phase, [tirx.const(t, "int32") for t in first]) + number * _spacing(conv, axis)
@@ -67,6 +75,9 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
         real = [kernel_row < conv.kernel[0], kernel_column < conv.kernel[1]]
         real += [channel < conv.group_inputs] if conv.groups > 1 else []
         y, x = row // conv.stride[0] + down, column_tile * tile.pixels + position // BLOCK + right
+        if tiles_exactly(conv):
+            x = tirx.min(x, conv.data[3] - 1) if conv.data[3] % tile.pixels else x
+            return data.guarded(image, group * conv.group_inputs + channel, y, x, inside=(0, 2, 3))
         return data.guarded(image, group * conv.group_inputs + channel, y, x, where=real)
 
     def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, number: Expr, _: Expr, *rest: Expr) -> Expr:

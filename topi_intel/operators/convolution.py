@@ -15,12 +15,13 @@ from ..compute import convolution, transposed, windows, winograd
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, round_up
 from ..compute.product import Product, pack_weights
+from ..compute.toom_cook import SIZES
 from ..compute.transposed import as_oihw
 from ..compute.words import weight_words
 from ..sizes import is_open
 from ..target import Family
 from ..templates.base import Effort
-from ..templates.tiled import ADDRESS_FLOPS, GUARD_FLOPS, Nest, T, TileConfig, Tiled
+from ..templates.tiled import ADDRESS_FLOPS, GUARD_FLOPS, START_FLOPS, Nest, T, TileConfig, Tiled
 from ..templates.transforms import in_one_launch, in_three_launches
 from ..templates.windows import Window, WindowConfig
 from ..workloads import Conv2d, Conv2dTranspose, Workload
@@ -161,7 +162,7 @@ class Pixels(_Direct[PixelsConfig]):
     def guarded(self, workload: Conv2d) -> bool:
         return _padded(workload)
 
-    def clamps(self, workload: Conv2d) -> bool:
+    def clamps(self, workload: Conv2d, config: PixelsConfig) -> bool:
         return is_open(*workload.output[2:])
 
     def product(self, workload: Conv2d, config: PixelsConfig) -> Product:
@@ -193,6 +194,10 @@ CACHE_SPEEDUP = 8
 STREAMED_PAIRS = 96 * 96
 """Pairs of channels from which on the transformed weights outgrow a core's own cache."""
 
+_WINDOWS = (3, 3, 1, 1), (3, 3, 2, 2), (5, 5, 1, 1)
+GPU_SPAN = 6
+"""A wider patch would not fit a GPU's registers while it is transformed."""
+
 _SWAPPED = (1, 0, 2, 3, 4, 5)
 """One launch reads the weights block tile by block tile, three launches position by position."""
 
@@ -200,7 +205,7 @@ _SWAPPED = (1, 0, 2, 3, 4, 5)
 @dataclass(frozen=True)
 class WinogradConfig(TileConfig):
     template = "conv2d_winograd"
-    size: int = field(default=2, metadata={"choices": tuple(winograd.POINTS)})
+    size: int = field(default=2, metadata={"choices": SIZES})
     """Rows and columns of outputs from one patch."""
     fused: bool = False
     """Whether it is one launch, which keeps the transformed patches in local memory."""
@@ -208,7 +213,10 @@ class WinogradConfig(TileConfig):
 
 @template
 class Winograd(Tiled[Conv2d, WinogradConfig]):
-    """F(2×2, 3×3) and F(4×4, 3×3): 2.25 and 4 times fewer multiplications, for 1.8 and 4 times the weights."""
+    """F(2×2, 3×3) and F(4×4, 3×3): 2.25 and 4 times fewer multiplications, for 1.8 and 4 times the weights.
+
+    At stride 2 they save 1.4 and 1.8 times, and F(2×2, 5×5) 2.8 times.
+    """
 
     config = WinogradConfig
     operators = (Conv2d,)
@@ -218,8 +226,8 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return () if config.fused else ("input", "product", "output")
 
     def declines(self, workload: Conv2d) -> str | None:
-        if (workload.kernel, workload.stride, workload.dilation, workload.groups) != ((3, 3), (1, 1), (1, 1), 1):
-            return "it is not 3×3 with stride 1, no dilation and no groups"
+        if (*workload.kernel, *workload.stride) not in _WINDOWS or (*workload.dilation, workload.groups) != (1, 1, 1):
+            return "it is not 3×3 with stride 1 or 2, or 5×5 with stride 1, with no dilation and no groups"
         if min(workload.weight[:2]) < LEAST_CHANNELS:
             return f"it has fewer than {LEAST_CHANNELS} input or output channels"
         if workload.dtype != "float32":
@@ -231,7 +239,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return {
             **super().knobs(family),
             "share": share,
-            "size": tuple(winograd.POINTS),
+            "size": SIZES,
             "fused": (False, not family.gpu),
         }
 
@@ -242,8 +250,9 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return winograd.winograd_product(workload, config.size, config.tile)
 
     def fit(self, workload: Conv2d, config: WinogradConfig) -> WinogradConfig:
+        config = dataclasses.replace(config, size=2) if workload.kernel[0] == 5 else config  # More would round badly.
         if config.fused:
-            config = dataclasses.replace(config, share="direct", split=1, cache_kb=0)
+            config = dataclasses.replace(config, share="direct", split=1, cache_kb=0, repeat=1)
         return super().fit(workload, config)
 
     def _workspace(self, workload: Conv2d, config: WinogradConfig) -> int:
@@ -254,6 +263,8 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return positions * config.pixels * channels * np.dtype(workload.dtype).itemsize
 
     def misfit(self, workload: Conv2d, config: WinogradConfig, family: Family) -> str | None:
+        if family.gpu and winograd.transforms_of(workload, config.size).span > GPU_SPAN:
+            return f"its patches are more than {GPU_SPAN} wide"
         workspace = self._workspace(workload.typical(), config)
         if workspace > (family.local_memory if config.fused else LARGEST_WORKSPACE):
             return f"its transformed patches would take {workspace} bytes of {'local ' * config.fused}memory"
@@ -262,9 +273,12 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
     def effort(self, workload: Conv2d, config: WinogradConfig) -> Effort:
         effort = super().effort(workload, config)
         positions, patch_tiles = self.product(workload, config).places
+        starts = START_FLOPS * (effort.threads - patch_tiles) * config.fused
         channels = sum(round_up(count, BLOCK) for count in workload.weight[:2])
-        flops = LEAST_SAVING + effort.flops + TRANSFORM_FLOPS * positions * patch_tiles * config.pixels * channels
-        weights = effort.traffic * positions
+        flops = (
+            LEAST_SAVING + effort.flops - starts + TRANSFORM_FLOPS * positions * patch_tiles * config.pixels * channels
+        )
+        weights = effort.traffic * len(winograd.transforms_of(workload, config.size).weights) ** 2
         if config.fused:
             # Every tile goes through all the weights, which come from a cache at best.
             return Effort(flops, patch_tiles, weights * (1 + patch_tiles / CACHE_SPEEDUP), effort.registers)
@@ -272,7 +286,9 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return dataclasses.replace(effort, flops=flops, traffic=weights + 3 * self._workspace(workload, config))
 
     def pack(self, workload: Conv2d, config: WinogradConfig, slot: str, weight: Weights) -> Weights:
-        packed = winograd.transform_weights(weight, config.size, config.blocks)
+        packed = winograd.transform_weights(
+            weight, winograd.transforms_of(workload, config.size).weights, config.blocks
+        )
         return packed.transpose(_SWAPPED) if config.fused else packed
 
     def define(self, workload: Conv2d, config: WinogradConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
@@ -308,7 +324,10 @@ class Phases(Tiled[Conv2dTranspose, PhasesConfig]):
         return ceil_div(workload.output[3], workload.stride[1])
 
     def guarded(self, workload: Conv2dTranspose) -> bool:
-        return True
+        return not transposed.tiles_exactly(workload)
+
+    def clamps(self, workload: Conv2dTranspose, config: PhasesConfig) -> bool:
+        return workload.data[3] % config.pixels != 0
 
     def product(self, workload: Conv2dTranspose, config: PhasesConfig) -> Product:
         return transposed.phases_product(workload, config.tile)

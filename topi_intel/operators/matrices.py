@@ -63,7 +63,7 @@ class Matrices(Tiled[M, T]):
         step = BLOCK * per_word(workload.dtype)
         return not below(workload.data[-1], step + 1) and workload.data[-1] % step != 0
 
-    def clamps(self, workload: M) -> bool:
+    def clamps(self, workload: M, config: T) -> bool:
         return is_open(workload.output[-2])
 
     def product(self, workload: M, config: T) -> Product:

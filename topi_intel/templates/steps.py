@@ -9,7 +9,6 @@ from typing import Any
 
 from tvm import s_tir
 
-from ..compute.product import largest_divisor
 from ..lowering.spreading import SPREAD
 from ..sizes import is_open
 from ..symbolic import size_of
@@ -51,22 +50,15 @@ def unroll(sch: s_tir.Schedule, *loops: Loop) -> None:
 
 def launch(sch: s_tir.Schedule, loops: Sequence[Loop], repeat: int = 1) -> None:
     """Spread nested loops over work-groups, each of which does up to `repeat` iterations in turn."""
-    if is_open(*(extent(sch, loop) for loop in loops)):
+    extents = [extent(sch, loop) for loop in loops]
+    if is_open(*extents) or (repeat > 1 and math.prod(extents) > 1):
         work_group, first = sch.split(loops[0], [1, None])
-        for loop in (first, *loops[1:]):
-            if extent(sch, loop) != 1:
+        for loop, count in zip((first, *loops[1:]), extents, strict=True):
+            if count != 1:
                 sch.annotate(loop, SPREAD, repeat)
     else:
-        repeat = largest_divisor(math.prod(extent(sch, loop) for loop in loops), repeat)
         work_group = sch.fuse(*loops)
-        if repeat > 1:
-            work_group, _ = sch.split(work_group, [None, repeat])
     sch.bind(work_group, "blockIdx.x")
-
-
-def turns(count: int, limit: int) -> int:
-    """The `repeat` that `launch` makes of `limit`, for so many iterations."""
-    return limit if is_open(count) else largest_divisor(count, limit)
 
 
 def bind_lanes(sch: s_tir.Schedule, lane: Loop) -> None:

@@ -12,10 +12,10 @@ from tvm import s_tir
 from ..compute.folds import Sweep
 from ..compute.layout import OUTPUT
 from ..compute.operand import BLOCK, ceil_div
-from ..sizes import is_open
+from ..sizes import capped, is_open
 from ..target import Family
 from .base import Config, Effort, Template, W
-from .steps import Block, Loop, bind_lanes, bind_parts, launch, place, stages_before, turns
+from .steps import Block, Loop, bind_lanes, bind_parts, launch, place, stages_before
 
 JOIN_STEPS = 8
 """What the sub-groups of a split pay to join their parts, counted in steps."""
@@ -54,7 +54,7 @@ class Swept(Template[W, S]):
     def fit(self, workload: W, config: S) -> S:
         sweep = self.sweep(workload, config.split)
         split = config.split if is_open(sweep.steps) else ceil_div(sweep.steps, sweep.run)
-        return dataclasses.replace(config, split=split, repeat=turns(sweep.places, config.repeat))
+        return dataclasses.replace(config, split=split, repeat=capped(config.repeat, sweep.places))
 
     def misfit(self, workload: W, config: S, family: Family) -> str | None:
         fits = config.split * BLOCK <= family.work_group

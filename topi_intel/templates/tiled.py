@@ -31,6 +31,8 @@ ADDRESS_FLOPS = 4
 """Likewise, only to find them."""
 STAGING_FLOPS = 12
 """What moving one input to local memory costs, counted in operations at the device's peak."""
+START_FLOPS = 6000
+"""Likewise, what a CPU pays to start a work-group."""
 CLAMPED_PIXELS = 4
 """The most pixels whose own addresses a CPU keeps in registers; with 5, a tile is a fifth slower."""
 PREFETCH_PASSES = 16
@@ -54,6 +56,8 @@ class TileConfig(Config):
     """Sub-groups that each take a part of the sum."""
     cache_kb: int = field(default=0, metadata={"least": 0})
     """Weights that neighbouring tiles go through before they move to the next pixels, in KiB."""
+    repeat: int = 1
+    """Tiles of pixels that a work-group does in turn, where each is too short to be worth starting one."""
 
     @property
     def in_turn(self) -> bool:
@@ -98,8 +102,8 @@ class Tiled(Template[W, T]):
         """Whether reading an input takes a test, which is too slow to repeat for every product."""
         return False
 
-    def clamps(self, workload: W) -> bool:
-        """Whether each pixel of a tile has an address of its own, because an open axis may end inside the tile."""
+    def clamps(self, workload: W, config: T) -> bool:
+        """Whether each pixel of a tile has an address of its own, because their axis may end inside the tile."""
         return False
 
     def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:
@@ -117,7 +121,11 @@ class Tiled(Template[W, T]):
         product = self.product(workload, dataclasses.replace(config, pixels=pixels))
         blocks = ceil_div(product.channels // product.groups, BLOCK)
         blocks = capped(config.blocks, blocks) if product.groups == 1 else largest_divisor(blocks, config.blocks)
-        if config.share == "direct" and pixels > CLAMPED_PIXELS and self.clamps(workload):
+        if (
+            config.share == "direct"
+            and pixels > CLAMPED_PIXELS
+            and self.clamps(workload, dataclasses.replace(config, pixels=pixels))
+        ):
             config, pixels = (
                 (config, CLAMPED_PIXELS) if blocks > 2 else (dataclasses.replace(config, share="patch"), pixels)
             )
@@ -131,7 +139,8 @@ class Tiled(Template[W, T]):
         product = self.product(workload, config)
         gang = _gang(product, config, workload.dtype)
         cache_kb = ceil_div(gang * _weight_bytes(product, workload.dtype), 1024) if gang > 1 else 0
-        return dataclasses.replace(config, cache_kb=cache_kb)
+        few = not config.in_turn or below(math.prod(product.places), PREFETCH_PASSES + 1)
+        return dataclasses.replace(config, cache_kb=cache_kb, repeat=1 if few else config.repeat)
 
     def misfit(self, workload: W, config: T, family: Family) -> str | None:
         product, size = self.product(workload, config), term_size(workload.dtype)
@@ -175,7 +184,8 @@ class Tiled(Template[W, T]):
             flops += SPLIT_FLOPS * tiles * config.split * sums * BLOCK
         if config.share in ("line", "patch"):
             flops += STAGING_FLOPS * threads * product.steps * product.rows * round_up(product.line, BLOCK)
-        return Effort(flops, threads, weights, registers)
+        threads = ceil_div(threads, config.repeat)
+        return Effort(flops + START_FLOPS * threads * config.in_turn, threads, weights, registers)
 
     def occupies(self, config: T, family: Family) -> int:
         return 1 + _is_large(config, family)
@@ -200,7 +210,7 @@ class Tiled(Template[W, T]):
         sch.reorder(part, block, store)
         bind_parts(sch, part)
         unroll(sch, block, store)
-        launch(sch, outer if config.in_turn else [*outer, block_tile])
+        launch(sch, outer if config.in_turn else [*outer, block_tile], config.repeat)
         for reduction, loop in reductions:
             sch.decompose_reduction(reduction, loop)
 

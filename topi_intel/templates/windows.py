@@ -16,7 +16,7 @@ from ..compute.operand import BLOCK, ceil_div, packed_shape
 from ..sizes import capped
 from ..target import Family
 from .base import Config, Effort, Template
-from .steps import bind_lanes, launch, place, turns, unroll
+from .steps import bind_lanes, launch, place, unroll
 from .tiled import GPU_SPARE
 
 LONGEST_LINE = 40
@@ -53,7 +53,7 @@ class Window(Template[V, K]):
 
     def fit(self, workload: V, config: K) -> K:
         pixels = capped(config.pixels, workload.output[3])
-        return dataclasses.replace(config, pixels=pixels, repeat=turns(_tiles(workload, pixels), config.repeat))
+        return dataclasses.replace(config, pixels=pixels, repeat=capped(config.repeat, _tiles(workload, pixels)))
 
     def misfit(self, workload: V, config: K, family: Family) -> str | None:
         # A CPU takes the line as memory operands, so there only the sums need registers.

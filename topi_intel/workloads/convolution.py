@@ -117,7 +117,8 @@ class Conv2d(_Convolution):
             return cls(draw.image(inputs), (draw.one(*CHANNELS), inputs, *draw.between(1, 7, 2)), **window)
         if kind == "3×3":
             inputs = draw.one(16, 24, 64)
-            return cls(draw.image(inputs), (draw.one(16, 35, 48), inputs, 3, 3), padding=window["padding"])
+            taps, stride = draw.one((3, 1), (3, 1), (3, 2), (5, 1))
+            return cls(draw.image(inputs), (draw.one(16, 35, 48), inputs, taps, taps), stride, window["padding"])
         groups, inputs, outputs, *kernel = _draw_weight(draw)
         return cls(draw.image(groups * inputs), (groups * outputs, inputs, *kernel), groups=groups, **window)
 

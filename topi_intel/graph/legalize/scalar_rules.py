@@ -1,4 +1,4 @@
-"""`LegalizeOps` rules that give Relax's activations our formulas. TVM's own turn NaN into a number, or overflow."""
+"""`LegalizeOps` rules with our own formulas, where TVM's turn NaN into a number, overflow or fail."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ from tvm import ir, relax, te, tirx
 
 from ...compute import activations
 from ...compute.arithmetic import quotient
+from ...ir import call_te, static_shape
 
 __all__ = ["RULES"]
 
@@ -91,6 +92,20 @@ def _exactly(rounding: Callable[[tirx.Expr, tirx.Expr, tirx.Expr], tirx.Expr]) -
     return rule
 
 
+def _pixel_shuffle(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """TVM's rule calls a function that it does not have."""
+    factor = int(call.attrs.upscale_factor)
+
+    def define(data: te.Tensor) -> te.Tensor:
+        def element(*index: tirx.Expr) -> tirx.Expr:
+            *images, channel, y, x = index
+            return data(*images, (channel * factor + y % factor) * factor + x % factor, y // factor, x // factor)
+
+        return te.compute(static_shape(call), element, name="pixel_shuffle")
+
+    return call_te(builder, define, call.args, "pixel_shuffle")
+
+
 RULES: dict[str, Rule] = {
     "relax.clip": _unary(activations.clip),
     "relax.divide": _exactly(lambda ratio, _x, _y: ratio),
@@ -102,6 +117,7 @@ RULES: dict[str, Rule] = {
     "relax.nn.gelu": _unary(activations.gelu),
     "relax.nn.gelu_tanh": _unary(activations.gelu_tanh),
     "relax.nn.leakyrelu": _unary(activations.leaky_relu, "alpha"),
+    "relax.nn.pixel_shuffle": _pixel_shuffle,
     "relax.nn.prelu": _prelu,
     "relax.nn.relu": _unary(activations.relu),
     "relax.nn.selu": _unary(activations.selu),

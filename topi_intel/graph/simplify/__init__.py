@@ -9,6 +9,7 @@ from .layouts import channels_last_as_view, elementwise_before_view, window_as_n
 from .products import ProductMerger
 from .scales import ScaleFolder
 from .sharing import Sharer
+from .subpixel import phases_as_channels
 from .volumes import volumes_as_images
 
 __all__ = ["Simplify"]
@@ -30,6 +31,7 @@ def Simplify(share: bool = True) -> ir.transform.Pass:
         # Scales fold only along values with one reader, so dead readers must be gone first.
         module = rewrite(module, lambda: ScaleFolder(module))
         module = rewrite(module, lambda: ProductMerger(module))
+        module = rewrite(module, lambda: Rewriter(module, [phases_as_channels]))
         return relax.transform.DeadCodeElimination()(module)
 
     return ir.transform.module_pass(simplify, opt_level=0, name="topi_intel.Simplify")

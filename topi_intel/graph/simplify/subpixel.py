@@ -1,0 +1,35 @@
+"""A transposed convolution with few outputs, as a plain one that has an output for each phase of the stride.
+
+The phases then fill lanes that would be idle, and a shuffle puts each in its pixel.
+"""
+
+import numpy as np
+from tvm import relax
+
+from ...compute.operand import BLOCK
+from ...ir import array_of, constant, op_name, shape_of
+from ..rewriter import Rewriter
+
+
+def phases_as_channels(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
+    weight, attrs = array_of(call.args[1]) if op_name(call) == "nn.conv2d_transpose" else None, call.attrs
+    if weight is None or weight.dtype.kind != "f" or (shape := shape_of(call)) is None:
+        return None
+    (inputs, outputs, height, width), (stride, across) = weight.shape, map(int, attrs.strides)
+    layouts = attrs.data_layout, attrs.kernel_layout, attrs.out_layout
+    plain = layouts == ("NCHW", "IOHW", "NCHW") and {*map(int, attrs.dilation), int(attrs.groups)} == {1}
+    # A tap of zero, to fill up a phase, would turn an infinite input into NaN.
+    if not plain or not 1 < stride == across or height % stride or width % stride or not 0 < 2 * outputs <= BLOCK:
+        return None
+    top, left, *after = map(int, attrs.padding)
+    if any(int(extra) > pad for extra, pad in zip(attrs.output_padding, after, strict=True)):
+        return None
+    rows, columns = height // stride, width // stride
+    phases = weight.reshape(inputs, outputs, rows, stride, columns, stride)[:, :, ::-1, :, ::-1]
+    kernel = constant(np.transpose(phases, (1, 3, 5, 0, 2, 4)).reshape(-1, inputs, rows, columns))
+    emit, op = rewriter.emit, relax.op
+    result = emit(op.nn.conv2d(call.args[0], kernel, padding=(rows - 1, columns - 1), out_dtype=str(call.ty.dtype)))
+    result = emit(op.nn.pixel_shuffle(result, stride))
+    if shape_of(result) == shape:
+        return result
+    return emit(op.strided_slice(result, [2, 3], [top, left], [top + shape[2], left + shape[3]], assume_inbound=True))
