@@ -41,6 +41,20 @@ def test_runs_resnet18(installed):
     assert output["min"] < output["max"]
 
 
+def test_tunes_one_workload_and_tidies_its_log(installed):
+    dense = json.dumps({"operator": "dense", "data": [8, 64], "weight": [32, 64]})
+    installed("topi-intel", "tune", dense, "--log", "all.jsonl", "--trials", "2")
+    installed("topi-intel", "log", "prune", "all.jsonl", "-o", "small.jsonl")
+    (device,) = json.loads(installed("topi-intel", "log", "show", "small.jsonl", "--json"))["devices"]
+    assert [each["trials"] for each in device["workloads"]] == [2]
+    assert "tuned" in installed("topi-intel", "bench", dense, "--log", "small.jsonl", "--repeats", "1")
+
+
+def test_selftest_passes(installed):
+    report = json.loads(installed("topi-intel", "selftest", "--template", "byte_range", "--json"))
+    assert [row["result"] for row in report["rows"]] == ["right"]
+
+
 @pytest.mark.parametrize("name", ["schedules", "tuning_logs"])
 def test_data_is_shipped(installed, name):
     folder = Path(installed("python", "-c", f"import topi_intel.paths as p; print(p.data_folder({name!r}))").strip())

@@ -1,5 +1,6 @@
 """The notebooks run, and are saved with their outputs."""
 
+import importlib.util
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
+
+from topi_intel import Error
+from topi_intel.analysis import ocloc
 
 FOLDER = Path(__file__).resolve().parent.parent / "tutorials"
 each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
@@ -29,8 +33,14 @@ def test_saved_with_outputs(path):
 @pytest.mark.slow
 @each_notebook
 def test_executes(path, tmp_path, intel_device):
-    if path.stem.endswith("tvm-build") and not shutil.which("ocloc"):
-        pytest.skip("needs intel-opencl-icd and libigc-tools")
+    code = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code")
+    if "import torch" in code and not all(map(importlib.util.find_spec, ("torch", "onnxscript"))):
+        pytest.skip("needs torch and onnxscript")
+    if "gpu_compiler" in code:
+        try:
+            ocloc.find("bmg" if "intel/xe2" in code else "tgllp")
+        except Error as error:
+            pytest.skip(str(error))
     copy = shutil.copy(path, tmp_path)
     result = subprocess.run([sys.executable, FOLDER / "execute.py", copy], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-4000:]
