@@ -191,7 +191,7 @@ def selftest(
                 return row
             return dataclasses.replace(row, result=failure.kind, detail=_impersonal(failure.detail))
         main: Kernel = max(plan.kernels, key=lambda kernel: kernel.flops)
-        share = test.roofline and row.workload.flops / seconds / 1e9 / test.roofline.peak_of(main)
+        share = row.workload.flops / seconds / 1e9 / test.roofline.peak_of(main) if test.roofline else None
         return dataclasses.replace(row, result=RIGHT, seconds=seconds, share_of_peak=share)
 
     prepare = functools.partial(building.prepare, registry.additions())

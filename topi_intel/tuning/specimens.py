@@ -32,7 +32,7 @@ def _layers() -> tuple[Workload, ...]:
         workloads.Dense((197, 768), (1000, 768)),
         workloads.NarrowDense((1, 2048), (2040, 2048)),
         workloads.Matmul((12, 197, 64), (12, 64, 197)),
-        workloads.Attention(*[(1, 12, 197, 64)] * 3, scale=0.125),
+        workloads.Attention((1, 12, 197, 64), (1, 12, 197, 64), (1, 12, 197, 64), scale=0.125),
         workloads.Norm((1576, 768)),
         workloads.Norm((1, 72, 75, 75), axes=(1, 2, 3), packed=True),
         workloads.Reduce((1576, 768)),
