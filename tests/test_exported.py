@@ -11,7 +11,7 @@ from tests.samples import reference
 from tests.test_tvm_build import assert_close, host  # noqa: F401
 from tests.tvm_vm import Machine
 from topi_intel import Error
-from topi_intel.workloads import Conv2d
+from topi_intel.workloads import Attention, Conv2d, Norm
 
 CONV = Conv2d((1, 64, 28, 28), (64, 64, 3, 3), padding=1)
 RNG = np.random.default_rng(0)
@@ -116,3 +116,31 @@ def test_the_plain_opencl_target_that_jit_detects_gets_sub_group_kernels():
     ours = relax.build(exported()[0], "intel_graphics", relax_pipeline="intel_graphics").mod.imports[0].imports[0]
     assert "intel_sub_group_block_read" in kernels.inspect_source()
     assert sorted(kernels.inspect_source().splitlines()) == sorted(ours.inspect_source().splitlines())
+
+
+class Block(nn.Module):
+    def __init__(self):
+        self.first, self.second = nn.LayerNorm(32), nn.RMSNorm(32, -1, bias=False)
+        self.qkv, self.up, self.down = (nn.Linear(*sizes, bias=False) for sizes in ((32, 96), (32, 48), (48, 32)))
+
+    def forward(self, x):
+        batch, length, _ = x.shape
+        heads = nn.split(nn.reshape(self.qkv(self.first(x)), (batch, length, 6, 16)), 3, axis=2)
+        x = x + nn.reshape(nn.scaled_dot_product_attention(*heads, is_causal=True), x.shape)
+        return x + self.down(nn.silu(self.up(self.second(x))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("length", [19, "length"])
+def test_a_transformer_block_has_no_generic_kernel(length):
+    module, names = Block().export_tvm({"forward": {"x": nn.spec.Tensor((2, length, 32), "float32")}})
+    rng = np.random.default_rng(1)
+    weights = {name: rng.standard_normal(tuple(map(int, each.shape)), np.float32) / 4 for name, each in names}
+    model, x = topi_intel.compile(module, params=weights), rng.standard_normal((2, 19, 32), np.float32)
+    qkv = (Norm(x.shape, 2).reference(x) * weights["first.weight"] + weights["first.bias"]) @ weights["qkv.weight"].T
+    heads = qkv.reshape(2, 19, 3, 2, 16).transpose(2, 0, 3, 1, 4)
+    y = x + Attention(*[heads[0].shape] * 3, 0.25, causal=0).reference(*heads).reshape(x.shape)
+    up = (Norm(x.shape, 2, "rms").reference(y) * weights["second.weight"]) @ weights["up.weight"].T
+    assert_close(model.run([x])[0], y + (up / (1 + np.exp(-up))) @ weights["down.weight"].T)
+    kinds = [kernel.config and kernel.config["template"] for kernel in model.kernels]
+    assert None not in kinds and (kinds.count("norm"), kinds.count("attention")) == (2, 1)

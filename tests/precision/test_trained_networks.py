@@ -1,4 +1,4 @@
-"""Trained networks on scikit-image's photographs. With `-s`, prints the figures of docs/precision.md."""
+"""Trained networks, most on scikit-image's photographs. With `-s`, prints the figures of docs/precision.md."""
 
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from onnxruntime.quantization import quant_pre_process
 import topi_intel
 from tests.frontend.models import reference
 from tests.precision.models import operators, quantized_by_onnx_runtime
+from topi_intel import hub
 from topi_intel.frontend import networks
 from topi_intel.frontend.images import read_image
 
@@ -52,3 +53,21 @@ def test_resnet18_quantised_by_onnx_runtime(photographs, tmp_path):
     worst_error(compiled, path, photographs)
     assert operators(compiled).count(("conv2d", "int8")) == 20 and operators(compiled)[-1] == ("dense", "int8")
     assert len(compiled.kernels) == 24  # Those, the two pools, and the quantising of the picture.
+
+
+def test_dynamic_int8_minilm_differs_only_by_rounding():
+    """Each quantiser is given ONNX Runtime's own input, so that no flipped byte is carried on."""
+    path, ids = hub.download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"), np.arange(1000, 20000, 149)[None]
+    model, feeds = onnx.load(path), dict(input_ids=ids, attention_mask=0 * ids + 1, token_type_ids=0 * ids)
+    quantisers = [each for each in model.graph.node if each.op_type == "DynamicQuantizeLinear"]
+    names = [each.input[0] for each in quantisers] + [each.output[0] for each in quantisers]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    expected = reference(model, feeds)
+    for each, given in zip(quantisers, expected[1:], strict=False):
+        each.input[0] = name = f"input of {each.name}"
+        model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, given.shape))
+        feeds[name] = given
+    results = topi_intel.compile(model, input_shapes={name: x.shape for name, x in feeds.items()}).run(feeds)
+    assert len(quantisers) == 24
+    for result, wanted in zip(results, expected, strict=True):
+        np.testing.assert_allclose(result, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
