@@ -6,7 +6,7 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -37,6 +37,9 @@ BOUNDS = "topi_intel.bounds"
 
 JOINS_CHANNELS = "topi_intel.joins_channels"
 """Function attribute: the result is its inputs one after another along the channels."""
+
+CUTS_CHANNELS = "topi_intel.cuts_channels"
+"""Function attribute [start, stop]: the result is those channels of its input."""
 
 ROUTINE = "topi_intel.routine"
 """Function attribute: made by `compute.routines`. Its loops may depend on the data."""
@@ -115,6 +118,29 @@ def array_of(value: relax.Expr) -> np.ndarray | None:
 def constant(array: np.ndarray) -> relax.Expr:
     """An array as a constant. `relax.const` alone would copy it twice, and narrow int64."""
     return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")), str(array.dtype))
+
+
+class Cut(NamedTuple):
+    """A stretch of one axis of a value."""
+
+    data: relax.Expr
+    axis: int
+    start: int
+    stop: int
+
+
+def cut_of(call: relax.Expr | None) -> Cut | None:
+    """What a `strided_slice` takes, if that is one stretch of an axis of fixed size, and not empty."""
+    if call is None or op_name(call) != "strided_slice" or not (shape := shape_of(call.args[0])):
+        return None
+    fields = [field for argument in call.args[1:] for field in getattr(argument, "fields", [None])]
+    if len(fields) != len(call.args) - 1 or not all(isinstance(field, tirx.IntImm) for field in fields):
+        return None
+    axis, *bounds = map(int, fields)
+    if not isinstance(shape[axis], int):
+        return None
+    start, stop, step = slice(*bounds).indices(shape[axis])
+    return Cut(call.args[0], axis % len(shape), start, stop) if step == 1 and start < stop else None
 
 
 def call_te(

@@ -54,6 +54,8 @@ class Family:
     """What it has that a template may require."""
     large_registers: bool = False
     """Whether a kernel may take twice the registers, and run with half the threads."""
+    flops_per_refetched_byte: float = 0
+    """As `flops_per_byte`, from a last cache that is too slow for arithmetic to hide it."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lanes", tuple(self.lanes))
@@ -95,7 +97,17 @@ _XE2 = Family(
     features=frozenset({MATRIX_ENGINES, BLOCK_2D}),
     large_registers=True,
 )
-_CPU = Family("intel/cpu", "cpu-avx512", registers=32, threads=2, flops_per_byte=7, local_memory=256 * 1024, gpu=False)
+# The waits are those of a Xeon, which loses more by a wrong choice than an EPYC with its faster caches.
+_CPU = Family(
+    "intel/cpu",
+    "cpu-avx512",
+    registers=32,
+    threads=2,
+    flops_per_byte=10,
+    local_memory=256 * 1024,
+    gpu=False,
+    flops_per_refetched_byte=3.5,
+)
 FAMILIES = {
     family.name: family
     for family in (
@@ -126,7 +138,9 @@ def cpu_family(vector_floats: int, cores: int = _CPU.threads) -> Family:
     if vector_floats >= _AVX512:
         return dataclasses.replace(_CPU, threads=cores)
     # AVX2 has 16 registers, and a sub-group's value takes two.
-    return dataclasses.replace(_CPU, table="cpu-avx2", registers=8, threads=cores, flops_per_byte=5)
+    return dataclasses.replace(
+        _CPU, table="cpu-avx2", registers=8, threads=cores, flops_per_byte=5, flops_per_refetched_byte=0
+    )
 
 
 @functools.cache

@@ -139,6 +139,28 @@ def test_whole_blocks_are_concatenated_in_place(batch, widths, copies, intel_dev
     assert templates_of(model).count("elementwise") == copies + 1  # and the unpack
 
 
+@pytest.mark.parametrize(("batch", "first", "copies"), [(1, 16, 0), (1, 8, 2), (2, 16, 2)])
+def test_whole_blocks_are_split_in_place(batch, first, copies, intel_device):
+    feeds = {"x": normal(batch, 3, 4, 4)}
+    weights = {"w": normal(first + 16, 3, 1, 1), "v": normal(16, 16, 3, 3), "sizes": ints(first, 16)}
+    nodes = [node("Conv", ["x", "w"], ["c"]), node("Split", ["c", "sizes"], ["a", "b"], axis=1)]
+    nodes += [node("Conv", ["b", "v"], ["d"], pads=[1] * 4), node("Add", ["d", "b"], ["e"])]
+    nodes += [node("Concat", ["a", "b", "e"], ["f"], axis=1), node("MaxPool", ["f"], ["y"], kernel_shape=[2, 2])]
+    model = run(make_model(nodes, feeds, weights), feeds, intel_device)
+    assert templates_of(model).count("elementwise") == copies + 1  # and the unpack
+
+
+def test_a_split_of_flattened_parts_reads_the_parts(intel_device):
+    feeds, nodes = {"x0": normal(1, 3, 4, 4), "x1": normal(1, 3, 2, 3)}, []
+    weights = {"wa": normal(8, 3, 1, 1), "wb": normal(5, 3, 1, 1), "flat": ints(1, 13, -1), "sizes": ints(8, 5)}
+    for n in "01":
+        nodes += [node("Conv", [f"x{n}", f"w{head}"], [head + n]) for head in "ab"]
+        nodes += [node("Concat", ["a" + n, "b" + n], ["c" + n], axis=1), node("Reshape", ["c" + n, "flat"], ["r" + n])]
+    nodes += [node("Concat", ["r0", "r1"], ["all"], axis=2), node("Split", ["all", "sizes"], ["y", "z"], axis=1)]
+    model = run(make_model(nodes, feeds, weights, outputs=["y", "z"]), feeds, intel_device)
+    assert templates_of(model).count("elementwise") == 2
+
+
 def test_a_long_chain_is_cut_into_few_kernels(intel_device):
     feeds = {"v0": normal(5, 7)}
     nodes = [node("Tanh" if i % 2 else "Softplus", [f"v{i}"], [f"v{i + 1}"]) for i in range(120)]

@@ -59,7 +59,8 @@ def estimate(workload: Workload, config: Config, rate: float, family: Family) ->
     # and the last round keeps all of them waiting.
     rounds = effort.threads * template.occupies(config, family) / family.threads
     filled = min(1, rounds) if family.gpu else rounds / (math.ceil(rounds) + 0.25)
-    return effort.flops / (rate * filled) + effort.traffic * family.flops_per_byte
+    waits = effort.traffic * family.flops_per_byte + effort.refetched * family.flops_per_refetched_byte
+    return effort.flops / (rate * filled) + waits
 
 
 def hand_written(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Config:

@@ -21,7 +21,7 @@ from ..compute.words import weight_words
 from ..sizes import is_open
 from ..target import Family
 from ..templates.base import Effort
-from ..templates.tiled import ADDRESS_FLOPS, GUARD_FLOPS, START_FLOPS, Nest, T, TileConfig, Tiled
+from ..templates.tiled import ADDRESS_FLOPS, GUARD_FLOPS, START_FLOPS, Nest, T, TileConfig, Tiled, refetched
 from ..templates.transforms import in_one_launch, in_three_launches
 from ..templates.windows import Window, WindowConfig
 from ..workloads import Conv2d, Conv2dTranspose, Workload
@@ -281,7 +281,8 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         weights = effort.traffic * len(winograd.transforms_of(workload, config.size).weights) ** 2
         if config.fused:
             # Every tile goes through all the weights, which come from a cache at best.
-            return Effort(flops, patch_tiles, weights * (1 + patch_tiles / CACHE_SPEEDUP), effort.registers)
+            traffic = weights * (1 + patch_tiles / CACHE_SPEEDUP)
+            return Effort(flops, patch_tiles, traffic, effort.registers, refetched(weights, patch_tiles - 1))
         # A workspace is fetched before it is written, written, and read.
         return dataclasses.replace(effort, flops=flops, traffic=weights + 3 * self._workspace(workload, config))
 

@@ -16,7 +16,7 @@ from ..cache import KERNELS, key_of
 from ..cache.store import is_bypassed
 from ..cache.versions import compiler_version
 from ..graph.kernels.scheduling import scheduled
-from ..ir import JOINS_CHANNELS, ROUTINE
+from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, ROUTINE
 from ..lowering.launches import Program, lower
 from ..processes import Child, Failure, Pool
 from ..symbolic import size_variables
@@ -89,7 +89,7 @@ class Lowerer:
 
     def begin(self, name: str, func: tirx.PrimFunc) -> None:
         """Lower a function ahead of need, or have an idle helper do it."""
-        if JOINS_CHANNELS in func.attrs or is_bypassed():
+        if JOINS_CHANNELS in func.attrs or CUTS_CHANNELS in func.attrs or is_bypassed():
             return
         job, key, _ = self._job(name, func)
         if key in self._away or self._known(key):

@@ -45,6 +45,14 @@ def join_in_place(parts: Sequence[Value], whole: Value) -> bool:
     return True
 
 
+def cut_in_place(part: Value, whole: Value, offset: int) -> bool:
+    """Let the readers of a slice read it where it lies, if they can."""
+    if part.pinned or part.within is not None or whole.home()[0].pinned or offset % VIEW_ALIGNMENT:
+        return False
+    part.within = (whole, offset)
+    return True
+
+
 class Placement:
     """Buffers for the values that a sequence of launches use."""
 

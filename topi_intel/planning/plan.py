@@ -12,7 +12,8 @@ import tvm
 from tvm import ir
 
 from .. import sizes
-from ..ir import JOINS_CHANNELS, LARGEST_TENSOR, dtype_of, leaf_types, static_shape
+from ..compute.operand import BLOCK
+from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, LARGEST_TENSOR, dtype_of, leaf_types, static_shape
 from ..lowering.launches import Launch
 from ..runtime.plan import Check, Kernel, Plan, Port
 from ..sizes import Need
@@ -20,7 +21,7 @@ from ..symbolic import sizes_in_call
 from ..templates.function import Choice
 from .index_checks import IndexChecks
 from .lowering import Lowered, Lowerer
-from .memory import Placement, Value, join_in_place
+from .memory import Placement, Value, cut_in_place, join_in_place
 from .tracing import Call, Trace
 
 logger = logging.getLogger("topi_intel")
@@ -94,7 +95,16 @@ def make_plan(
         joins = family.sub_groups and JOINS_CHANNELS in module[call.symbol].attrs
         return joins and join_in_place(call.values[:-1], call.values[-1])
 
+    def cut(call: Call) -> bool:
+        if not family.sub_groups or CUTS_CHANNELS not in module[call.symbol].attrs:
+            return False
+        (whole, part), start = call.values, int(module[call.symbol].attrs[CUTS_CHANNELS][0])
+        block = math.prod(map(sizes.detached, static_shape(call.expr)[2:])) * np.dtype(dtype_of(call.expr)).itemsize
+        return cut_in_place(part, whole, start // BLOCK * block)
+
+    # A slice that is also a part of a concatenation is better copied there, than the whole concatenation.
     calls = [call for call in trace.calls if not joined(call)]
+    calls = [call for call in calls if not cut(call)]
     lowered: dict[ir.GlobalVar, Lowered] = dict.fromkeys(call.symbol for call in calls)  # type: ignore[assignment]
     for done, symbol in enumerate(lowered):
         logger.info("Compiling %s", symbol.name_hint, extra={"progress": (done + 1, len(lowered))})

@@ -53,6 +53,8 @@ class Effort:
     """Bytes from memory that another config of the workload might not need."""
     registers: float = 0
     """32-bit values that a lane holds in the main loop."""
+    refetched: float = 0
+    """Bytes that are read again after they have left a CPU core's own cache."""
 
 
 W = TypeVar("W", bound=Workload)

@@ -33,6 +33,8 @@ STAGING_FLOPS = 12
 """What moving one input to local memory costs, counted in operations at the device's peak."""
 START_FLOPS = 6000
 """Likewise, what a CPU pays to start a work-group."""
+OWN_CACHE = 768 * 1024
+"""Bytes of weights that stay in a core's own cache from one tile to the next. Of twice as many, none do."""
 CLAMPED_PIXELS = 4
 """The most pixels whose own addresses a CPU keeps in registers; with 5, a tile is a fifth slower."""
 PREFETCH_PASSES = 16
@@ -185,7 +187,8 @@ class Tiled(Template[W, T]):
         if config.share in ("line", "patch"):
             flops += STAGING_FLOPS * threads * product.steps * product.rows * round_up(product.line, BLOCK)
         threads = ceil_div(threads, config.repeat)
-        return Effort(flops + START_FLOPS * threads * config.in_turn, threads, weights, registers)
+        again = refetched(_weight_bytes(product, workload.dtype), tiles - product.block_tiles)
+        return Effort(flops + START_FLOPS * threads * config.in_turn, threads, weights, registers, again)
 
     def occupies(self, config: T, family: Family) -> int:
         return 1 + _is_large(config, family)
@@ -233,6 +236,11 @@ def multiply(
 def _is_large(config: TileConfig, family: Family) -> bool:
     """Whether the tile takes twice the registers. From sums in 3/8 of the usual ones, the compiler may spill."""
     return family.large_registers and config.blocks * config.pixels > family.registers * 3 // 8
+
+
+def refetched(size: float, passes: int) -> float:
+    """How much of so many further passes over `size` bytes misses a core's own cache."""
+    return size * passes * min(max(size / OWN_CACHE - 1, 0), 1)
 
 
 def _weight_bytes(product: Product, dtype: str) -> int:

@@ -135,6 +135,8 @@ class _Fuser:
             return through if through != "pixels" or node.formula.same_channels[0] else None
         if through in ("moves", "formulas") and node.reshapes and _is_move(self._own_source(node.inputs[0])):
             return through
+        if node.reshapes and _joins_parts(reader) and len(shape_of(node.inputs[0]) or ()) == 4:
+            return through  # An image may be packed, and its reshape then a copy.
         room = sum(len(view.inputs) for view in group.views.values()) < MOST_OPERANDS // 2
         if through == "formulas" and node.formula is not None and room and not self._follows_anchor(node):
             return through

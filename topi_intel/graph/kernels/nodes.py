@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
 from tvm import ir, relax, tirx
 
-from ...ir import DEQUANTIZES, JOINS_CHANNELS, WIDENS, Bounds, bounds_of, is_reshape, op_name, shape_of
+from ...ir import CUTS_CHANNELS, DEQUANTIZES, JOINS_CHANNELS, WIDENS, Bounds, bounds_of, is_reshape, op_name, shape_of
 from ...operators.anchors import NAME, anchored
 from ...sizes import OpenSizeError
 from ...symbolic import sizes_in_call
@@ -32,6 +33,7 @@ class Node:
     """Of the inputs that are indices."""
     reshapes: bool = False
     joins_channels: bool = False
+    cuts_channels: tuple[int, ...] = ()
     dequantizes: bool = False
     widens: bool = False
 
@@ -68,8 +70,9 @@ def _call_node(binding: relax.Binding, func: tirx.PrimFunc, formulas: Callable[.
     if formula is None or any(shape_of(arg) is None for arg in inputs):
         return _passed_on(binding)
     names = dict(joins_channels=JOINS_CHANNELS, dequantizes=DEQUANTIZES, widens=WIDENS)
-    marks = {mark: name in func.attrs for mark, name in names.items()}
-    return Node(binding, inputs, formula=formula, bounds=tuple(bounds_of(func)), **marks)  # type: ignore[arg-type]
+    marks: dict[str, Any] = {mark: name in func.attrs for mark, name in names.items()}
+    marks["cuts_channels"] = tuple(map(int, func.attrs.get(CUTS_CHANNELS, ())))
+    return Node(binding, inputs, formula=formula, bounds=tuple(bounds_of(func)), **marks)
 
 
 def read_nodes(module: tvm.IRModule, bindings: Iterable[relax.Binding], outputs: Iterable[relax.Var]) -> list[Node]:

@@ -14,7 +14,7 @@ from ...choices import Chooser
 from ...compute.layout import Finish, unchanged
 from ...compute.operand import BLOCK, Expr, Operand, let, reshaped, round_up
 from ...errors import Error
-from ...ir import JOINS_CHANNELS, array_of, constant, dtype_of, static_shape
+from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, constant, dtype_of, static_shape
 from ...sizes import is_open, larger
 from ...symbolic import defining
 from ...templates import template_of
@@ -87,8 +87,7 @@ class _Kernel:
         operands = self._operands(packed)
         limits = (self.shape[0], round_up(self.shape[1], BLOCK), *self.shape[2:]) if packed else self.shape
         data = Operand(self.shape, dtype_of(self.var), lambda *index: self._evaluate(operands, None, index), limits)
-        attrs = {JOINS_CHANNELS: True} if packed and self._lies_end_to_end() else {}
-        self._call(choice, [data], unchanged, attrs)
+        self._call(choice, [data], unchanged, self._in_place() if packed else {})
 
     def _reads_packed(self, value: relax.Expr) -> bool:
         view = self.group.views.get(value)
@@ -97,13 +96,16 @@ class _Kernel:
         pairs = zip(view.inputs, view.formula.same_channels, strict=True)
         return any(same and self._reads_packed(arg) for arg, same in pairs)
 
-    def _lies_end_to_end(self) -> bool:
-        """Whether the result's memory is just that of the inputs, one after another."""
+    def _in_place(self) -> dict[str, Any]:
+        """A mark, if the result's memory is just that of the inputs one after another, or a stretch of the input's."""
         node, *others = self.group.nodes
-        if others or not node.joins_channels or self.shape[0] != 1 or len(self.arguments.values) != len(node.inputs):
-            return False
-        whole = all(static_shape(arg)[1] % BLOCK == 0 for arg in node.inputs[:-1])
-        return whole and all(map(self.layouts.is_packed, node.inputs))
+        if others or self.group.views or self.shape[0] != 1 or len(self.arguments.values) != len(node.inputs):
+            return {}
+        if not all(map(self.layouts.is_packed, node.inputs)):
+            return {}
+        if node.cuts_channels:
+            return {CUTS_CHANNELS: list(node.cuts_channels)}
+        return {JOINS_CHANNELS: True} if node.joins_channels else {}
 
     def emit_anchored(self, anchor: Node) -> None:
         """The anchor reads its inputs through their views, and the formulas after it are its epilogue."""

@@ -8,7 +8,8 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from ...ir import JOINS_CHANNELS, RESHAPES, is_reshape, op_name, shape_of
+from ...compute.operand import BLOCK
+from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, RESHAPES, cut_of, is_reshape, op_name, shape_of, static_shape
 from ...operators.anchors import NAME
 from ..precision.quantized import Quantized
 from ..precision.quantized_rules import LEGALIZERS
@@ -24,6 +25,20 @@ def _default(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
 
 def _unless_static(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
     return call if is_reshape(call) else _default(builder, call)
+
+
+def _of_whole_blocks(call: ir.Call) -> dict[str, Any]:
+    """Marks for a concatenation or a slice that, on packed data, would only copy blocks of channels."""
+    if len(shape_of(call) or ()) != 4:
+        return {}
+    if op_name(call) == "concat" and call.attrs.axis in (1, -3):
+        parts = call.args[0].ty.fields[:-1]
+        return {JOINS_CHANNELS: True} if all(static_shape(part)[1] % BLOCK == 0 for part in parts) else {}
+    cut = cut_of(call)
+    if cut is None or cut.axis != 1 or cut.start % BLOCK:
+        return {}
+    whole = cut.stop % BLOCK == 0 or cut.stop == static_shape(cut.data)[1]
+    return {CUTS_CHANNELS: [cut.start, cut.stop]} if whole else {}
 
 
 def Legalize() -> tvm.transform.Pass:
@@ -42,15 +57,14 @@ def Legalize() -> tvm.transform.Pass:
             if op_name(legal) == "call_tir":
                 if (role := role_of(call)) is not Role.KEEPS:
                     marks[legal.args[0].name_hint][ROLE] = role.value
-                if op_name(call) == "concat" and len(shape_of(call) or ()) == 4 and call.attrs.axis in (1, -3):
-                    marks[legal.args[0].name_hint][JOINS_CHANNELS] = True
+                marks[legal.args[0].name_hint] |= _of_whole_blocks(call)
             return legal
 
         rules = {
             **RULES,
             **LEGALIZERS,
             **dict.fromkeys((f"relax.{name}" for name in RESHAPES), _unless_static),
-            **dict.fromkeys((f"relax.{name}" for name in TAGGED), marked),
+            **dict.fromkeys((f"relax.{name}" for name in (*TAGGED, "strided_slice")), marked),
         }
         module = relax.transform.LegalizeOps({**rules, NAME: lambda _, call: call})(module)
         for name, attrs in marks.items():

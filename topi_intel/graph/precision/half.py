@@ -15,7 +15,7 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ...errors import Error
-from ...ir import JOINS_CHANNELS, array_of, bindings_of, constant, dtype_of, shape_of, static_shape
+from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, bindings_of, constant, dtype_of, shape_of, static_shape
 from ...operators.anchors import anchor
 from ...symbolic import is_buffer
 from ...templates.lookup import candidates
@@ -84,7 +84,7 @@ def _retyped(func: tirx.PrimFunc, dtypes: Sequence[str]) -> tirx.PrimFunc:
         func.body, [(ir.TensorLoad, load), (tirx.BufferStore, store), (ir.TensorRegion, region)]
     )
     func = tirx.PrimFunc([new.get(param, param) for param in func.params], body, func.ret_type, func.attrs)
-    return func if len(set(dtypes)) == 1 else func.without_attr(JOINS_CHANNELS)
+    return func if len(set(dtypes)) == 1 else func.without_attr(JOINS_CHANNELS).without_attr(CUTS_CHANNELS)
 
 
 class _Narrower:

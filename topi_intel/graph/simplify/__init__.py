@@ -5,6 +5,7 @@ from tvm import ir, relax
 from ..rewriter import Rewriter, rewrite
 from .canonical import canonical
 from .constants import fold_constants
+from .cuts import parts_of_one, slice_of_parts
 from .layouts import channels_last_as_view, elementwise_before_view, window_as_nchw
 from .products import ProductMerger
 from .scales import ScaleFolder
@@ -31,7 +32,7 @@ def Simplify(share: bool = True) -> ir.transform.Pass:
         # Scales fold only along values with one reader, so dead readers must be gone first.
         module = rewrite(module, lambda: ScaleFolder(module))
         module = rewrite(module, lambda: ProductMerger(module))
-        module = rewrite(module, lambda: Rewriter(module, [phases_as_channels]))
+        module = rewrite(module, lambda: Rewriter(module, [phases_as_channels, slice_of_parts, parts_of_one]))
         return relax.transform.DeadCodeElimination()(module)
 
     return ir.transform.module_pass(simplify, opt_level=0, name="topi_intel.Simplify")
