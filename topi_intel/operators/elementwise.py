@@ -41,6 +41,23 @@ def _spread(sch: s_tir.Schedule, loops: list[Loop], workload: Elementwise, confi
     launch(sch, loops[:-1], config.repeat)
 
 
+def _unpacks(sch: s_tir.Schedule, workload: Elementwise) -> bool:
+    """Whether a large plain result takes its channels from blocks."""
+    sources = (region.source.shape for region in sch.get(sch.get_sblock(OUTPUT)).reads)
+    large = len(workload.data) > 2 and workload.data[1] > 1 and math.prod(workload.data[2:]) >= BLOCK * BLOCK
+    return large and not workload.packed and any(len(shape) == 5 > len(workload.data) for shape in sources)
+
+
+def _by_blocks(sch: s_tir.Schedule, loops: list[Loop], workload: Elementwise, config: ElementwiseConfig) -> None:
+    """All channels of a block take their turn at the same pixels, while those are in the cache."""
+    image, channel, *pixels = loops
+    block, within = sch.split(channel, [None, min(BLOCK, workload.data[1])])
+    piece, turn, lane = sch.split(sch.fuse(*pixels), [None, ceil_div(config.repeat, BLOCK), BLOCK])
+    sch.reorder(piece, lane, within, turn)
+    bind_lanes(sch, lane)
+    launch(sch, [image, block, piece])
+
+
 @template
 class ElementwiseTemplate(Template[Elementwise, ElementwiseConfig]):
     """Lanes are the channels of a block, or 16 neighbours in a plain tensor."""
@@ -80,6 +97,9 @@ class ElementwiseTemplate(Template[Elementwise, ElementwiseConfig]):
         loops = list(sch.get_loops(output)) or [sch.add_unit_loop(output)]
         if workload.symbols:
             _spread(sch, loops, workload, config)
+            return
+        if not family.gpu and _unpacks(sch, workload):
+            _by_blocks(sch, loops, workload, config)
             return
         if workload.packed:
             *rows, column, lane = loops
