@@ -193,6 +193,14 @@ def test_computed_indices_feed_a_gather(intel_device):
     run(make_model(nodes, feeds), feeds, intel_device)
 
 
+@pytest.mark.parametrize(("other", "kept"), [(1, False), (1e-30, True)])
+def test_subnormal_weights_are_dropped_beside_ordinary_ones(other, kept):
+    weight = np.float32([[1e-40, other]])
+    model = topi_intel.compile(make_model([node("MatMul", ["x", "w"], ["y"])], {"x": normal(1, 1)}, {"w": weight}))
+    (packed,) = model.plan.constants.values()
+    assert (weight[0, 0] in packed) == kept and weight[0, 1] in packed
+
+
 def stored_bytes(model):
     return sum(array.nbytes for array in model.plan.constants.values())
 

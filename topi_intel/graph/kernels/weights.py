@@ -30,6 +30,17 @@ def arranged(weight: Weights, slot: Slot, swapped: Collection[str]) -> Weights:
     return weight.reshape(slot.shape[::-1]).transpose(range(len(slot.shape))[::-1])
 
 
+def _without_subnormals(weight: np.ndarray) -> np.ndarray:
+    """Training leaves some, and a few make a layer ten times slower on an Intel CPU. Tiny weights alone are kept."""
+    if weight.dtype != np.float32:
+        return weight
+    least = np.finfo(np.float32).smallest_normal
+    tiny = (weight < least) & (weight > -least)
+    if not weight[tiny].any() or not np.abs(weight).max() > np.sqrt(least):
+        return weight
+    return np.where(tiny, np.float32(0), weight)
+
+
 def has_constant_weights(node: Node, lifted: Collection[relax.Var] = ()) -> bool:
     """Whether all that an anchor's template packs is known at compile time, or is among the `lifted` values."""
     assert node.workload is not None
@@ -55,7 +66,7 @@ class PackedWeights:
         """A constant, packed for a slot."""
         key = value, slot.name, slot.name in swapped, choice.workload, choice.config
         if key not in self._packed:
-            plain = arranged(np.asarray(array_of(value)), slot, swapped)
+            plain = arranged(_without_subnormals(np.asarray(array_of(value))), slot, swapped)
             self._packed[key] = constant(
                 template_of(choice.config).pack(choice.workload, choice.config, slot.name, plain)
             )
