@@ -87,6 +87,12 @@ def workload(operator: str) -> type[Workload] | None:
     return _workloads.get(operator)
 
 
+def operator_names() -> list[str]:
+    """Those that `workload` knows."""
+    _load()
+    return sorted(_workloads)
+
+
 def templates() -> Mapping[str, Template[Any, Any]]:
     """Every template by name, in the order in which they were added."""
     _load()

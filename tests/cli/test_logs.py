@@ -119,3 +119,4 @@ def test_run_and_bench_take_one_workload(command, intel_device):
     kernels = json.loads(command("bench", source, "--repeats", 2, "--json")[1])["kernels"]
     assert DENSE.flops in [kernel["flops"] for kernel in kernels]
     assert "not valid JSON" in command("inspect", source[:-1])[2]
+    assert "conv2d, conv2d_transpose" in command("run", '{"operator": "conv"}')[2]

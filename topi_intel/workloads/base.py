@@ -197,7 +197,8 @@ class Workload:
         fields = {name: _each(sizes.from_json, value) for name, value in record.items()}
         name = fields.pop("operator", None)
         if not isinstance(name, str) or (kind := registry.workload(name)) is None:
-            raise Error(f"unknown operator {name!r}; install or import the package that defines it")
+            known = ", ".join(registry.operator_names())
+            raise Error(f"unknown operator {name!r}; install or import the package that defines it, or use: {known}")
         try:
             return kind(**fields)
         except TypeError as error:
