@@ -36,8 +36,8 @@ def quantized(name: str, folder: Path) -> Path:
     return folder / "int8.onnx"
 
 
-def shapes_of(path: str | Path, length: int) -> dict[str, list[int]]:
-    """An open batch is 1, and any other open dimension `length`."""
+def shapes_of(path: str | Path, length: int | None) -> dict[str, list[int | None]]:
+    """An open batch is 1, and any other open dimension `length`. With None, that stays open."""
     graph = onnx.load(path, load_external_data=False).graph
     inputs = (value for value in graph.input if value.name not in {tensor.name for tensor in graph.initializer})
     return {
@@ -55,6 +55,7 @@ def main() -> None:
     parser.add_argument("--gpus", nargs="+", default=list(TARGETS), choices=TARGETS)
     parser.add_argument("--precision", default="float16", choices=["float16", "float32"])
     parser.add_argument("--length", type=int, default=128, help="of an open dimension that is not the batch")
+    parser.add_argument("--open", dest="length", action="store_const", const=None, help="leave such dimensions open")
     parser.add_argument("--kernels", action="store_true", help="print each kernel's counts too")
     args = parser.parse_args()
 

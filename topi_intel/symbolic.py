@@ -68,7 +68,7 @@ class KernelSizes:
 
     def __init__(self, extents: Iterable[int]) -> None:
         self._own = sizes.atoms_of(*extents)
-        self._variables: dict[Atom, tirx.Var] = {}
+        self._variables: dict[int, tirx.Var] = {}
         self.meanings: dict[tirx.Var, int] = {}
 
     def expression(self, size: int) -> Any:
@@ -77,10 +77,13 @@ class KernelSizes:
     def _atom(self, atom: Atom) -> Any:
         if isinstance(atom, Applied) and atom not in self._own:
             return self._from_own(atom)
-        if atom not in self._variables:
-            self._variables[atom] = tirx.Var(f"size{len(self._variables)}", "int32")
-            self.meanings[self._variables[atom]] = sizes.of_atom(atom)
-        return self._variables[atom]
+        return self.variable(sizes.of_atom(atom))
+
+    def variable(self, size: int) -> tirx.Var:
+        if size not in self._variables:
+            self._variables[size] = tirx.Var(f"size{len(self._variables)}", "int32")
+            self.meanings[self._variables[size]] = size
+        return self._variables[size]
 
     def _from_own(self, atom: Applied) -> Any:
         if atom.operation != "//" or sizes.is_open(atom.second):
@@ -121,6 +124,12 @@ def expression(size: int) -> Any:
 
 
 Size.expression = expression
+
+
+def opaque(size: int) -> Any:
+    """An open size as one argument of the kernel that is being defined. TVM then has no formula to prove things of."""
+    kernel = _kernel.get()
+    return kernel.variable(size) if kernel and isinstance(size, Size) else size
 
 
 def size_of(expr: Any, meanings: Mapping[tirx.Var, int] | None = None) -> int:

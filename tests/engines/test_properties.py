@@ -1,11 +1,13 @@
 """Drawn shapes, types and configs for each template on the matrix engines, under emulation, against numpy."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
 
 import topi_intel
+from tests.templates.test_open_sizes import at_drawn_sizes, opened
 from topi_intel import registry, templates
 from topi_intel.runtime import Executor
 from topi_intel.target import FAMILIES, MATRIX_ENGINES
@@ -46,8 +48,23 @@ def check(template, family, seed, device):
     # The epilogue is not zero at zero, so it shows a lane or a pixel that should have been left alone.
     model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x + 1, check=seed % 2 == 0)
     assert any("matrix_mad" in kernel.source for kernel in model.kernels)
-    inputs = workload.sample_inputs(draw.rng)
+    assert_right(Executor(model.plan, device, poison=True, guard=True, cache=False), workload, config, draw)
+
+
+def check_open(template, family, seed, device):
+    draw = Draw(seed, min(family.lanes), *template.name.encode())
+    workloads = (opened(draw_workload(template, draw), draw) for _ in itertools.count())
+    workload = next(each for each in workloads if each.symbols and template.declines(each) is None)
+    fitted = (template.fit(workload, config) for config in template.space(workload.typical(), family))
+    config = draw.one(*(config for config in fitted if not templates.illegal(workload, config, family)))
+    model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x + 1, check=True)
     executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
+    for fixed in itertools.islice(at_drawn_sizes(workload, draw), 4):
+        assert_right(executor, fixed, f"as {workload} {config}", draw)
+
+
+def assert_right(executor, workload, config, draw):
+    inputs = workload.sample_inputs(draw.rng)
     (result,), expected = executor.run(inputs), workload.expected(inputs)[0] + 1
     # Sums are float32, so only the result and the epilogue are rounded. Those of bytes are exact.
     error = 0 if workload.dtype in BYTES else 2e-3 * np.abs(expected).max()
@@ -65,6 +82,13 @@ def test_a_draw(template, family, intel_device):
 @pytest.mark.parametrize(("template", "family"), FORMS)
 def test_many_draws(template, family, seed, intel_device):
     check(template, family, seed, intel_device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.parametrize(("template", "family"), FORMS)
+def test_open_sizes(template, family, seed, intel_device):
+    check_open(template, family, seed, intel_device)
 
 
 @pytest.mark.parametrize("target", ["intel/xe2", pytest.param("intel/xe-hpg", marks=pytest.mark.slow)])

@@ -39,6 +39,18 @@ def opened(workload, draw):
     return dataclasses.replace(workload, data=[chosen.get(axis) or size for axis, size in enumerate(workload.data)])
 
 
+def at_drawn_sizes(workload, draw):
+    """Fixed forms of an open workload, without end."""
+    most = {1: 90, 2: 40}.get(len(workload.symbols), 18)
+    while True:
+        sizes = {each: draw.one(1, 16, *draw.between(1, most, 3)) for each in workload.symbols}
+        try:
+            fixed = workload.with_sizes(sizes.get)
+        except topi_intel.Error:  # The kernel is larger than the image.
+            continue
+        yield fixed
+
+
 def check(name, seed, device, check=True):
     number = list(registry.templates()).index(name)
     draw, family, template = Draw(seed, number), KINDS[(seed + number) % len(KINDS)], registry.templates()[name]
@@ -47,15 +59,9 @@ def check(name, seed, device, check=True):
     fitted = (template.fit(workload, config) for config in template.space(workload.typical(), family))
     config = draw.one(*([c for c in fitted if not templates.illegal(workload, c, family)] or [None]))
     model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x * 0.5 + 1, check=check)
-    executor, runs = Executor(model.plan, device, poison=True, guard=True, cache=False), 0
-    while runs < 6:
-        most = {1: 90, 2: 40}.get(len(workload.symbols), 18)
-        sizes = {each: draw.one(1, 16, *draw.between(1, most, 3)) for each in workload.symbols}
-        try:
-            fixed = workload.with_sizes(sizes.get)
-        except topi_intel.Error:  # The kernel is larger than the image.
-            continue
-        inputs, runs = fixed.sample_inputs(draw.rng), runs + 1
+    executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
+    for fixed in itertools.islice(at_drawn_sizes(workload, draw), 6):
+        inputs = fixed.sample_inputs(draw.rng)
         (result,), (expected,) = executor.run(inputs), fixed.expected(inputs)
         said = f"{workload} {fixed} {config} {family.name}"
         np.testing.assert_allclose(result, expected * 0.5 + 1, rtol=2e-5, atol=2e-5, err_msg=said)

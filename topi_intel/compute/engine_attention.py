@@ -19,6 +19,7 @@ from tvm import te, tirx
 
 from ..lowering.engines import ROWS, WORDS, Engine
 from ..lowering.words import word
+from ..sizes import is_open
 from ..workloads import Attention
 from .attention import LEAST, masked
 from .engines import joined, read_item, staged
@@ -105,12 +106,20 @@ class EngineTiling:
 
 
 def _nth(tile: Expr, size: int, offset: Expr, extent: int) -> Expr:
-    """Tiles that would pass the end start early, so that a mask's neighbouring values stay one read."""
-    return tirx.min(tile * size, extent - size) + offset if size <= extent else tirx.min(offset, extent - 1)
+    """Tiles that would pass the end start early if they can, so that a mask's neighbouring values stay one read."""
+    if _may_overhang(size, extent):
+        return tirx.min(tile * size + offset, extent - 1)
+    return tirx.min(tile * size, extent - size) + offset
 
 
 def _is_new(tile: Expr, size: int, offset: Expr, extent: int) -> Expr:
-    return _nth(tile, size, offset, extent) >= tile * size if size <= extent else tile * size + offset < extent
+    if _may_overhang(size, extent):
+        return tile * size + offset < extent
+    return _nth(tile, size, offset, extent) >= tile * size
+
+
+def _may_overhang(size: int, extent: int) -> bool:
+    return is_open(extent) or extent < size
 
 
 def _copy(tiling: EngineTiling, inputs: Inputs) -> Callable[..., Expr]:

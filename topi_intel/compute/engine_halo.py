@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from ..lowering.engines import ROWS
+from ..sizes import is_open, larger
+from ..symbolic import expression, opaque
 from ..workloads import Conv2d, Conv2dTranspose
 from .engine_convolution import WIDEST_LINE, group_item
 from .engines import EngineProduct, EngineTile, joined, staged
@@ -86,6 +88,14 @@ class Halo:
     def outputs(self) -> int:
         return self.down.outputs * self.width
 
+    def tiles(self, tile: EngineTile) -> Expr:
+        """In an image."""
+        return opaque(ceil_div(self.outputs, tile.pixels))
+
+    def stored(self, tile: EngineTile) -> Expr:
+        """Outputs that the last stage loops over: whole tiles, where their number is open."""
+        return self.tiles(tile) * tile.pixels if is_open(self.outputs) else self.outputs
+
     def position(self, output: Expr) -> Expr:
         """What an output's first tap reads."""
         y, x = _row_and_column(output, self.width)
@@ -93,7 +103,11 @@ class Halo:
 
     def plane(self, tile: EngineTile) -> int:
         """Positions in a plane. The last tile reads on past the data."""
-        reach = (self.down.extent - self.down.outputs) * self.pitch + self.across.extent - self.across.outputs
+        further = self.across.extent - self.across.outputs
+        if is_open(self.outputs):  # Each fragment past the data may start a new row, and skip the end of the last.
+            skipped = (tile.pixels // ROWS + 1) * round_up(further, ROWS)
+            return round_up(self.down.extent * self.pitch + tile.pixels + skipped, ROWS)
+        reach = (self.down.extent - self.down.outputs) * self.pitch + further
         return round_up(self.position(round_up(self.outputs, tile.pixels) - 1) + 1 + reach, ROWS)
 
     def shape(self, tile: EngineTile) -> tuple[int, ...]:
@@ -178,13 +192,13 @@ class Halo:
         def weights(_: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, tap: Expr, *rest: Expr) -> Expr:
             return weight.read(block_tile, *term(row, step, tap), *rest)
 
-        result = product.define(item, lambda _, tap: tap, weights, *zero_points)
+        result = product.with_tiles(self.tiles(tile)).define(item, lambda _, tap: tap, weights, *zero_points)
 
         def value(image: Expr, block: Expr, position: Expr, lane: Expr) -> Expr:
             return result((image, position // tile.pixels), block * BLOCK + lane, 0, position % tile.pixels)
 
         batch, channels, _, _ = self.conv.output
-        loops = batch, ceil_div(channels, BLOCK), self.outputs, BLOCK
+        loops = batch, ceil_div(channels, BLOCK), self.stored(tile), BLOCK
         return tiled_output(loops, channels, self.place, value, finish)
 
 
@@ -242,8 +256,9 @@ def by_phases(conv: Conv2dTranspose, tile: EngineTile, inputs: Sequence[Operand]
     """The transposed convolution as `phases_product`. A tap that a phase lacks reads rows of zeros below the data."""
     (data, weight), halo, tables = inputs, phases_halo(conv), [_phase_taps(conv, axis) for axis in range(2)]
     most, width = [max(map(len, table)) for table in tables], halo.pitch
-    empty = max(halo.down.extent, conv.data[2] + halo.down.padding)
-    down = dataclasses.replace(halo.down, outputs=max(empty + 1, ceil_div(halo.plane(tile), width)), offsets=(0,))
+    empty = larger(halo.down.extent, conv.data[2] + halo.down.padding)
+    rows = empty + 1 if is_open(halo.outputs) else max(empty + 1, ceil_div(halo.plane(tile), width))
+    down = dataclasses.replace(halo.down, outputs=rows, offsets=(0,))
     copy = dataclasses.replace(halo, down=down).stage(tile, data)
 
     def tap(phase: Expr, row: Expr) -> list[Expr]:
@@ -261,17 +276,17 @@ def by_phases(conv: Conv2dTranspose, tile: EngineTile, inputs: Sequence[Operand]
         image, position_tile, phase = place
         real, _, _, distance = tap(phase, row)
         fragment = halo.position(position_tile * tile.pixels + pixel // ROWS * ROWS)
-        start = tirx.Select(real > 0, fragment + distance, tirx.const(empty * width, "int32"))
+        start = tirx.Select(real > 0, fragment + distance, expression(empty * width))
         return copy(image, group, step * tile.depth + line, 0, start + pixel % ROWS, lane)
 
     def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, line: Expr, *rest: Expr) -> Expr:
         return weight.read(block_tile, step * tile.depth + line, *tap(place[2], row)[1:3], *rest)
 
-    result = phases_product(conv, tile).define(item, lambda _, line: line, weights)
+    result = phases_product(conv, tile).with_tiles(halo.tiles(tile)).define(item, lambda _, line: line, weights)
 
     def value(image: Expr, block: Expr, phase: Expr, position: Expr, lane: Expr) -> Expr:
         return result((image, position // tile.pixels, phase), block * BLOCK + lane, 0, position % tile.pixels)
 
     batch, channels, _, _ = conv.output
-    loops = batch, ceil_div(channels, BLOCK), math.prod(conv.stride), halo.outputs, BLOCK
+    loops = batch, ceil_div(channels, BLOCK), math.prod(conv.stride), halo.stored(tile), BLOCK
     return tiled_output(loops, channels, lambda *index: phase_place(conv, *index), value, finish)

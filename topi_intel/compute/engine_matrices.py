@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,6 +10,7 @@ from tvm import te
 
 from ..lowering.engines import WORDS
 from ..lowering.words import word
+from ..symbolic import opaque
 from ..workloads import Dense, Matmul
 from .engines import EngineProduct, EngineTile, read_item, staged
 from .layout import OUTPUT, Finish
@@ -42,6 +44,8 @@ def _multiply(
 ) -> te.Tensor:
     """With `copies`, a launch first puts the data in the order of reading."""
     (*batch, height, width), lanes, product = workload.output, tile.engine.lanes, matrix_product(workload, tile)
+    rows = opaque(height)
+    data = dataclasses.replace(data, limits=(*data.limits[:-2], opaque(data.limits[-2]), data.limits[-1]))
 
     def read(leading: Sequence[Expr], step: Expr, row: Expr, lane: Expr) -> Expr:
         return read_item(tile.engine, data, len(data.shape) - 1, (*leading, row, step * lanes + lane))
@@ -60,13 +64,13 @@ def _multiply(
     def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, _row: Expr, tap: Expr, *rest: Expr) -> Expr:
         return weight(place[0], block_tile, step * tile.depth + tap, *rest)
 
-    result = product.define(item, lambda _, tap: tap, weights, zero_points)
+    result = product.with_tiles((rows - 1) // tile.pixels + 1).define(item, lambda _, tap: tap, weights, zero_points)
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
         value = result((matrix, row // tile.pixels), column, 0, row % tile.pixels)
         return finish(value, (*unravel(matrix, batch), row, column))
 
-    return te.compute((math.prod(batch), height, width), element, name=OUTPUT)
+    return te.compute((math.prod(batch), rows, width), element, name=OUTPUT)
 
 
 def dense(workload: Dense, tile: EngineTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:

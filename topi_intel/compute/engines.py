@@ -10,6 +10,7 @@ A step is the 32 bytes of input channels that one instruction takes.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -21,7 +22,8 @@ from tvm import te
 
 from ..lowering.engines import ROWS, WORDS, Engine
 from ..lowering.words import word
-from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
+from ..symbolic import opaque
+from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, zero_padded
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,10 @@ class EngineProduct:
         """In a line."""
         return self.pixels // ROWS
 
+    def with_tiles(self, count: Expr) -> EngineProduct:
+        """With an expression for the count of tiles in an image, which TVM can match with the last stage's loop."""
+        return dataclasses.replace(self, places=(self.places[0], count, *self.places[2:]))
+
     def define(
         self,
         item: Callable[..., Expr],
@@ -88,7 +94,8 @@ class EngineProduct:
             *place, block_tile, part, piece, line, fragment, pixel, lane = index
             axes = dict(step=steps, row=self.rows, tap=self.taps, word=WORDS, k=engine.per_word)
             step, row, tap, at, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
-            step, group = part * steps + step, block_tile // (self.block_tiles // self.groups)
+            step = part * steps + step
+            group = block_tile // (self.block_tiles // self.groups) if self.groups > 1 else 0
             items = functools.partial(inputs, *place, group, row, step, pick(line, tap), fragment * ROWS + pixel)
             column = weights(*place, block_tile, step, row, tap, piece, at, lane)
             return te.sum(engine.term(items, column, at, k), axis=over)
@@ -196,4 +203,4 @@ def read_item(
 def staged(name: str, shape: Sequence[int], element: Callable[..., Expr]) -> te.Tensor:
     """A stage in global memory, with a launch of its own. Its last axes are rows, in whole fragments, and lanes."""
     *outer, rows, lanes = shape
-    return te.compute((*outer, round_up(rows, ROWS), lanes), element, name=name)
+    return te.compute((*map(opaque, outer), opaque(ceil_div(rows, ROWS)) * ROWS, lanes), element, name=name)

@@ -10,6 +10,7 @@ from tvm.ir.transform import Pass
 
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_io import LowerBlockIO
+from .compacting import CompactBuffers
 from .engines import VerifySums
 from .extremes import StartAtInfinity
 from .functions import InlineFunctions
@@ -65,7 +66,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.ConvertBlocksToOpaque(),
         blocks.LiftThreadBinding(),
         blocks.ManifestSharedMemoryLocalStage(),
-        blocks.CompactBufferAllocation(),
+        CompactBuffers(),
         blocks.LowerAutoCopy(),
         blocks.UnifyThreadBinding(),
         blocks.LowerMatchBuffer(),

@@ -67,7 +67,7 @@ def _prefetches(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> lis
 def _stream(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> list[tirx.Stmt]:
     (ahead,), (lane, lanes) = map(int, loop.annotations[STREAM]), threads["threadIdx.x"]
     *_, (buffer, start, step) = [(None, None, 0), *_copies(loop, lane)]
-    if not step:
+    if not step or not isinstance(buffer.shape[0], tirx.IntImm):
         return []
     line = CACHE_LINE * 8 // buffer.ty.dtype.dtype.bits
     reach = -(-step // (line * lanes)) * line * lanes

@@ -99,6 +99,10 @@ class _Rectangles(LaneRewriter):
         if not lawful or any(guard.lanes or (guard.rows and guard.blocks) for guard in guards):
             return None
         y, height = self._edges([(guard.rows, guard.rest) for guard in guards], int(row.extent))
+        if self.analyzer.const_int_bound(height).max_value > Rectangle.LARGEST:
+            height = tirx.min(height, y + int(row.extent))
+        if self.analyzer.const_int_bound(height).max_value > Rectangle.LARGEST:
+            return None
         start = self.analyzer.simplify(index.rest - y * pitch)
         if block is None:
             # The surface starts at the cache line that holds the rectangle's first column.
@@ -114,8 +118,6 @@ class _Rectangles(LaneRewriter):
             return None
         holds = [height > 0, *(guard.rest >= 0 for guard in guards if not guard.rows and not guard.blocks)]
         y = tirx.Select(tirx.all(*holds), y, tirx.const(_OUTSIDE - int(row.extent), "int32"))
-        if self.analyzer.const_int_bound(height).max_value > Rectangle.LARGEST:
-            return None
 
         rows = next(count for count in (32, 16, 8) if int(row.extent) % count == 0)
         statements: list[tirx.Stmt] = []

@@ -76,8 +76,7 @@ def _lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if first.source.scope() == "global" and residues.coeff % count == 0 and residues.base % count == 0:
             source = first.source
             if source not in aliases:
-                size = int(source.shape[0]) // count
-                aliases[source] = tirx.decl_buffer((size,), dtype, f"{source.name}_words")
+                aliases[source] = tirx.decl_buffer((source.shape[0] // count,), dtype, f"{source.name}_words")
             return tirx.BufferLoad(aliases[source], [analyzer.simplify(first.indices[0] // count)])
         together = tirx.BufferLoad(first.source, [tirx.Ramp(first.indices[0], 1, count)])
         return tirx.call_pure_extern(dtype, f"as_{ELEMENTS[dtype].name}", together)

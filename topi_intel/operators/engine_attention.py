@@ -14,6 +14,7 @@ from ..compute.engine_attention import COPY, KEYS, PASSES, EngineTiling, attend
 from ..compute.layout import OUTPUT, Finish
 from ..compute.operand import BLOCK, Expr, Operand, ceil_div
 from ..lowering.engines import LARGE_REGISTERS, ROWS, WORDS, Engine
+from ..sizes import capped, is_open
 from ..target import MATRIX_ENGINES, Family
 from ..templates import engines
 from ..templates.base import Config, Effort, Template
@@ -57,6 +58,7 @@ class AttentionOnEngines(Template[Attention, EngineAttentionConfig]):
     operators = (Attention,)
     requires = frozenset({MATRIX_ENGINES})
     lanes = (8, 16)
+    takes_open_sizes = True
 
     def stages(self, config: EngineAttentionConfig) -> tuple[str, ...]:
         return COPY, "product"
@@ -74,9 +76,9 @@ class AttentionOnEngines(Template[Attention, EngineAttentionConfig]):
         tiling = _tiling(workload, config)
         return dataclasses.replace(
             config,
-            slices=min(config.slices, ceil_div(workload.query[2], config.lanes)),
+            slices=capped(config.slices, ceil_div(workload.query[2], config.lanes)),
             columns=ceil_div(workload.value[3], tiling.places[3] * BLOCK),
-            split=ceil_div(workload.key[2], tiling.turns * KEYS),
+            split=config.split if is_open(tiling.turns) else ceil_div(workload.key[2], tiling.turns * KEYS),
         )
 
     def misfit(self, workload: Attention, config: EngineAttentionConfig, family: Family) -> str | None:

@@ -19,7 +19,7 @@ from ..compute.operand import BLOCK, Expr, Operand, Weights
 from ..compute.transposed import as_oihw
 from ..ir import LARGEST_TENSOR
 from ..lowering.engines import ROWS
-from ..sizes import below
+from ..sizes import below, is_open
 from ..target import BLOCK_2D, Family
 from ..templates.base import Effort
 from ..templates.engines import STEP_BYTES, E, EngineConfig, EngineNest, OnEngines
@@ -86,7 +86,10 @@ class _Convolution(OnEngines[Any, E]):
         self.schedule_tiles(sch, EngineNest([image, tile, *phase], channel_block, [pixel], channel), workload, config)
 
 
-def _unpackable(conv: Conv2d) -> str | None:
+def _not_in_place(conv: Conv2d) -> str | None:
+    """Why the engines cannot read the data where it lies."""
+    if is_open(*conv.data[2:]):
+        return "its picture's sides are open"
     if is_first_layer(conv) or (conv.groups > 1 and conv.group_inputs % BLOCK):
         return f"its inputs do not come in blocks of {BLOCK} channels"
     return None
@@ -102,9 +105,9 @@ class Pointwise(_Convolution[PointwiseConfig]):
     def declines(self, workload: Conv2d) -> str | None:
         if (workload.kernel, workload.stride) != ((1, 1), (1, 1)) or any(workload.padding):
             return "it is not 1×1 with no stride and no padding"
-        if math.prod(workload.output[2:]) < ROWS:
+        if below(math.prod(workload.output[2:]), ROWS):
             return f"it has fewer than {ROWS} pixels"
-        return super().declines(workload) or _unpackable(workload)
+        return super().declines(workload) or _not_in_place(workload)
 
     def most_pixels(self, workload: Conv2d, config: PointwiseConfig) -> int:
         return math.prod(workload.output[2:]) // ROWS * ROWS
@@ -126,9 +129,9 @@ class Columns(_Convolution[ColumnsConfig]):
     dtypes = ("float16",)
 
     def declines(self, workload: Conv2d) -> str | None:
-        if workload.data[3] * workload.stride[0] < 2:
+        if below(workload.data[3] * workload.stride[0], 2):
             return "its rows are too short for a 2-D block read"
-        return super().declines(workload) or _unpackable(workload)
+        return super().declines(workload) or _not_in_place(workload)
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return {**super().knobs(family), "pixels": (8, 16), "columns": (2, 4, 5, 7), "depth": (1,)}
@@ -254,8 +257,9 @@ class _Matrices(OnEngines[Any, M]):
 
     def misfit(self, workload: Dense | Matmul, config: M, family: Family) -> str | None:
         row = workload.data[-1] * np.dtype(workload.dtype).itemsize
-        if config.read == "direct" and (BLOCK_2D not in family.features or row % STEP_BYTES or row < 2 * STEP_BYTES):
-            return "read=direct needs 2-D block reads, and rows of two or more whole steps"
+        whole = not is_open(row) and row % STEP_BYTES == 0 and row >= 2 * STEP_BYTES
+        if config.read == "direct" and not (whole and BLOCK_2D in family.features):
+            return "read=direct needs 2-D block reads, and rows of a fixed number of whole steps, two or more"
         return super().misfit(workload, config, family)
 
     def product(self, workload: Dense | Matmul, config: M) -> EngineProduct:

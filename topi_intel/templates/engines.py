@@ -16,6 +16,7 @@ from ..compute.product import largest_divisor
 from ..lowering.engines import LARGE_REGISTERS, ROWS, WORDS, Engine, intrinsic
 from ..lowering.prefetch import STREAM
 from ..lowering.rectangles import RECTANGLE
+from ..sizes import capped, is_open
 from ..target import MATRIX_ENGINES, Family
 from ..workloads import BYTES
 from .base import Config, Effort, Template, W
@@ -111,6 +112,7 @@ class OnEngines(Template[W, E]):
 
     requires = frozenset({MATRIX_ENGINES})
     lanes: ClassVar[tuple[int, ...]] = (8, 16)
+    takes_open_sizes = True
     dtypes: tuple[str, ...] = ("float16", *BYTES)
 
     def product(self, workload: W, config: E) -> EngineProduct:
@@ -139,16 +141,17 @@ class OnEngines(Template[W, E]):
         return {self.config(lanes=min(family.lanes)): 0.5}
 
     def fit(self, workload: W, config: E) -> E:
-        pixels = round_up(min(config.pixels, self.most_pixels(workload, config)), ROWS)
+        pixels = round_up(capped(config.pixels, self.most_pixels(workload, config)), ROWS)
         whole = self.product(workload, dataclasses.replace(config, pixels=pixels, depth=1))
         blocks = ceil_div(whole.channels // whole.groups, BLOCK)
-        blocks = min(blocks, config.blocks) if whole.groups == 1 else largest_divisor(blocks, config.blocks)
+        blocks = capped(config.blocks, blocks) if whole.groups == 1 else largest_divisor(blocks, config.blocks)
         depth = largest_divisor(whole.steps, config.depth)
         config = dataclasses.replace(config, blocks=blocks, pixels=pixels, depth=depth)
         product = self.product(workload, config)
         split = largest_divisor(product.steps, config.split)
         gang = 1 if split > 1 else largest_divisor(product.block_tiles, config.gang)
-        wanted = config.prefetch < product.steps // split * product.rows and _weight_bytes(product) > CACHED_BYTES
+        turns, weights = product.steps // split * product.rows, _weight_bytes(product)
+        wanted = not is_open(weights) and config.prefetch < turns and weights > CACHED_BYTES
         prefetch = config.prefetch if wanted else 0
         return dataclasses.replace(config, split=split, gang=gang, prefetch=prefetch)
 
@@ -157,7 +160,7 @@ class OnEngines(Template[W, E]):
         return beyond(family, config.lanes, config.split * config.gang, _part_bytes(product), _registers(product))
 
     def promising(self, workload: W, config: E, family: Family) -> bool:
-        return config.split == 1 or self.effort(workload, config).threads <= 4 * family.threads
+        return config.split == 1 or self.effort(workload.typical(), config).threads <= 4 * family.threads
 
     def effort(self, workload: W, config: E) -> Effort:
         """Its operations count at the engines' peak, so that a rate is a share of that."""
@@ -232,9 +235,14 @@ def copy(sch: s_tir.Schedule, name: str) -> None:
     """A sub-group writes one fragment of a stage in global memory."""
     *outer, row, lane = sch.get_loops(sch.get_sblock(name))
     fragment, row = sch.split(row, [None, ROWS])
-    count = math.prod(extent(sch, loop) for loop in (*outer, fragment))
-    work_group, member = sch.split(sch.fuse(*outer, fragment), [None, largest_divisor(count, 8)])
-    sch.bind(work_group, "blockIdx.x")
+    loops = [*outer, fragment]
+    if not is_open(*(extent(sch, loop) for loop in loops)):
+        loops = [sch.fuse(*loops)]
+    # Sub-groups share a work-group along the loop that the most of them divide.
+    members, axis = max((largest_divisor(extent(sch, loop), 8), axis) for axis, loop in enumerate(loops))
+    loops[axis], member = sch.split(loops[axis], [None, members])
+    sch.reorder(*loops, member)
+    launch(sch, loops)
     bind_parts(sch, member)
     unroll(sch, row)
     bind_lanes(sch, lane)
