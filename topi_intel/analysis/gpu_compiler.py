@@ -44,7 +44,7 @@ _log = logging.getLogger("topi_intel")
 
 @dataclass(frozen=True)
 class KernelReport:
-    """One distinct kernel."""
+    """One distinct kernel. Open sizes count as in a run that is given no inputs."""
 
     name: str
     launches: int
