@@ -12,6 +12,7 @@ from tests.analysis.test_gpu_compiler import needs_tools
 from tests.precision.models import quantized_by_onnx_runtime
 from topi_intel.analysis import assembly, gpu_compiler, ocloc, roofline
 from topi_intel.frontend import networks
+from topi_intel.symbolic import new_dimension
 from topi_intel.workloads import Attention, Conv2d, Conv2dTranspose, Dense, Matmul
 
 pytestmark = needs_tools
@@ -70,6 +71,13 @@ def test_both_products_of_attention_are_dpas(gpu):
     workload = Attention(*[(1, 6, 200, 64)] * 3, 0.125, bias=(1, 1, 200, 1), dtype="float16")
     copy, product = gpu_compiler.report(workload, target=TARGETS[gpu], gpu=gpu).kernels
     assert (product.simd, product.dpas, product.spills, copy.spills) == (lanes_of(gpu), 17, False, False)
+
+
+@slow
+def test_open_rows_keep_their_2d_block_reads():
+    """As many rows as a picture has patches, a formula that TVM proves nothing about."""
+    rows = (new_dimension("height") // 14) * (new_dimension("width") // 14) + 1
+    assert_busy(gpu_compiler.report(Dense((rows, 384), (384, 384), "float16"), target="intel/xe2"), 1, 3.5)
 
 
 @slow

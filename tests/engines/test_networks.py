@@ -50,6 +50,28 @@ def test_a_quantised_network_gives_the_same_bytes_as_without_engines(target, int
         np.testing.assert_array_equal(result, expected)
 
 
+@pytest.mark.slow
+@both_widths
+def test_an_open_length_stays_on_the_engines(target, intel_device):
+    nodes = []
+    for name, order in dict(q=[0, 2, 1, 3], k=[0, 2, 3, 1], v=[0, 2, 1, 3]).items():
+        nodes.append(node("MatMul", ["x", f"{name}.w"], [f"{name}.flat"]))
+        nodes.append(node("Reshape", [f"{name}.flat", "heads"], [f"{name}.heads"]))
+        nodes.append(node("Transpose", [f"{name}.heads"], [name], perm=order))
+    nodes += [node("MatMul", ["q", "k"], ["scores"]), node("Softmax", ["scores"], ["powers"])]
+    nodes.append(node("MatMul", ["powers", "v"], ["y"]))
+    weights = {f"{name}.w": normal(512, 32) / 32 for name in "qkv"} | {"heads": np.array([0, 0, 2, 16])}
+    model = make_model(nodes, {"x": ("batch", "length", 512)}, weights)
+    compiled = topi_intel.compile(model, target=target, device=intel_device, precision="float16")
+    assert {kernel.config["template"] for kernel in compiled.kernels if kernel.flops} == {
+        "dense_dpas",
+        "attention_dpas",
+    }
+    for feeds in ({"x": normal(*shape, 512)} for shape in ((1, 1), (2, 37), (1, 64))):
+        (result,), (expected,) = compiled.run(feeds), reference(model, feeds)
+        np.testing.assert_allclose(result, expected, rtol=0, atol=2e-2 * np.abs(expected).max())
+
+
 def test_a_view_is_stored_for_a_loop_that_reads_in_place(intel_device):
     nodes = [node("Transpose", ["x"], ["turned"]), node("MatMul", ["turned", "w"], ["y"])]
     model = make_model(nodes, {"x": (256, 96)}, {"w": normal(256, 128) / 16})
