@@ -83,7 +83,7 @@ def test_networks_compile_without_a_spill_and_keep_the_loops_busy(network, targe
         print(report)
         assert [kernel.name for kernel in report.kernels if kernel.spills or kernel.simd != 16] == []
         if network == "resnet50":
-            assert report.multiply_add_share >= 0.7
+            assert report.multiply_add_share >= (0.8 if target in ("intel/xe-lp", "intel/xe-lpg") else 0.85)
 
 
 @needs_tools
