@@ -124,7 +124,7 @@ def DescribeThreads() -> tvm.transform.Pass:
 
 
 def _count_to_end(loop: tirx.For) -> tirx.Stmt:
-    if not (isinstance(loop.min, tirx.IntImm) and isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 0):
+    if not (isinstance(loop.min, tirx.IntImm) and isinstance(loop.extent, tirx.IntImm) and loop.extent.value > 1):
         return loop
     counter = tirx.decl_buffer((1,), loop.loop_var.ty.dtype, "turn", scope="local")
     turn = tirx.BufferLoad(counter, [0])
@@ -137,7 +137,8 @@ def CountToEnd() -> tvm.transform.Pass:
     """End each loop by `!=`. TVM's `for` has only `<`.
 
     From that, the compiler tests the count before it adds to it, so the loop is left from its middle. Xe-LP takes
-    such a loop for divergent, and guards each message in it with a further instruction.
+    such a loop for divergent, and guards each message in it with a further instruction. A loop of one turn stays as it
+    is: the compiler removes only that form, and around the other it spills the sums.
     """
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
