@@ -8,7 +8,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import pyopencl as cl
@@ -63,9 +63,11 @@ def _binary(program: Any) -> bytes:
 
 def build_programs(sources: Iterable[str], device: Device, *, cache: bool = True) -> dict[str, Any]:
     """One built program for each distinct source."""
-    programs = {
-        s: _from_binary(BINARIES.read(_key(s, device)), device) if cache else None for s in dict.fromkeys(sources)
-    }
+    programs: dict[str, Any] = dict.fromkeys(sources)
+    if cache:
+        with ThreadPoolExecutor(min(cores(), _MOST_BUILDERS)) as threads:
+            loaded = threads.map(lambda source: _from_binary(BINARIES.read(_key(source, device)), device), programs)
+            programs = dict(zip(programs, loaded, strict=True))
     missing = [source for source, program in programs.items() if program is None]
     with contextlib.closing(Builders.left_for(device) or Builders(device, cache)) as builders:
         for done, (source, binary) in enumerate(builders.share(missing), 1):
