@@ -63,8 +63,9 @@ class Tiling:
 
     @property
     def turns(self) -> int:
-        """Tasks of one sub-group."""
-        return min(self.most_turns, ceil_div(math.prod(self.tasks), self.split))
+        """Tasks of one sub-group. A gang takes at least a block's rows, since lanes compute all of their scores."""
+        least = ceil_div(min(BLOCK, self.queries.size), self.rows * self.split)
+        return min(max(self.most_turns, least), ceil_div(math.prod(self.tasks), self.split))
 
     @property
     def places(self) -> Shape:
