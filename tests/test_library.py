@@ -98,7 +98,7 @@ def test_a_function_that_cannot_be_called_is_refused():
 
 
 def test_declined_gives_reasons():
-    strided = Conv2d((1, 32, 8, 8), (32, 32, 3, 3), stride=2)
+    strided = Conv2d((1, 32, 8, 8), (32, 32, 3, 3), stride=3)
     reasons = topi_intel.declined(strided)
     assert "stride 1" in reasons["conv2d_winograd"] and "conv2d_pixels" not in reasons
     with pytest.raises(topi_intel.Error, match="conv2d_winograd declines: .*stride 1"):

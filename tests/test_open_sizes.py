@@ -89,6 +89,7 @@ def test_an_encoder_takes_any_batch_and_length(encoder):
         agrees(encoder, ENCODER, sentences(batch, length))
 
 
+@pytest.mark.slow
 def test_a_pyramid_takes_any_picture_that_it_can_halve(pyramid):
     assert "generic" not in {kernel.origin for kernel in pyramid.kernels}
     for shape in (1, 3, 4, 4), (2, 3, 18, 30), (1, 3, 44, 6):
@@ -238,6 +239,7 @@ def test_a_slow_generic_kernel_is_named():
         topi_intel.compile(network, target="intel/portable")
 
 
+@pytest.mark.slow
 def test_records_of_example_sizes_serve_the_open_model(intel_device, tmp_path):
     network = parsed("(float[n, m, 48] x) => (float[n, m, 64] y) { y = MatMul(x, w) }", w=normal(48, 64))
     topi_intel.tune(network, tmp_path / "log.jsonl", trials=2, device=intel_device)

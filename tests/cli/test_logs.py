@@ -79,6 +79,7 @@ def test_a_missing_or_foreign_input_is_named(command):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_pruning_changes_no_choice(tmp_path, seed):
     rng, records = np.random.default_rng(seed), []

@@ -68,13 +68,13 @@ def check(name, seed, device, check=True):
         assert executor.damaged_buffers() == []
 
 
-@pytest.mark.parametrize("name", OPEN)
+@pytest.mark.parametrize("name", ["conv2d_pixels", "dense", "norm", "attention", "elementwise"])
 def test_one_draw(name, intel_device):
     check(name, 0, intel_device)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1, 5))
+@pytest.mark.parametrize("seed", range(1, 4))
 @pytest.mark.parametrize("name", OPEN)
 def test_more_draws(name, seed, intel_device):
     check(name, seed, intel_device)

@@ -55,6 +55,7 @@ def bench(shared_bench, monkeypatch):
     return shared_bench
 
 
+@pytest.mark.slow
 def test_bad_kernels_become_failed_records_and_the_search_goes_on(bench, monkeypatch, tmp_path):
     codes, injected, lower = list(FAULTS), {}, bench.lower
     hand_written = topi_intel.configs(DENSE, bench.site.family)[0]
@@ -117,6 +118,7 @@ def test_a_kernel_that_spills_is_refused():
         building.build(find_device("cpu").index, [("big", source)], family_of("intel/gen9"))
 
 
+@pytest.mark.slow
 def test_a_killed_tuner_resumes(bench, tmp_path, capfd):
     log, scratch = tmp_path / "log.jsonl", tmp_path / "scratch"
     scratch.mkdir()

@@ -240,6 +240,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
             **super().knobs(family),
             "share": share,
             "size": SIZES,
+            "repeat": (1,),
             "fused": (False, not family.gpu),
         }
 

@@ -115,8 +115,9 @@ class Tiled(Template[W, T]):
         if family.gpu:
             pixels: Sequence[int] = (1, 2, 4, 6, 7, 8, 12, 14, 16)
             return dict(blocks=(1, 2, 3, 4), pixels=pixels, split=(1, 2, 4, 8), cache_kb=(0, 256))
-        pixels = (1, 2, 3, 4, 5, 6) if family.registers < 16 else (1, 4, 5, 6, 7, 8, 9, 12, 14)
-        return dict(blocks=(1, 2, 3, 4), pixels=pixels, share=SHARING, unroll=(4, 16), cache_kb=(0, 64, 320, 1280))
+        pixels = (1, 2, 3, 4, 5, 6) if family.registers < 16 else (1, 4, 5, 6, 7, 8, 9, 10, 12, 14)
+        loops = dict(unroll=(4, 16), cache_kb=(0, 64, 320, 1280), repeat=(1, 16))
+        return dict(blocks=(1, 2, 3, 4), pixels=pixels, share=SHARING, **loops)
 
     def fit(self, workload: W, config: T) -> T:
         pixels = capped(config.pixels, self.most_pixels(workload, config))

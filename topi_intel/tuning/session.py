@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -36,7 +36,10 @@ logger = logging.getLogger("topi_intel")
 class Session:
     """The log's file is the only state: whatever a run knows, the next one reads from there."""
 
-    def __init__(self, subject: Subject, bench: Bench, path: PathLike, log: Log, deadline: float) -> None:
+    def __init__(
+        self, subject: Subject, bench: Bench, path: PathLike, log: Log, deadline_for: Callable[[int], float]
+    ) -> None:
+        """`deadline_for` takes the number of workloads."""
         self._subject, self._bench, self._path = subject, bench, path
         self._family = bench.site.family
         self._place = bench.site.identity, self._family.name
@@ -49,12 +52,13 @@ class Session:
         logger.info("Timing the untuned model on %s", bench.site.label)
         (table,) = bench.contest([self._baseline], _PROFILE_SECONDS, 0)
         assert not isinstance(table, Failure)
-        now = time.monotonic()
+        now, layers = time.monotonic(), subject.layers(self._baseline)
+        deadline = deadline_for(len(layers))
         timing = _NETWORK_CONTEST_SECONDS if subject.is_network else _OPERATOR_CONTEST_SECONDS
         self._clock = Clock(deadline, lowered - start, now - lowered, min(timing, max(deadline - now, 0) / 20))
 
         shipped, self._tasks = Tuned(self._family, bench.site.identity).shipped, []
-        for workload, layer in subject.layers(self._baseline).items():
+        for workload, layer in layers.items():
             history = self._log.history(workload, self._place)
             chosen = [*(record.config for record in history.decisions()[:1]), *shipped(workload)[:1]]
             seeds = list(dict.fromkeys([*layer.configs, *self._usable(workload, chosen)]))

@@ -26,8 +26,8 @@ from .subject import Subject
 from .tracker import Queue
 
 TRIALS = 64
-TIME_LIMIT = 540.0
-"""Seconds, where neither trials nor a limit is asked for."""
+SECONDS_EACH, LEAST_SECONDS, MOST_SECONDS = 12.0, 150.0, 540.0
+"""The time limit, where neither trials nor a limit is asked for: for each workload, and for the whole run."""
 
 
 def _check_number(name: str, value: Any, kind: type, least: float) -> None:
@@ -57,12 +57,13 @@ def tune(
     """Search for the fastest configs of a network or a workload, and add what is measured to `log`.
 
     `trials` counts for each workload, the log's earlier records included; the default is 64. `time_limit` is in
-    seconds, for the whole call; if neither is given, it is 540. A trial that runs past `timeout` seconds has hung.
+    seconds, for the whole call; if neither is given, it is 12 for each workload, within 150 to 540.
+    A trial that runs past `timeout` seconds has hung.
     With `tracker` (HOST:PORT) and `key`, the devices of `topi-intel serve` do the measuring.
     `params` and `function` are as for `compile`.
     """
     start = time.monotonic()
-    time_limit = TIME_LIMIT if trials is None and time_limit is None else time_limit
+    limited = trials is None
     trials = TRIALS if trials is None else trials
     _check_number("trials", trials, numbers.Integral, 1)
     _check_number("seed", seed, numbers.Integral, 0)
@@ -80,11 +81,15 @@ def tune(
     target = None if target is None else family_of(target).name
     where = find_device(device).index if tracker is None or key is None else Queue.parse(tracker, key)
 
+    def deadline_for(workloads: int) -> float:
+        default = min(max(SECONDS_EACH * workloads, LEAST_SECONDS), MOST_SECONDS) if limited else math.inf
+        return start + (time_limit or default)
+
     subject = Subject(with_weights(source, params, function), input_shapes, precision)
     known = Log(resume_log(log))
     bench: Bench = RemoteBench(where, target) if isinstance(where, Queue) else LocalBench(where, target)
     with contextlib.closing(bench):
-        session = Session(subject, bench, log, known, start + (time_limit or math.inf))
+        session = Session(subject, bench, log, known, deadline_for)
         session.search(int(trials), int(seed), float(timeout))
         session.decide()
     report = session.report(trials, time.monotonic() - start)
