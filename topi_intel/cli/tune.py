@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--log", action=options.Once, required=True, metavar="FILE", help="the tuning log to make, or to go on from")
     add("--trials", type=options.positive, metavar="N", help="for each workload, earlier ones included (default: 64)")
-    add("--time-limit", type=seconds, metavar="S", help="seconds for the whole run (default: 540; none with --trials)")
+    add("--time-limit", type=seconds, metavar="S", help="seconds for the whole run (default: up to 540)")
     add("--timeout", type=seconds, default=10.0, metavar="S", help="seconds until a trial has hung (default: 10)")
     add("--seed", type=int, default=0, help="of the search (default: 0)")
     add("--plot", metavar="FILE", help="draw the search in a .png, .svg or .pdf file")
