@@ -21,7 +21,7 @@ from ..compute.words import weight_words
 from ..sizes import is_open
 from ..target import Family
 from ..templates.base import Effort
-from ..templates.tiled import ADDRESS_FLOPS, GUARD_FLOPS, START_FLOPS, Nest, T, TileConfig, Tiled, refetched
+from ..templates.tiled import ADDRESS_FLOPS, GUARD_FLOPS, START_FLOPS, Nest, T, TileConfig, Tiled, gang_of, refetched
 from ..templates.transforms import in_one_launch, in_three_launches
 from ..templates.windows import Window, WindowConfig
 from ..workloads import Conv2d, Conv2dTranspose, Workload
@@ -53,6 +53,8 @@ def _conv2d_transpose(graph: Graph, call: relax.Call) -> relax.Expr | None:
 
 FEW_CHANNELS = 4
 """Up to here, packing the input would mostly store zeros."""
+MOST_STREAMS = 8
+"""Blocks of outputs, each with a residual, whose memory a CPU fetches ahead by itself."""
 
 
 @dataclass(frozen=True)
@@ -170,6 +172,12 @@ class Pixels(_Direct[PixelsConfig]):
 
     def effort(self, workload: Conv2d, config: PixelsConfig) -> Effort:
         effort, product = super().effort(workload, config), self.product(workload, config)
+        if config.in_turn:
+            gang, size = gang_of(product, config, workload.dtype), np.dtype(workload.dtype).itemsize
+            inputs = math.prod(workload.data) // math.prod(workload.stride) * size
+            outputs = math.prod(workload.output) * size * (gang * config.blocks > MOST_STREAMS)
+            again = refetched(inputs, product.block_tiles // gang - 1) + outputs
+            effort = replace(effort, refetched=effort.refetched + again)
         if config.share != "shuffle":
             return effort
         # Unlike a row's, these pixels share no guard; nor, under a stride, an address if their tile crosses rows.

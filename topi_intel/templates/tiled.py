@@ -140,7 +140,7 @@ class Tiled(Template[W, T]):
             split=largest_divisor(product.steps, config.split) if config.share in ("shuffle", "direct") else 1,
         )
         product = self.product(workload, config)
-        gang = _gang(product, config, workload.dtype)
+        gang = gang_of(product, config, workload.dtype)
         cache_kb = ceil_div(gang * _weight_bytes(product, workload.dtype), 1024) if gang > 1 else 0
         few = not config.in_turn or below(math.prod(product.places), PREFETCH_PASSES + 1)
         return dataclasses.replace(config, cache_kb=cache_kb, repeat=1 if few else config.repeat)
@@ -181,7 +181,7 @@ class Tiled(Template[W, T]):
         line = ceil_div(product.line, BLOCK) if config.share == "shuffle" and product.line > BLOCK else 0.5
         registers = (sums + product.blocks + line) * size / 4 + (sums if size < 4 else 0)
         weights = product.block_tiles * _weight_bytes(product, workload.dtype)
-        threads = tiles * config.split // (_gang(product, config, workload.dtype) if config.in_turn else 1)
+        threads = tiles * config.split // (gang_of(product, config, workload.dtype) if config.in_turn else 1)
         flops = 2 * tiles * sums * BLOCK * product.terms
         if config.split > 1:
             flops += SPLIT_FLOPS * tiles * config.split * sums * BLOCK
@@ -197,7 +197,7 @@ class Tiled(Template[W, T]):
     def schedule_tiles(self, sch: s_tir.Schedule, nest: Nest, workload: W, config: T, family: Family) -> None:
         """Tile, accumulate, share the inputs, load the weights, bind."""
         product = self.product(workload, config)
-        gang = _gang(product, config, workload.dtype)
+        gang = gang_of(product, config, workload.dtype)
         gangs, block_tile, block = sch.split(nest.channel_block, [None, gang, config.blocks])
         outer = [*nest.leading, gangs, *nest.places]
         sch.reorder(*outer, block_tile, nest.lane, block, nest.pixel)
@@ -249,7 +249,7 @@ def _weight_bytes(product: Product, dtype: str) -> int:
     return product.terms * product.blocks * BLOCK * term_size(dtype)
 
 
-def _gang(product: Product, config: TileConfig, dtype: str) -> int:
+def gang_of(product: Product, config: TileConfig, dtype: str) -> int:
     """Block tiles that follow each other on the same pixels."""
     if is_open(product.terms):
         return 1
