@@ -25,6 +25,7 @@ class Chooser:
     """Legal configs that go before all others."""
     packs_ahead: bool = False
     """Whether to choose as if all weights were constants, because packing them is no part of a run."""
+    _estimated: dict[tuple[Workload, bool], Config] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def choose(self, workload: Workload, constant_weights: bool = True) -> Choice:
         """The choice for a workload."""
@@ -36,7 +37,9 @@ class Chooser:
             usable = constant_weights or not template.needs_constant_weights
             if usable and templates.illegal(workload, config, self.family) is None:
                 return Choice(workload, template.fit(workload, config), "tuned")
-        return Choice(workload, hand_written(workload, self.family, constant_weights))
+        if (key := (workload, constant_weights)) not in self._estimated:
+            self._estimated[key] = hand_written(workload, self.family, constant_weights)
+        return Choice(workload, self._estimated[key])
 
     def report(self, origins: Iterable[tuple[Workload, str]]) -> None:
         """Tell the user how much of a model the logs covered, from each kernel's workload and origin."""

@@ -13,6 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..ir import collect
 from ..target import family_of
 from .intrinsics import PREFIX
 from .lanes import GENERIC, is_call, lanes_of, map_kernels
@@ -41,7 +42,12 @@ def _is_straight(body: tirx.Stmt) -> bool:
         if is_call(node, "if_then_else"):
             branches.append(node)
 
-    tvm_ffi.structural_walk(body, [((tirx.IfThenElse, tirx.Select, tirx.While), branches.append), (ir.Call, call)])
+    def select(node: tirx.Select) -> None:
+        if collect([node.true_value, node.false_value], ir.TensorLoad):  # An activation picks among loaded values.
+            branches.append(node)
+
+    visitors = [((tirx.IfThenElse, tirx.While), branches.append), (tirx.Select, select), (ir.Call, call)]
+    tvm_ffi.structural_walk(body, visitors)
     return not branches
 
 
