@@ -84,7 +84,9 @@ def test_open_rows_keep_their_2d_block_reads():
 @slow
 def test_an_old_driver_builds_the_float16_builtin():
     (kernel,) = topi_intel.compile(scheduled("pointwise", "dg2"), target="intel/xe-hpg").kernels
-    binary = ocloc.binary(kernel.source, ocloc.Compiler(ocloc.find("skl").path, (), "dg2-g10"))
+    # The old offline compiler does not announce the extension itself.
+    source = f"#define cl_intel_subgroup_matrix_multiply_accumulate 1\n{kernel.source}"
+    binary = ocloc.binary(source, ocloc.Compiler(ocloc.find("skl").path, (), "dg2-g10"))
     assert assembly.count(binary.assembly).loop_dpas == 16
 
 

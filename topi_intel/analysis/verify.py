@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax
+from tvm import relax, te, tirx, topi
 
 from .. import frontend
 from ..compute.routines import in_sequence
 from ..errors import Error
-from ..graph.legalize.scalar_rules import RULES
+from ..frontend.network import without_halves
+from ..graph.legalize.scalar_rules import RULES, Rule
+from ..ir import static_shape
 from ..runtime.plan import Port
 from ..runtime.ports import filled
 from ..workloads import Workload
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 """How far an output may be from the reference, as a share of the reference's largest magnitude."""
+
+
+def _arg_extreme(beats: Callable[[Any, Any], Any]) -> Rule:
+    """As in numpy, the first NaN or else the first extreme. TVM's rule passes over NaN and infinities."""
+
+    def better(old: Any, new: Any) -> tuple[Any, ...]:
+        wins = beats(new[1], old[1])
+        if "float" in str(new[1].ty.dtype):
+            wins = tirx.all(tirx.Not(tirx.isnan(old[1])), tirx.any(wins, tirx.isnan(new[1])))
+        return tuple(tirx.Select(tirx.any(old[0] < 0, wins), a, b) for a, b in zip(new, old, strict=True))
+
+    fold = te.comm_reducer(better, lambda index, value: (tirx.const(-1, index), tirx.const(0, value)))
+
+    def define(data: te.Tensor, axis: int | None, shape: Sequence[int]) -> te.Tensor:
+        data, axis = (topi.reshape(data, [-1]), 0) if axis is None else (data, axis % len(data.shape))
+        k = te.reduce_axis((0, data.shape[axis]))
+        found, _ = te.compute(
+            [1, *data.shape[:axis], *data.shape[axis + 1 :]],
+            lambda *at: fold((k.var.astype("int64"), data(*at[1 : axis + 1], k, *at[axis + 1 :])), k),
+        )
+        return topi.reshape(found, shape)
+
+    return lambda builder, call: builder.call_te(define, call.args[0], call.attrs.axis, static_shape(call))
 
 
 def reference(
@@ -33,20 +59,25 @@ def reference(
     if isinstance(source, Workload):
         return source.expected(dict(zip(source.inputs, inputs, strict=True)))
     network = frontend.load(source, input_shapes)
+    halves = [port.dtype == "float16" for port in network.outputs]
+    if any(halves) and not isinstance(source, tvm.IRModule | tirx.PrimFunc):
+        with without_halves():  # Kernels keep squares and sums in float32, where float16 would overflow.
+            network = frontend.load(source, input_shapes)
     module = network.module
     types = [str(param.ty.dtype) for param in module["main"].params]
     target, passes = tvm.target.Target("llvm"), relax.transform
+    rules = {**RULES, "relax.argmax": _arg_extreme(operator.gt), "relax.argmin": _arg_extreme(operator.lt)}
     with target:
-        steps = [passes.DecomposeOpsForInference(), relax.backend.DispatchSortScan(), passes.LegalizeOps(RULES)]
+        steps = [passes.DecomposeOpsForInference(), relax.backend.DispatchSortScan(), passes.LegalizeOps(rules)]
         module = tvm.transform.Sequential(steps)(module)
-    module = tvm.tirx.transform.Apply(in_sequence)(module)
+    module = tirx.transform.Apply(in_sequence)(module)
     machine = relax.VirtualMachine(tvm.compile(module, target, relax_pipeline="default_build"), tvm.cpu())
     arrays = (np.asarray(array, dtype, "C") for array, dtype in zip(inputs, types, strict=True))
     results = machine["main"](*map(tvm.runtime.tensor, arrays))
     outputs = [result.numpy() for result in ([results] if isinstance(results, tvm.runtime.Tensor) else results)]
     for index, axis in reversed(network.counted):
         outputs[index] = filled(outputs[index], axis, outputs.pop().item())
-    return outputs
+    return [output.astype("float16") if half else output for output, half in zip(outputs, halves, strict=True)]
 
 
 def _error(output: np.ndarray, expected: np.ndarray) -> float:

@@ -1,5 +1,8 @@
 """What the frontend gives the compiler, and the limits that every source is held to."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,12 +48,25 @@ class Network:
         return [(index, each.counted) for index, each in enumerate(self.outputs) if each.counted is not None]
 
 
+_AS_FLOAT32: ContextVar[tuple[str, ...]] = ContextVar("as_float32", default=("float64",))
+
+
+@contextlib.contextmanager
+def without_halves() -> Iterator[None]:
+    """Import float16 as float32, as float64 always is."""
+    token = _AS_FLOAT32.set(("float64", "float16"))
+    try:
+        yield
+    finally:
+        _AS_FLOAT32.reset(token)
+
+
 def device_dtype(dtype: object, what: str) -> str:
     """The type that a tensor has in kernels. Most Intel GPUs have no float64."""
     if str(dtype) not in DTYPES:
         name = "string" if str(dtype) == "object" else dtype
         raise Error(f"{what} has the type {name}; use float32, float16, float64, an integer type or bool")
-    return "float32" if str(dtype) == "float64" else str(dtype)
+    return "float32" if str(dtype) in _AS_FLOAT32.get() else str(dtype)
 
 
 def device_constant(array: np.ndarray, what: str = "a constant") -> relax.Expr:
