@@ -19,6 +19,8 @@ pytestmark = needs_tools
 slow = pytest.mark.slow
 
 TARGETS = {"bmg": "intel/xe2", "lnl": "intel/xe2", "ptl": "intel/xe3", "dg2": "intel/xe-hpg", "arl-h": "intel/xe-hpg"}
+# For ResNet-50. Panther Lake has more threads to fill than Xe2, and so gets smaller tiles.
+MOST_OTHERS = {"bmg": 3.5, "lnl": 3.5, "ptl": 4, "dg2": 5, "arl-h": 5}
 SQUARE = dict(data=(1, 128, 16, 16), weight=(64, 128, 3, 3), padding=1)
 # Each tile is 32 channels by 16 pixels, so 4 dpas at 16 lanes, for each of the taps or steps in the loop's body.
 LAYERS = {
@@ -109,7 +111,7 @@ def assert_busy(report, share, others):
 def test_resnet50_keeps_the_engines_busy(target):
     model = topi_intel.compile("resnet50", target=target, precision="float16")
     for gpu in (gpu for gpu in TARGETS if TARGETS[gpu] == target):
-        assert_busy(gpu_compiler.report(model, gpu=gpu), 0.95, 5 if lanes_of(gpu) == 8 else 3.5)
+        assert_busy(gpu_compiler.report(model, gpu=gpu), 0.95, MOST_OTHERS[gpu])
 
 
 @slow
