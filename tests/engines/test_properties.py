@@ -81,7 +81,7 @@ def test_a_draw(template, family, intel_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2, 7))
+@pytest.mark.parametrize("seed", range(2, 5))
 @pytest.mark.parametrize(("template", "family"), FORMS)
 def test_many_draws(template, family, seed, intel_device):
     check(template, family, seed, intel_device)

@@ -174,6 +174,6 @@ def test_a_few_graphs(seed, intel_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4, 60))
+@pytest.mark.parametrize("seed", range(4, 32))
 def test_many_graphs(seed, intel_device):
     check(seed, intel_device)

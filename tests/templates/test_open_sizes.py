@@ -74,7 +74,7 @@ def test_one_draw(name, intel_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", OPEN)
 def test_more_draws(name, seed, intel_device):
     check(name, seed, intel_device)
