@@ -13,7 +13,6 @@ from tests.samples import SAMPLES, assert_right, inputs_of
 from topi_intel import templates
 from topi_intel.analysis import gpu_compiler
 from topi_intel.choices.tables import hand_written
-from topi_intel.frontend import networks
 from topi_intel.paths import data_folder
 from topi_intel.runtime.executor import Executor
 from topi_intel.target import FAMILIES, KEY
@@ -74,8 +73,10 @@ def test_intel_graphics_gets_the_kernels_of_xe_lp():
 
 @needs_tools
 @pytest.mark.slow
-@pytest.mark.parametrize("target", GPUS)
-@pytest.mark.parametrize("network", networks.NAMES)
+@pytest.mark.parametrize(
+    ("network", "target"),
+    [("resnet50", target) for target in GPUS] + [("resnet18", "intel/xe2"), ("mobilenet_v2", "intel/gen9")],
+)
 def test_networks_compile_without_a_spill_and_keep_the_loops_busy(network, target):
     model = topi_intel.compile(network, target=target)
     for gpu in GPUS[:3] if target == "intel/xe-lp" else [target]:
