@@ -34,9 +34,9 @@ def test_each_kind_of_layer_in_checked_mode(target, intel_device):
 
 
 @pytest.mark.slow
-@both_widths
-def test_resnet18(target, intel_device):
-    check(networks.build("resnet18"), {"input": normal(*networks.DEFAULT_SHAPE)}, intel_device, target=target)
+def test_resnet18(intel_device):
+    """At 8 lanes only: the emulation of its 2-D block reads takes minutes to build."""
+    check(networks.build("resnet18"), {"input": normal(*networks.DEFAULT_SHAPE)}, intel_device, target="intel/xe-hpg")
 
 
 @pytest.mark.slow
