@@ -297,8 +297,9 @@ def _share_inputs(sch: s_tir.Schedule, config: TileConfig, loop: Loop) -> None:
 
 def _load_weights(sch: s_tir.Schedule, config: TileConfig, family: Family, k: Loop) -> None:
     """Each lane loads its weights for as many input channels as one block read can bring."""
-    size = sch.get(sch.get_sblock("weights")).writes[0].source.dtype.bits // 8
-    together = largest_divisor(config.unroll, family.widest_block(size) // config.blocks)
+    weights = sch.get(sch.get_sblock("weights")).writes[0].source
+    blocks = int(weights.shape[-2])  # Zero points take one more than the config has.
+    together = largest_divisor(config.unroll, family.widest_block(weights.dtype.bits // 8) // blocks)
     _, read, inner = sch.split(k, [extent(sch, k) // config.unroll, config.unroll // together, together])
     *_, weight_k, weight_block, _ = place(sch, sch.get_sblock("weights"), read)
     unroll(sch, read, inner, weight_k, weight_block)
