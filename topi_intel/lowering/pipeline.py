@@ -22,6 +22,7 @@ from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
 from .rectangles import LowerRectangles
+from .rolling import RollEpilogues
 from .scalars import CountToEnd, DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
 from .spreading import SpreadLoops
@@ -94,6 +95,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         InsertPrefetches(),
         _for_device(LowerRectangles()),
         # Unrolling comes late, so that the passes above see short functions.
+        _for_device(RollEpilogues()),
         _for_device(LeaveLoopsToDriver()),
         flat.UnrollLoop(),
         blocks.RenormalizeSplitPattern(),

@@ -312,7 +312,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         if config.fused:
             in_one_launch(sch, config, family, streams=math.prod(workload.weight[:2]) >= STREAMED_PAIRS)
         else:
-            in_three_launches(sch, lambda nest: self.schedule_tiles(sch, nest, workload, config, family))
+            in_three_launches(sch, family, lambda nest: self.schedule_tiles(sch, nest, workload, config, family))
 
 
 @dataclass(frozen=True)

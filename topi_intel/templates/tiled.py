@@ -15,6 +15,7 @@ from ..compute.product import Product, Tile, largest_divisor
 from ..compute.words import term_size
 from ..lowering.engines import LARGE_REGISTERS
 from ..lowering.prefetch import PREFETCH
+from ..lowering.rolling import ROLLED
 from ..sizes import below, capped, is_open
 from ..target import Family
 from .base import Config, Effort, Template, W
@@ -39,6 +40,8 @@ CLAMPED_PIXELS = 4
 """The most pixels whose own addresses a CPU keeps in registers; with 5, a tile is a fifth slower."""
 PREFETCH_PASSES = 16
 """With more tiles of pixels than this, fetching the weights is a small part of the work."""
+LONG_SUM = 128
+"""From so many terms on, a CPU loses nothing by an epilogue that stays a loop. At 32, it loses a sixth."""
 
 
 @dataclass(frozen=True)
@@ -213,7 +216,10 @@ class Tiled(Template[W, T]):
         store, part = sch.split(nest.pixel, [None, config.split])
         sch.reorder(part, block, store)
         bind_parts(sch, part)
-        unroll(sch, block, store)
+        if family.gpu or below(product.terms, LONG_SUM) or config.blocks * config.pixels == 1:
+            unroll(sch, block, store)
+        else:
+            sch.annotate(block if config.blocks > 1 else store, ROLLED, 1)
         launch(sch, outer if config.in_turn else [*outer, block_tile], config.repeat)
         for reduction, loop in reductions:
             sch.decompose_reduction(reduction, loop)
