@@ -280,7 +280,7 @@ def greatest(sizes: Iterable[int]) -> int:
 
 def capped(limit: int, size: int) -> int:
     """A fixed number: `limit`, or the size if that is sure to be less."""
-    return int(min(limit, bounds(size)[1]))
+    return int(min(limit, bounds(size)[1] if isinstance(size, Size) else size))
 
 
 def below(size: int, limit: int) -> bool:

@@ -1,26 +1,28 @@
 import dataclasses
 
+import numpy as np
 import psutil
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 
+import topi_intel
 from tests.runtime.plans import WHOLE, affine, expected, kernel, sample
 from topi_intel import Error, cache
 from topi_intel.processes import Pool
-from topi_intel.runtime import Executor, find_device, programs
+from topi_intel.runtime import Executor, binaries, bundles, find_device, programs
 
 
 @pytest.fixture
 def builds(tmp_path, monkeypatch):
     """An empty cache, and the list of sources that have been compiled."""
     monkeypatch.setenv("TOPI_INTEL_CACHE", str(tmp_path))
-    compiled, build = [], programs._built
+    compiled, build = [], binaries.built
 
     def spy(device, *contents):
         compiled.extend(content for content in contents if isinstance(content, str))
         return build(device, *contents)
 
-    monkeypatch.setattr(programs, "_built", spy)
+    monkeypatch.setattr(binaries, "built", spy)
     return compiled
 
 
@@ -116,3 +118,60 @@ def test_what_is_offered_ahead_is_not_built_again(builds, eager_builders, intel_
     builders.leave()
     run(intel_device)
     assert not builds
+
+
+def generated(name, addend):
+    """Adds a number through a macro and a function, whose names every such kernel has."""
+    made = kernel(name, "__global float* y", "y[i] = ti_more(y[i]);", WHOLE[3:])
+    prelude = f"#define ADDEND {addend}\nstatic inline float ti_more(float x) {{ return x + ADDEND; }}\n"
+    return dataclasses.replace(made, source=f"// Function: {name}\n{prelude}{made.source}")
+
+
+def run_generated(device, addends):
+    more = [generated(name, addend) for name, addend in addends]
+    plan = dataclasses.replace(affine(), kernels=(*affine().kernels, *more))
+    (result,) = Executor(plan, device).run([sample()])
+    assert_allclose(result, expected(sample()) + sum(addend for _, addend in addends), rtol=1e-6)
+
+
+@pytest.fixture
+def cpu(intel_device, monkeypatch):
+    monkeypatch.setattr(programs, "cores", lambda: 1)
+    return dataclasses.replace(intel_device, kind="cpu")
+
+
+def test_kernels_share_programs_and_each_is_found_again_alone(builds, cpu):
+    addends = [(f"k{n}", n) for n in range(10)]
+    run_generated(cpu, addends)
+    assert [source.count("// Function") for source in builds] == [5, 5, 0, 0]
+    run_generated(cpu, [addends[3], ("new", 20), addends[8]])
+    assert builds[4:] == [generated("new", 20).source]
+
+
+def test_a_bundle_that_has_left_the_cache_is_built_again(builds, cpu):
+    run_generated(cpu, [("a", 1), ("b", 2)])
+    for entry in cache.BINARIES.entries():
+        if entry.size > 1000:
+            entry.path.unlink()
+    run_generated(cpu, [("a", 1), ("b", 2)])
+    assert builds[3:] == builds[:3]
+
+
+def test_namesakes_and_faults_get_programs_of_their_own(builds, cpu):
+    run_generated(cpu, [("same", 1), ("same", 2)])
+    with pytest.raises(Error, match="(?s)rejected a kernel.*:3:.*nowhere"):
+        run_generated(cpu, [("right", 1), ("wrong", "nowhere")])
+
+
+def test_a_gpu_gets_no_bundle(cpu):
+    sources = [generated(name, 1).source for name in "abc"]
+    assert bundles.bundled(sources, dataclasses.replace(cpu, kind="gpu")) == [(source,) for source in sources]
+
+
+@pytest.mark.parametrize(("dtype", "target"), [("float32", None), ("int8", None), ("float16", "intel/xe2")])
+def test_every_prelude_can_be_bundled(cpu, dtype, target):
+    epilogue = topi_intel.compute.activations.sigmoid if np.dtype(dtype).kind == "f" else None
+    layers = [topi_intel.workloads.Conv2d((1, 32, 6, 6), (n, 32, 3, 3), padding=1, dtype=dtype) for n in (16, 32)]
+    kernels = [k for layer in layers for k in topi_intel.compile(layer, epilogue=epilogue, target=target).kernels]
+    program = binaries.built(cpu, bundles.joined(tuple({k.source: None for k in kernels})))
+    assert {each.function_name for each in program.all_kernels()} == {k.name for k in kernels}

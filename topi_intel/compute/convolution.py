@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 
 from tvm import te
@@ -85,6 +86,7 @@ def by_rows(
     return _row_output(conv, tile, result, finish)
 
 
+@functools.lru_cache(64)  # Choosing a config asks for each tile many times.
 def pixels_product(conv: Conv2d, tile: Tile) -> Product:
     """A tile is consecutive pixels, across rows. A line holds what each of them reads for one kernel position."""
     batch, channels, height, width = conv.output

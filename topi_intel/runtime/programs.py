@@ -8,16 +8,15 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
-import pyopencl as cl
-
-from ..cache import BINARIES, key_of
 from ..errors import Error
 from ..processes import Child, Failure, Pool, cores, shared
+from . import binaries
+from .binaries import device_key
+from .bundles import Bundle, bundle_size, bundled, joined
 from .devices import Device, find_device
-from .opencl import context_of
 
 # Each builder takes most of a second to start, and a few hundred megabytes.
 _MOST_BUILDERS = 4
@@ -30,55 +29,31 @@ _HANDOVER = threading.Lock()
 _log = logging.getLogger("topi_intel")
 
 
-def _device_key(device: Device) -> str:
-    """Equal for devices that take each other's binaries."""
-    return "\0".join((device.platform, device.identity, str(device.device_id), device.driver))
-
-
-def _key(source: str, device: Device) -> str:
-    return key_of(_device_key(device), source)
-
-
-def _built(device: Device, *contents: Any) -> Any:
-    # pyopencl's public Program adds build options, a cache with no checksum, and a warning for any build log.
-    program: Any = cl._cl._Program(context_of(device.handle), *contents)
-    try:
-        program._build(options=b"", devices=[device.handle])
-    except cl.Error as error:
-        log = program.get_build_info(device.handle, cl.program_build_info.LOG).strip()
-        raise Error(f"the OpenCL compiler of {device.name} rejected a kernel ({error}):\n{log[:4000]}") from error
-    return program
-
-
-def _from_binary(binary: bytes | None, device: Device) -> Any:
-    """The program, or None. A driver may abort the process on a damaged binary, so it must never get one."""
-    with contextlib.suppress(Error, cl.Error):
-        return _built(device, [device.handle], [binary]) if binary else None
-    return None
-
-
-def _binary(program: Any) -> bytes:
-    return bytes(program.get_info(cl.program_info.BINARIES)[0])
-
-
 def build_programs(sources: Iterable[str], device: Device, *, cache: bool = True) -> dict[str, Any]:
-    """One built program for each distinct source."""
-    programs: dict[str, Any] = dict.fromkeys(sources)
-    if cache:
-        with ThreadPoolExecutor(min(cores(), _MOST_BUILDERS)) as threads:
-            loaded = threads.map(lambda source: _from_binary(BINARIES.read(_key(source, device)), device), programs)
-            programs = dict(zip(programs, loaded, strict=True))
-    missing = [source for source, program in programs.items() if program is None]
+    """For each distinct source, a built program that has its kernels."""
+    distinct = list(dict.fromkeys(sources))
+    programs = binaries.recall(distinct, device) if cache else {}
+    missing, cached = [source for source in distinct if source not in programs], len(programs)
     with contextlib.closing(Builders.left_for(device) or Builders(device, cache)) as builders:
-        for done, (source, binary) in enumerate(builders.share(missing), 1):
-            programs[source] = _from_binary(binary, device)
-            if programs[source] is None:
-                programs[source] = _built(device, source)
-                with contextlib.suppress(cl.Error):
-                    if cache:
-                        BINARIES.write(_key(source, device), _binary(programs[source]))
-            _log.info("Building kernels", extra={"progress": (done, len(missing))})
+        for bundle, binary in builders.share(missing):
+            program = binaries.from_binary(binary, device)
+            made = _build_here(bundle, device, cache) if program is None else dict.fromkeys(bundle, program)
+            programs |= {source: made[source] for source in missing if source in made}
+            _log.info("Building kernels", extra={"progress": (len(programs) - cached, len(missing))})
     return programs
+
+
+def _build_here(bundle: Bundle, device: Device, cache: bool) -> dict[str, Any]:
+    try:
+        program = binaries.built(device, joined(bundle))
+    except Error:
+        if len(bundle) == 1:
+            raise
+        # Two kernels may have one name. Or one is at fault, and its own error has the right line numbers.
+        return {source: _build_here((source,), device, cache)[source] for source in bundle}
+    if cache:
+        binaries.remember(bundle, binaries.binary_of(program), device)
+    return dict.fromkeys(bundle, program)
 
 
 class Builders:
@@ -91,7 +66,8 @@ class Builders:
         self.count = min(cores() - 1, _MOST_BUILDERS) if device.intel else 0
         self._pool: Pool | None = None
         self._offering = threading.Lock()
-        self._jobs: dict[str, Future[bytes | Failure] | None] = {}
+        self._offered: list[str] = []
+        self._jobs: dict[Bundle, Future[bytes | Failure]] = {}
 
     def start(self) -> None:
         """Have the processes get ready, for work that is sure to come."""
@@ -101,23 +77,24 @@ class Builders:
     def offer(self, source: str) -> None:
         """Begin on a source that will be needed, if the cache lacks its binary. Any thread may call this."""
         with self._offering:
-            if source in self._jobs or BINARIES.find(_key(source, self._device)):
+            if source in self._offered or binaries.is_cached(source, self._device):
                 return
-            self._jobs[source] = None
-            if len(self._jobs) >= _WORTH_SHARING_SOURCES:
+            self._offered.append(source)
+            if len(self._offered) >= _WORTH_SHARING_SOURCES:
                 self.start()
-            if self._pool is not None:
-                self._submit(list(self._jobs))
+            waiting = self._unassigned(self._offered)
+            if self._pool is not None and len(waiting) >= bundle_size(self._device):
+                self._submit(bundled(waiting, self._device))
 
     def leave(self) -> None:
         """Begin nothing more, but stay for a moment, as `build_programs` usually comes next."""
         if self._pool is None:
             return
         with self._offering:
-            self._jobs = {source: job for source, job in self._jobs.items() if job and not job.cancel()}
+            self._jobs = {bundle: job for bundle, job in self._jobs.items() if not job.cancel()}
         if (earlier := self.left_for(self._device)) is not None:
             earlier.close()
-        self._left[_device_key(self._device)] = self
+        self._left[device_key(self._device)] = self
         timer = threading.Timer(_LINGER_SECONDS, self._expire)
         timer.daemon = True
         timer.start()
@@ -126,36 +103,42 @@ class Builders:
     def left_for(cls, device: Device) -> Builders | None:
         """Take over the builders that a compile has left."""
         with _HANDOVER:
-            return cls._left.pop(_device_key(device), None)
+            return cls._left.pop(device_key(device), None)
 
     def _expire(self) -> None:
         with _HANDOVER:
-            if self._left.get(_device_key(self._device)) is self:
-                self._left.pop(_device_key(self._device)).close()
+            if self._left.get(device_key(self._device)) is self:
+                self._left.pop(device_key(self._device)).close()
 
-    def share(self, sources: list[str]) -> Iterator[tuple[str, bytes | None]]:
-        """Each source, with its binary if another process has made it."""
+    def share(self, sources: list[str]) -> Iterator[tuple[Bundle, bytes | None]]:
+        """Bundles that cover the sources, each with its binary if another process has made it."""
         # The longest go first, so that nobody ends up waiting for one of them.
-        sources, start = sorted(sources, key=len, reverse=True), time.monotonic()
-        for done, source in enumerate(sources):
-            if done >= 2 and (time.monotonic() - start) / done * (len(sources) - done) > _WORTH_SHARING_SECONDS:
+        waiting = sorted(self._unassigned(sources), key=len, reverse=True)
+        bundles = bundled(waiting, self._device, parts=1 if self._pool is None else 2 * self.count + 1)
+        start, done = time.monotonic(), 0
+        while bundles and self._pool is None:
+            done += len(bundles[0])
+            yield bundles.pop(0), None
+            left = (time.monotonic() - start) / done * (len(waiting) - done)
+            if bundles and done >= 2 and left > _WORTH_SHARING_SECONDS:
                 self.start()
-            if self._pool is not None:
-                rest = sources[done:]
-                yield from shared(dict(zip(rest, self._submit(rest), strict=True)), _PATIENCE_SECONDS)
-                return
-            yield source, None
+        self._submit(bundles)
+        needed = {bundle: job for bundle, job in self._jobs.items() if not set(bundle).isdisjoint(sources)}
+        yield from shared(needed, _PATIENCE_SECONDS)
 
-    def _submit(self, sources: list[str]) -> list[Future[bytes | Failure]]:
-        assert self._pool is not None
-        jobs = {source: self._jobs.get(source) or self._pool.submit(self._build, source) for source in sources}
-        self._jobs.update(jobs)
-        return list(jobs.values())
+    def _unassigned(self, sources: list[str]) -> list[str]:
+        assigned = {source for bundle in self._jobs for source in bundle}
+        return [source for source in sources if source not in assigned]
 
-    def _build(self, child: Child, source: str) -> bytes:
-        binary = child.call(_BUILD_SECONDS, _binary_for, source, self._device.index, _device_key(self._device))
-        if binary and self._cache:
-            BINARIES.write(_key(source, self._device), binary)
+    def _submit(self, bundles: list[Bundle]) -> None:
+        for bundle in bundles:
+            assert self._pool is not None
+            self._jobs[bundle] = self._pool.submit(self._build, bundle)
+
+    def _build(self, child: Child, bundle: Bundle) -> bytes:
+        binary = child.call(_BUILD_SECONDS, _binary_for, joined(bundle), self._device.index, device_key(self._device))
+        if self._cache:
+            binaries.remember(bundle, binary, self._device)
         return binary
 
     def close(self) -> None:
@@ -165,10 +148,10 @@ class Builders:
 
 def _prepare(index: int) -> None:
     """A driver's first build also loads its compiler."""
-    _built(find_device(index), "__kernel void nothing(void) {}")
+    binaries.built(find_device(index), "__kernel void nothing(void) {}")
 
 
 def _binary_for(source: str, index: int, key: str) -> bytes:
     """A child's job. One that finds another device or driver at that index makes nothing."""
     device = find_device(index)
-    return _binary(_built(device, source)) if _device_key(device) == key else b""
+    return binaries.binary_of(binaries.built(device, source)) if device_key(device) == key else b""

@@ -147,7 +147,7 @@ class Workload:
     def symbols(self) -> list[sizes.Symbol]:
         """The open dimensions that it depends on."""
         fields = (value if isinstance(value, tuple) else [value] for value in vars(self).values())
-        return sizes.symbols_of(*(size for field in fields for size in field if sizes.is_open(size)))
+        return sizes.symbols_of(*(size for field in fields for size in field if isinstance(size, sizes.Size)))
 
     def with_sizes(self, value: Callable[[sizes.Symbol], int]) -> Self:
         """The workload with `value` in the place of each open dimension."""
