@@ -1,5 +1,6 @@
 """The target without sub-groups: on PoCL, and under Oclgrind, which finds races and accesses out of bounds."""
 
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from topi_intel.runtime import Model
 from topi_intel.templates.tiled import SHARING
 
 PORTABLE = "intel/portable"
+(IN_HALVES,) = (case for case in CASES if case.name == "l2norm_fp16_sum")
 SIMULATE = """
 import numpy as np, topi_intel
 model = topi_intel.load("model.tpi", device="oclgrind")
@@ -86,11 +88,17 @@ def test_template_under_oclgrind(oclgrind, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in CASES if case != IN_HALVES], ids=lambda case: case.name)
 def test_case_on_pocl(pocl, case):
     results = topi_intel.compile(case / "model.onnx", device=pocl).run(read(case, "input"))
     for result, expected in zip(results, read(case, "output"), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4, equal_nan=True, strict=True)
+
+
+def test_a_file_in_float16_is_refused_where_there_is_none(pocl):
+    device = dataclasses.replace(pocl, extensions=pocl.extensions - {"cl_khr_fp16"})
+    with pytest.raises(topi_intel.Error, match="needs cl_khr_fp16.*a float32 model"):
+        topi_intel.compile(IN_HALVES / "model.onnx", device=device)
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ OPERATORS = """
     GroupNormalization InstanceNormalization MeanVarianceNormalization Mod
     ReduceL2 Resize ScatterElements ScatterND Softsign SpaceToDepth Tile TopK Where
 
-    Attention CumSum GRU LSTM NonMaxSuppression RNN RoiAlign RotaryEmbedding TensorScatter
+    Attention GRU LSTM NonMaxSuppression RNN RoiAlign RotaryEmbedding TensorScatter
 """.split()
 
 # It counts a window's overhang past the padding in the divisor, which ONNX Runtime and the 2-D cases do not.

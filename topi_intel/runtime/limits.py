@@ -52,7 +52,7 @@ def check_limits(plan: Plan, device: Device) -> None:
     """Raise an `Error` if the device lacks an extension, the memory or the work-group size that the plan needs."""
     limits = device.limits
     if missing := [name for name in plan.extensions if name not in device.extensions]:
-        precision = '; precision "float32" needs no cl_khr_fp16' if "cl_khr_fp16" in missing else ""
+        precision = '; a float32 model at precision "float32" needs no cl_khr_fp16' * ("cl_khr_fp16" in missing)
         raise Error(
             f"the model was compiled for {plan.target} and needs {', '.join(missing)}, which {device.name} lacks; "
             f"{recompile_hint(device)}{precision}"
