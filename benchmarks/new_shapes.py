@@ -15,7 +15,6 @@ from typing import Any
 
 import cases
 import harness
-import numpy as np
 import onnxruntime
 
 import topi_intel
