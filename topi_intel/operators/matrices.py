@@ -82,6 +82,7 @@ class DenseTemplate(Matrices[Dense, DenseConfig]):
 
     config = DenseConfig
     operators = (Dense,)
+    streams = 4  # A core's prefetcher keeps only so many reads in flight for each page.
 
     def pack(self, workload: Dense, config: DenseConfig, slot: str, weight: Weights) -> Weights:
         return pack_weights(*weight_words(workload, weight.reshape((*workload.weight, 1, 1)), config.blocks))

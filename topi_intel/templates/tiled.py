@@ -94,6 +94,8 @@ class Tiled(Template[W, T]):
 
     packed = True
     takes_open_sizes = True
+    streams = 1
+    """Places at which a CPU reads a tile's weights in turn, where nothing reads them again."""
 
     def product(self, workload: W, config: T) -> Product:
         """The product's extents."""
@@ -205,12 +207,13 @@ class Tiled(Template[W, T]):
         outer = [*nest.leading, gangs, *nest.places]
         sch.reorder(*outer, block_tile, nest.lane, block, nest.pixel)
 
-        reductions = multiply(sch, block_tile, config, family, patch=outer[-1])
-        self.stage_weights(sch, reductions[0][1])
         passes = math.prod(extent(sch, loop) for loop in nest.places)
         ahead = gang * product.terms * config.blocks * BLOCK
-        if config.in_turn and not family.gpu and not is_open(passes, ahead) and 1 < passes <= PREFETCH_PASSES:
-            sch.annotate(reductions[0][1], PREFETCH, [ahead, passes])
+        waits = config.in_turn and not family.gpu and not is_open(passes, ahead)
+        prefetch = (ahead, passes) if waits and 1 < passes <= PREFETCH_PASSES else None
+        streams = self.streams if waits and passes == 1 and config.share == "direct" else 1
+        reductions = multiply(sch, block_tile, config, family, outer[-1], prefetch, streams)
+        self.stage_weights(sch, reductions[0][1])
 
         bind_lanes(sch, nest.lane)
         store, part = sch.split(nest.pixel, [None, config.split])
@@ -226,14 +229,28 @@ class Tiled(Template[W, T]):
 
 
 def multiply(
-    sch: s_tir.Schedule, tile: Loop, config: TileConfig, family: Family, patch: Loop = None
+    sch: s_tir.Schedule,
+    tile: Loop,
+    config: TileConfig,
+    family: Family,
+    patch: Loop = None,
+    prefetch: tuple[int, int] | None = None,
+    streams: int = 1,
 ) -> list[tuple[Block, Loop]]:
     """Compute one tile in each iteration of a loop. Returns the reductions, to be decomposed when all else is done."""
     reductions, (step, row, tap, k, pixel, block) = _accumulate(sch, tile)
     if _is_large(config, family):
         sch.annotate(step, LARGE_REGISTERS, 1)
+    if prefetch:  # A few at a time: a long burst waits for the core's fill buffers.
+        sch.annotate(next((loop for loop in (tap, row) if extent(sch, loop) > 1), step), PREFETCH, list(prefetch))
     _share_inputs(sch, config, patch if config.share == "patch" else row)
-    _load_weights(sch, config, family, k)
+    outer_k, read, inner = _split_depth(sch, config, family, k)
+    if streams > 1:
+        stream, step = sch.split(step, [largest_divisor(extent(sch, step), streams), None])
+        sch.reorder(step, row, tap, outer_k, stream)
+        reductions[0] = reductions[0][0], step
+    *_, weight_k, weight_block, _ = place(sch, sch.get_sblock("weights"), read)
+    unroll(sch, read, inner, weight_k, weight_block)
     unroll(sch, pixel, block)
     if config.share == "shuffle":
         unroll(sch, tap)
@@ -301,11 +318,9 @@ def _share_inputs(sch: s_tir.Schedule, config: TileConfig, loop: Loop) -> None:
     bind_lanes(sch, lane)
 
 
-def _load_weights(sch: s_tir.Schedule, config: TileConfig, family: Family, k: Loop) -> None:
-    """Each lane loads its weights for as many input channels as one block read can bring."""
+def _split_depth(sch: s_tir.Schedule, config: TileConfig, family: Family, k: Loop) -> list[Loop]:
+    """Input channels as loops over the unrolled bodies, over block reads of weights, and over what one read brings."""
     weights = sch.get(sch.get_sblock("weights")).writes[0].source
     blocks = int(weights.shape[-2])  # Zero points take one more than the config has.
     together = largest_divisor(config.unroll, family.widest_block(weights.dtype.bits // 8) // blocks)
-    _, read, inner = sch.split(k, [extent(sch, k) // config.unroll, config.unroll // together, together])
-    *_, weight_k, weight_block, _ = place(sch, sch.get_sblock("weights"), read)
-    unroll(sch, read, inner, weight_k, weight_block)
+    return list(sch.split(k, [extent(sch, k) // config.unroll, config.unroll // together, together]))

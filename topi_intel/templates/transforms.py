@@ -7,7 +7,6 @@ from collections.abc import Callable
 from tvm import s_tir
 
 from ..compute.layout import OUTPUT
-from ..lowering.prefetch import PREFETCH
 from ..target import Family
 from .steps import Loop, bind_lanes, launch, place, unroll
 from .tiled import Nest, TileConfig, multiply
@@ -24,9 +23,8 @@ def in_one_launch(sch: s_tir.Schedule, config: TileConfig, family: Family, strea
 
     _, block, position, pixel, lane = place(sch, sch.get_sblock("products"), block_tile, "shared")
     sch.reorder(position, lane, block, pixel)
-    reductions = multiply(sch, position, config, family)
-    if streams and not family.gpu:
-        sch.annotate(reductions[0][1], PREFETCH, [PREFETCH_AHEAD, 1])
+    prefetch = (PREFETCH_AHEAD, 1) if streams and not family.gpu else None
+    reductions = multiply(sch, position, config, family, prefetch=prefetch)
     unroll(sch, block, pixel)
     bind_lanes(sch, lane)
 
