@@ -214,11 +214,9 @@ class Executor:
             *earlier,
             *(array.base_data for array in given.values()),
         ]
-        for port, array in zip(plan.inputs, arrays, strict=True):
-            if not isinstance(array, Array):
-                kept.append(memory.fill(port.view, array) if waiting else memory.write(port.view, array, wait=False))
-            elif array.size and port.view.buffer not in lent:
-                kept.append(memory.copy_in(port.view, array))
+        placed = [(port.view, array) for port, array in zip(plan.inputs, arrays, strict=True)]
+        kept += memory.fill(((view, a) for view, a in placed if not isinstance(a, Array)), waiting=waiting)
+        kept += [memory.copy_in(*placed[index]) for index in given if placed[index][0].buffer not in lent]
         kept += [memory.clear(check.view) for check, _ in flags]
         for launch in launches:
             last = cl.enqueue_nd_range_kernel(self.queue, *launch)

@@ -114,17 +114,22 @@ class Memory:
         buffer, start = self._buffers[view.buffer], self._margin + view.offset
         return cl.enqueue_copy(self._queue, buffer, array, dst_offset=start, is_blocking=wait)
 
-    def fill(self, view: View, array: np.ndarray) -> cl.Event | None:
-        """`write`, for a caller who will wait anyway. Memory that the host shares is written through a mapping."""
-        if view.buffer not in self._mapped or array.nbytes < LARGE_BYTES:
-            return self.write(view, array, wait=False)
-        mapped, _ = self._map(view, array, cl.map_flags.WRITE_INVALIDATE_REGION, wait=True)
-        mapped[...] = array.reshape(-1)
-        return mapped.base.release(self._queue)
+    def fill(self, contents: Iterable[tuple[View, np.ndarray]], *, waiting: bool) -> list[cl.Event | None]:
+        """Start writes. If the caller will wait anyway, memory that the host shares is written through mappings."""
+        events, mappings = [], []
+        for view, array in contents:
+            if waiting and view.buffer in self._mapped and array.nbytes >= LARGE_BYTES:
+                mappings.append((array, *self._map(view, array, cl.map_flags.WRITE_INVALIDATE_REGION)))
+            else:
+                events.append(self.write(view, array, wait=False))
+        for array, mapped, ready in mappings:  # All were asked for first, so only one waits for the driver to wake.
+            ready.wait()
+            mapped[...] = array.reshape(-1)
+        return events + [mapped.base.release(self._queue) for _, mapped, _ in mappings]
 
     def publish(self, view: View, array: np.ndarray) -> list[cl.Event]:
         """Have `array`, whose memory is this borrowed buffer's, show what the kernels have written."""
-        mapped, event = self._map(view, array, cl.map_flags.READ, wait=False)
+        mapped, event = self._map(view, array, cl.map_flags.READ)
         return [event, mapped.base.release(self._queue)]
 
     def copy_in(self, view: View, array: Array) -> cl.Event:
@@ -166,9 +171,9 @@ class Memory:
                     break
         return found
 
-    def _map(self, view: View, like: np.ndarray, flags: int, *, wait: bool) -> tuple[Any, cl.Event]:
+    def _map(self, view: View, like: np.ndarray, flags: int) -> tuple[Any, cl.Event]:
         buffer, start = self._buffers[view.buffer], self._margin + view.offset
-        return cl.enqueue_map_buffer(self._queue, buffer, flags, start, (like.size,), like.dtype, is_blocking=wait)
+        return cl.enqueue_map_buffer(self._queue, buffer, flags, start, (like.size,), like.dtype, is_blocking=False)
 
     def _bands(self, index: int) -> tuple[View, View]:
         return View(index, -GUARD_BYTES, GUARD_BYTES), View(index, self._sizes[index], GUARD_BYTES)
