@@ -36,8 +36,8 @@ START_FLOPS = 6000
 """Likewise, what a CPU pays to start a work-group."""
 OWN_CACHE = 768 * 1024
 """Bytes of weights that stay in a core's own cache from one tile to the next. Of twice as many, none do."""
-CLAMPED_PIXELS = 4
-"""The most pixels whose own addresses a CPU keeps in registers; with 5, a tile is a fifth slower."""
+CLAMPED_PIXELS = 8
+"""The most pixels whose own addresses a CPU keeps in registers. A taller tile is cut down, or shares a patch."""
 PREFETCH_PASSES = 16
 """With more tiles of pixels than this, fetching the weights is a small part of the work."""
 LONG_SUM = 128
