@@ -85,3 +85,12 @@ def test_engines_agree_with_sizes_fixed_and_open(source, intel_device):
     (case,) = json.loads(result.stdout)["cases"]
     errors = {name: report["error"] for name, report in case["engines"].items()}
     assert errors == dict.fromkeys(["untuned", "onnxruntime", "openvino", "open"], 0)
+
+
+@pytest.mark.slow
+def test_a_saved_model_is_right_at_each_new_shape(source, intel_device):
+    options = "--shapes 1,2 3,7 --rounds 1 --json".split()
+    command = [sys.executable, FOLDER / "new_shapes.py", source, *options]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-4000:]
+    assert [(case["sizes"], case["error"]) for case in json.loads(result.stdout)["cases"]] == [([1, 2], 0), ([3, 7], 0)]

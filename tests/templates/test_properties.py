@@ -13,6 +13,7 @@ from topi_intel.choices.tables import hand_written
 from topi_intel.runtime import Executor
 from topi_intel.target import FAMILIES, cpu_family
 from topi_intel.templates.tiled import SHARING, TileConfig
+from topi_intel.workloads import Dense
 from topi_intel.workloads.draws import Draw
 
 KINDS = [cpu_family(8), FAMILIES["intel/xe-lp"], cpu_family(16), FAMILIES["intel/portable"], FAMILIES["intel/xe2"]]
@@ -81,3 +82,12 @@ def test_every_workload_has_a_legal_hand_written_config(family):
         for dtype in ("float32", "float16"):
             typed = workload.at_precision(dtype)
             assert templates.illegal(typed, hand_written(typed, family), family) is None
+
+
+@pytest.mark.parametrize("steps", [1, 3, 7, 8])
+def test_one_row_reads_its_weights_in_streams_that_divide_them(steps, intel_device):
+    workload = Dense((1, 16 * steps), (80, 16 * steps))
+    config = dict(template="dense", blocks=4, share="direct", unroll=4)
+    inputs = workload.sample_inputs(np.random.default_rng(steps))
+    (result,) = topi_intel.compile(workload, config=config, device=intel_device, check=True).run(inputs)
+    np.testing.assert_allclose(result, reference(workload, inputs), rtol=2e-5, atol=2e-5)
