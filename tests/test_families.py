@@ -65,6 +65,11 @@ def test_only_small_layers_split_their_sums(target):
     assert hand_written(conv(256, 112, 256, 1), family).split == 1
 
 
+def test_a_cpu_unrolls_whole_blocks_only_for_many_inputs():
+    many, few = (hand_written(conv(inputs, 7, 384, 1), FAMILIES["intel/cpu"]) for inputs in (1280, 192))
+    assert (many.unroll, few.unroll) == (16, 4)
+
+
 def test_intel_graphics_gets_the_kernels_of_xe_lp():
     """So the test for spills need not compile each network for both."""
     assert dataclasses.replace(FAMILIES["intel/xe-lp"], name=KEY, table="generic") == FAMILIES[KEY]

@@ -55,6 +55,8 @@ FEW_CHANNELS = 4
 """Up to here, packing the input would mostly store zeros."""
 MOST_STREAMS = 8
 """Blocks of outputs, each with a residual, whose memory a CPU fetches ahead by itself."""
+MANY_INPUTS = 512
+"""Past so many input channels, a CPU loses a tenth in a loop over less than half a block of them."""
 
 
 @dataclass(frozen=True)
@@ -174,10 +176,13 @@ class Pixels(_Direct[PixelsConfig]):
         effort, product = super().effort(workload, config), self.product(workload, config)
         if config.in_turn:
             gang, size = gang_of(product, config, workload.dtype), np.dtype(workload.dtype).itemsize
-            inputs = math.prod(workload.data) // math.prod(workload.stride) * size
+            # Columns that a stride skips leave their sets of the cache unused, so only skipped rows save room.
+            inputs = math.prod(workload.data) // workload.stride[0] * size
             outputs = math.prod(workload.output) * size * (gang * config.blocks > MOST_STREAMS)
             again = refetched(inputs, product.block_tiles // gang - 1) + outputs
             effort = replace(effort, refetched=effort.refetched + again)
+        if config.share == "direct" and workload.group_inputs > MANY_INPUTS and 2 * config.unroll < product.depth:
+            effort = replace(effort, flops=1.1 * effort.flops)
         if config.share != "shuffle":
             return effort
         # Unlike a row's, these pixels share no guard; nor, under a stride, an address if their tile crosses rows.
