@@ -12,7 +12,7 @@ import cases
 import engines
 import harness
 
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 SWITCHES = {"sub-group I/O": "block_io", "fusion": "fusion", "Winograd": "winograd"}
 

@@ -49,7 +49,7 @@ def add_case_options(parser: argparse.ArgumentParser, networks: tuple[str, ...] 
 
 
 def _read_inputs(path: Path, declared: Shapes, dtypes: Mapping[str, np.dtype]) -> Arrays:
-    from topi_intel.text import declared_text, fits
+    from topi_intel.support.text import declared_text, fits
 
     try:
         with np.lib.npyio.NpzFile(path) as file:

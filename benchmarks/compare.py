@@ -15,7 +15,7 @@ import harness
 
 from topi_intel import Error
 from topi_intel.runtime import find_device
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 PEERS = ("onnxruntime", "openvino")
 ENGINES = ("tuned", "untuned", *PEERS, "generic")

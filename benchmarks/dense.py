@@ -16,7 +16,7 @@ import harness
 import numpy as np
 
 from topi_intel.cli.options import positive
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 LAYERS = ((512, 1000), (2048, 1000), (1024, 1024), (4096, 4096))
 _ROW_MAJOR, _AS_IS, _TRANSPOSED = 101, 111, 112

@@ -14,7 +14,7 @@ import onnx
 import topi_intel
 from topi_intel.analysis import gpu_compiler
 from topi_intel.frontend import networks
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 TARGETS = {"bmg": "intel/xe2", "lnl": "intel/xe2", "ptl": "intel/xe3", "dg2": "intel/xe-hpg", "arl-h": "intel/xe-hpg"}
 INT8 = "-int8"

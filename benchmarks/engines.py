@@ -37,7 +37,7 @@ def without(case: Case, device_name: str | None, technique: str) -> Engine:
     from topi_intel import frontend
     from topi_intel.choices import Chooser
     from topi_intel.choices.tables import hand_written
-    from topi_intel.graph.kernels.defining import DefineKernels
+    from topi_intel.graph.fusion.defining import DefineKernels
     from topi_intel.graph.legalize import Legalize
     from topi_intel.graph.simplify import Simplify
     from topi_intel.lowering.block_io import BLOCK_IO

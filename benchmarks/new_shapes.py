@@ -19,7 +19,7 @@ import onnxruntime
 
 import topi_intel
 from topi_intel.runtime import find_device
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 
 def _calls(saved: str, device: int, feeds: list[harness.Arrays], rounds: int) -> list[tuple[list[float], Any]]:

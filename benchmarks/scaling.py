@@ -13,7 +13,7 @@ import numpy as np
 from cases import Case, make_case
 
 from topi_intel.cli.options import positive
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 _BLOCK_NODES = 5
 

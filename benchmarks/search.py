@@ -18,17 +18,18 @@ from contextlib import closing
 
 import numpy as np
 
-from topi_intel import Error, templates
+from topi_intel import Error
 from topi_intel.choices.log import append, resume_log
 from topi_intel.choices.records import Record
 from topi_intel.choices.tables import hand_written
 from topi_intel.choices.tuned import Log
 from topi_intel.cli.options import positive
 from topi_intel.cli.progress import reporting
-from topi_intel.processes import Failure
+from topi_intel.kernels import lookup
+from topi_intel.kernels.base import Config
+from topi_intel.support.processes import Failure
+from topi_intel.support.text import table
 from topi_intel.target import Family
-from topi_intel.templates import Config
-from topi_intel.text import table
 from topi_intel.tuning.bench import Batch, LocalBench
 from topi_intel.tuning.search import BATCH, Search
 from topi_intel.workloads import Conv2d, Dense, Workload
@@ -59,7 +60,7 @@ def layer(text: str) -> tuple[str, Workload]:
 def measure(bench: LocalBench, workload: Workload, path: str, log: Log) -> Times:
     family = bench.site.family
     place = bench.site.identity, family.name
-    space = list(dict.fromkeys([hand_written(workload, family), *templates.space(workload, family)]))
+    space = list(dict.fromkeys([hand_written(workload, family), *lookup.space(workload, family)]))
     times = {config: record.seconds for config, record in log.history(workload, place).trials().items()}
     missing = [config for config in space if config not in times]
     # In the space's own order, a slow minute of the machine would look like the effect of a knob.

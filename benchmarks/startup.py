@@ -22,7 +22,7 @@ from harness import Result, cores, finish, make_parser
 
 import topi_intel
 from topi_intel.runtime import find_device
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 HERE = Path(topi_intel.__file__).resolve().parent.parent
 # Each program says when it has its result, and then saves it and reports its peak memory.

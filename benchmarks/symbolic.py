@@ -13,7 +13,7 @@ import numpy as np
 from tvm.relax.frontend import nn
 
 import topi_intel
-from topi_intel.text import table
+from topi_intel.support.text import table
 
 _WIDTH, _HEADS = 384, 6
 

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from topi_intel import cache
 from topi_intel.runtime import list_devices
+from topi_intel.support import cache
 
 
 @pytest.fixture(scope="session", autouse=True)

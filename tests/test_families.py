@@ -10,11 +10,11 @@ import topi_intel
 from tests.analysis.test_gpu_compiler import GPUS, needs_tools
 from tests.frontend.models import assert_matches, make_model, node, normal
 from tests.samples import SAMPLES, assert_right, inputs_of
-from topi_intel import templates
 from topi_intel.analysis import gpu_compiler
 from topi_intel.choices.tables import hand_written
-from topi_intel.paths import data_folder
+from topi_intel.kernels import lookup
 from topi_intel.runtime.executor import Executor
+from topi_intel.support.paths import data_folder
 from topi_intel.target import FAMILIES, KEY
 from topi_intel.workloads import Conv2d, Conv2dTranspose, Dense, GlobalPool, Matmul, Pool2d, Softmax
 
@@ -51,7 +51,7 @@ def test_awkward_workloads_have_a_choice(target, dtype):
         Softmax((1, 1)),
     ]
     for workload in (dataclasses.replace(workload, dtype=dtype) for workload in awkward):
-        assert templates.illegal(workload, hand_written(workload, FAMILIES[target]), FAMILIES[target]) is None
+        assert lookup.illegal(workload, hand_written(workload, FAMILIES[target]), FAMILIES[target]) is None
 
 
 @pytest.mark.parametrize("target", GPUS)
@@ -60,7 +60,7 @@ def test_only_small_layers_split_their_sums(target):
     for small in conv(512, 7, 512, 3), conv(1024, 7, 256, 1), Dense((1, 2048), (1000, 2048)):
         config = hand_written(small, family)
         assert config.split > 1
-        template = templates.template_of(config)
+        template = lookup.template_of(config)
         assert template.effort(small, config).threads * template.occupies(config, family) > family.threads / 2
     assert hand_written(conv(256, 112, 256, 1), family).split == 1
 

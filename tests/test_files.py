@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from topi_intel import Error
-from topi_intel.files import atomic_open, atomic_write
+from topi_intel.support.files import atomic_open, atomic_write
 
 
 def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path):

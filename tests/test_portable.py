@@ -16,8 +16,8 @@ from tests.lowering import kernels
 from tests.samples import SAMPLES, assert_right, inputs_of
 from tests.templates.draws import NAMES
 from topi_intel.frontend import networks
+from topi_intel.kernels.gemm.simd import SHARING
 from topi_intel.runtime import Model
-from topi_intel.templates.tiled import SHARING
 
 PORTABLE = "intel/portable"
 (IN_HALVES,) = (case for case in CASES if case.name == "l2norm_fp16_sum")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.tuning.processes import kill_and_see_children_follow, started
 from topi_intel import Error
-from topi_intel.processes import Child, Failure, Pool, shared
+from topi_intel.support.processes import Child, Failure, Pool, shared
 
 
 def test_a_child_is_replaced_after_each_way_to_fail():

@@ -6,7 +6,7 @@ import pytest
 
 from tests.analysis.test_gpu_compiler import GPUS, needs_tools
 from topi_intel.analysis import gpu_compiler
-from topi_intel.symbolic import new_dimension
+from topi_intel.shapes.symbolic import new_dimension
 from topi_intel.workloads import Attention, ByteRange, Conv2d, Dense, NarrowDense, Norm, Reduce, Softmax
 
 pytestmark = [needs_tools, pytest.mark.slow]

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from topi_intel import sizes
-from topi_intel.sizes import OpenSizeError, at, symbol
+from topi_intel.shapes import sizes
+from topi_intel.shapes.sizes import OpenSizeError, at, symbol
 
 N, M = symbol("n"), symbol("m")
 

@@ -22,7 +22,7 @@ from topi_intel.choices.records import Record
 from topi_intel.runtime import list_devices
 from topi_intel.target import FAMILIES
 from topi_intel.workloads import Conv2d
-from topi_intel.workloads.reductions import Pool2d
+from topi_intel.workloads.pooling import Pool2d
 
 CONV = Conv2d((1, 16, 5, 5), (16, 16, 3, 3), padding=1)
 DATA, WEIGHT = normal(*CONV.data), normal(*CONV.weight)

@@ -12,24 +12,25 @@ import numpy as np
 import tvm_ffi
 from tvm import tirx
 
-from . import frontend, templates
+from . import frontend
 from .choices import Chooser, Tuned
 from .choices.advice import suggest_half
 from .errors import Error
-from .graph.kernels.emitter import observing
-from .graph.kernels.single import Epilogue, single_module
-from .graph.kernels.wiring import kernel_name
+from .graph.fusion.emitter import observing
+from .graph.fusion.single import Epilogue, single_module
+from .graph.fusion.wiring import kernel_name
 from .graph.pipeline import to_functions
 from .ir import dtype_of, leaf_types
+from .kernels import lookup
+from .kernels.base import Config
+from .kernels.function import Choice, apply_schedule
 from .planning.lowering import Lowerer
 from .planning.plan import make_plan
-from .processes import cores
 from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.plan import Count, Port
 from .runtime.programs import Builders
+from .support.processes import cores
 from .target import KEY, Family, family_of
-from .templates import Config
-from .templates.function import Choice, apply_schedule
 from .workloads import FLOATS, Workload
 
 _MOST_LOWERERS = 3
@@ -66,12 +67,12 @@ def _check_workload(workload: Workload) -> None:
 def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[str, Any] | None) -> Chooser:
     if config is None:
         return chooser
-    config = templates.config_from_json(config) if isinstance(config, Mapping) else config
+    config = lookup.config_from_json(config) if isinstance(config, Mapping) else config
     if not isinstance(config, Config):
         raise Error(f"config must come from topi_intel.configs, not be a {type(config).__name__}")
-    if reason := templates.illegal(workload, config, chooser.family):
+    if reason := lookup.illegal(workload, config, chooser.family):
         raise Error(f"{config} cannot run {workload}: {reason}; topi_intel.configs lists those that can")
-    return dataclasses.replace(chooser, given={workload: templates.template_of(config).fit(workload, config)})
+    return dataclasses.replace(chooser, given={workload: lookup.template_of(config).fit(workload, config)})
 
 
 def build_plan(
@@ -162,13 +163,13 @@ def configs(workload: Workload, target: Any = None) -> list[Config]:
     _check_workload(workload)
     family, device = _library_family(target)
     chosen = _chooser(family, device, None, False).choose(workload).config
-    return list(dict.fromkeys([chosen, *templates.space(workload, family)]))
+    return list(dict.fromkeys([chosen, *lookup.space(workload, family)]))
 
 
 def declined(workload: Workload) -> dict[str, str]:
     """The templates of the workload's operator that do not take it, each with its reason."""
     _check_workload(workload)
-    return {template.name: reason for template, reason in templates.candidates(workload).items() if reason}
+    return {template.name: reason for template, reason in lookup.candidates(workload).items() if reason}
 
 
 def schedule(
@@ -203,4 +204,4 @@ def pack_weights(
     family, device = _library_family(target)
     chosen = _with_config(_chooser(family, device, None, False), workload, config).choose(workload).config
     array = array.astype(workload.input_dtype("weight"))
-    return np.ascontiguousarray(templates.template_of(chosen).pack(workload, chosen, "weight", array))
+    return np.ascontiguousarray(lookup.template_of(chosen).pack(workload, chosen, "weight", array))

@@ -15,19 +15,18 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from . import notices, registry
-from .cache import MODELS, key_of
-from .cache.store import is_bypassed
-from .cache.versions import compiler_version, file_digest, module_roots, source_version
 from .errors import Error
-from .files import PathLike
 from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.archive import read_plan, write_plan
 from .runtime.programs import Builders
+from .support.cache import MODELS, is_bypassed, key_of
+from .support.files import PathLike
+from .support.versions import compiler_version, file_digest, module_roots, source_version
 from .target import Family, family_of
 
 if TYPE_CHECKING:
-    from .graph.kernels.single import Epilogue
-    from .templates import Config
+    from .graph.fusion.single import Epilogue
+    from .kernels.base import Config
 
 _LARGE_FILE = 1 << 22
 """Bytes from which on a model is sure to keep the builders busy."""

@@ -13,9 +13,9 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax, te, tirx
 
-from . import sizes
 from .errors import Error
-from .symbolic import defining, extents_of, relax_shape, size_arguments, size_of, with_size_params
+from .shapes import sizes
+from .shapes.symbolic import defining, extents_of, relax_shape, size_arguments, size_of, with_size_params
 
 Shape = tuple[int, ...]
 

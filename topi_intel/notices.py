@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
-from .cache.versions import file_digest
 from .errors import TuningLogWarning
+from .support.versions import file_digest
 
 _CATEGORIES = {category.__name__: category for category in (UserWarning, TuningLogWarning)}
 

@@ -12,8 +12,8 @@ from onnx.backend.base import BackendRep, namedtupledict
 
 from . import api
 from .errors import Error
-from .frontend.importer import check_operators, graph_inputs
-from .frontend.table import NotConstantError
+from .frontend.onnx.importer import check_operators, graph_inputs
+from .frontend.onnx.table import NotConstantError
 from .runtime import Model
 
 __all__ = ["PreparedModel", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]

@@ -13,7 +13,7 @@ from tvm.ir.transform import Pass
 
 from .choices import Chooser, Tuned
 from .graph import legalize
-from .graph.kernels import defining, scheduling
+from .graph.fusion import defining, scheduling
 from .graph.pipeline import report_choices
 from .graph.simplify import Simplify
 from .lowering.pipeline import finish_kernels, to_kernels

@@ -42,7 +42,7 @@ def _by_target(ours: Callable[[], Any], own: Any) -> Any:
 
 
 def _refuse_ours(func: Any) -> None:
-    from .templates.function import Choice
+    from .kernels.function import Choice
 
     if Choice.of(func) is not None:
         raise Error(

@@ -16,7 +16,7 @@ from . import notices
 from .errors import Error
 
 if TYPE_CHECKING:
-    from .templates.base import Template
+    from .kernels.base import Template
     from .workloads import Workload
 
 ENTRY_POINTS = "topi_intel.operators"

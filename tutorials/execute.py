@@ -14,7 +14,7 @@ import nbformat
 from nbclient import NotebookClient
 from traitlets.config import Config
 
-from topi_intel.files import atomic_write
+from topi_intel.support.files import atomic_write
 
 FOLDER = Path(__file__).resolve().parent
 

@@ -15,13 +15,14 @@ from numpy.testing import assert_allclose
 
 import topi_intel
 from tests.frontend.models import make_model, node, normal
-from topi_intel import api, cache, cli, compiling, registry
+from topi_intel import api, cli, compiling, registry
 from topi_intel.analysis import gpu_compiler
 from topi_intel.choices.log import append
 from topi_intel.choices.records import Record
 from topi_intel.errors import TuningLogWarning
 from topi_intel.planning import lowering
-from topi_intel.processes import Pool
+from topi_intel.support import cache
+from topi_intel.support.processes import Pool
 from topi_intel.workloads import Workload
 
 X, W = normal(2, 16), normal(16, 16)

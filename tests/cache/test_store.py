@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from topi_intel import Error
-from topi_intel.cache import BINARIES, KERNELS, MODELS, key_of
-from topi_intel.cache.versions import source_version
 from topi_intel.cli import main
+from topi_intel.support.cache import BINARIES, KERNELS, MODELS, key_of
+from topi_intel.support.versions import source_version
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 A, B, C = map(key_of, "abc")

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from topi_intel import Error, templates
+from topi_intel import Error
 from topi_intel.choices.log import append, parse, read_log, resume_log
 from topi_intel.choices.records import Record, decode, encode
 from topi_intel.errors import TuningLogWarning
+from topi_intel.kernels import lookup
 from topi_intel.workloads import Conv2d
 
 FIXTURE = Path(__file__).parent / "fixtures" / "version1.jsonl"
@@ -36,7 +37,7 @@ def test_a_version_1_log_opens_whole():
     assert len(records) == len(LINES) == 14
     assert len({record.config.template for record in records}) == 12
     conv = Conv2d((1, 32, 8, 8), (32, 32, 3, 3), padding=1)
-    config = templates.config_from_json({"template": "conv2d_pixels", "blocks": 1, "pixels": 8})
+    config = lookup.config_from_json({"template": "conv2d_pixels", "blocks": 1, "pixels": 8})
     place = "Fixture device (made-up times)", "intel/xe-lp"
     assert records[-1] == Record(*place, conv, config, 0.002, date=1800000060, final=True, baseline=0.004, trials=4)
     assert (records[-2].seconds, records[-2].failure, records[-2].detail) == (None, "crash", "killed by SIGSEGV")

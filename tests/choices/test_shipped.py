@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from topi_intel import frontend, templates
+from topi_intel import frontend
 from topi_intel.choices import Chooser
 from topi_intel.choices.tuned import Tuned
 from topi_intel.graph.pipeline import to_functions
-from topi_intel.paths import data_folder
+from topi_intel.kernels import lookup
+from topi_intel.kernels.function import Choice
+from topi_intel.support.paths import data_folder
 from topi_intel.target import cpu_family
-from topi_intel.templates.function import Choice
 from topi_intel.workloads import Workload
 
 FAMILY, DEVICE = cpu_family(8), "AMD EPYC (AVX2)"
@@ -21,8 +22,8 @@ def test_every_record_is_chosen_on_its_device_and_on_no_other():
     assert lines
     here, elsewhere = Tuned(FAMILY, DEVICE), Tuned(cpu_family(16), "AMD EPYC (AVX-512)")
     for record in map(json.loads, lines):
-        workload, config = Workload.from_json(record["workload"]), templates.config_from_json(record["config"])
-        assert templates.illegal(workload, config, FAMILY) is None
+        workload, config = Workload.from_json(record["workload"]), lookup.config_from_json(record["config"])
+        assert lookup.illegal(workload, config, FAMILY) is None
         assert config in here.shipped(workload)
         assert elsewhere.shipped(workload) == []
 

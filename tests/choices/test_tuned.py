@@ -9,7 +9,6 @@ from tvm import relax
 
 import topi_intel
 from tests.samples import reference
-from topi_intel import templates
 from topi_intel.choices import Chooser, Tuned, tuned
 from topi_intel.choices.log import append
 from topi_intel.choices.records import Record
@@ -17,13 +16,14 @@ from topi_intel.choices.tables import hand_written
 from topi_intel.choices.tuned import History
 from topi_intel.errors import TuningLogWarning
 from topi_intel.graph.pipeline import executable_pipeline
+from topi_intel.kernels import lookup
 from topi_intel.target import family_of, tvm_config
 from topi_intel.workloads import Conv2d
 
 CONV = Conv2d((1, 32, 8, 8), (32, 32, 1, 1))
 FAMILY = family_of("intel/xe-lp")
 HAND = hand_written(CONV, FAMILY)
-A, B, C = [config for config in templates.space(CONV, FAMILY) if config != HAND][:3]
+A, B, C = [config for config in lookup.space(CONV, FAMILY) if config != HAND][:3]
 
 
 def trial(config, seconds, device="here", target=FAMILY.name, **more):
@@ -86,10 +86,10 @@ def test_times_are_never_compared_across_devices(write):
 
 
 def test_a_config_must_be_legal_but_need_not_be_in_the_grid(write):
-    odd = templates.config_from_json({"template": "conv2d_pixels", "pixels": 11})
+    odd = lookup.config_from_json({"template": "conv2d_pixels", "pixels": 11})
     huge = dataclasses.replace(odd, blocks=10**30, pixels=10**30)
-    other = templates.config_from_json({"template": "dense"})
-    assert odd not in templates.space(CONV, FAMILY)
+    other = lookup.config_from_json({"template": "dense"})
+    assert odd not in lookup.space(CONV, FAMILY)
     assert choice(write(trial(huge, 1.0), trial(other, 2.0), trial(odd, 3.0))) == (odd, "tuned")
     assert choice(write(trial(huge, 1.0))) == (HAND, "hand-written")
 
@@ -111,7 +111,7 @@ def test_use_log_holds_for_its_block_and_yields_to_an_argument(write):
 
 
 def test_a_log_from_another_device_applies_with_a_warning_and_runs(write, intel_device, caplog):
-    config = templates.config_from_json({"template": "conv2d_pixels", "pixels": 3})
+    config = lookup.config_from_json({"template": "conv2d_pixels", "pixels": 3})
     with caplog.at_level(logging.INFO), pytest.warns(TuningLogWarning, match=r"another device.*Iris \(intel/xe-lp\)"):
         log = write(trial(config, 1.0, "Iris"))
         model = topi_intel.compile(CONV, tuning_log=log, device=intel_device, epilogue=lambda x: x * 2)
@@ -133,7 +133,7 @@ def test_use_log_reaches_the_relax_pipeline(write, caplog):
         with builder.dataflow():
             result = builder.emit_output(relax.op.nn.conv2d(data, relax.const(np.ones(CONV.weight, "float32"))))
         builder.emit_func_output(result)
-    config = templates.config_from_json({"template": "conv2d_pixels", "pixels": 3})
+    config = lookup.config_from_json({"template": "conv2d_pixels", "pixels": 3})
     log = write(trial(config, 1.0))
     with caplog.at_level(logging.INFO), topi_intel.use_log(log), tvm.target.Target(tvm_config(FAMILY), host="c"):
         module = executable_pipeline()(builder.get())

@@ -13,7 +13,7 @@ from PIL import Image
 import topi_intel
 from tests.frontend.models import make_model, node, normal
 from topi_intel.cli import main
-from topi_intel.images import read_image
+from topi_intel.support.images import read_image
 
 A, B = normal(1, 3, 4, 5), normal(1, 3, 4, 5, seed=1)
 

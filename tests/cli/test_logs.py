@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from topi_intel import templates
 from topi_intel.choices import Chooser, Tuned
 from topi_intel.choices.log import append, read_log
 from topi_intel.choices.records import Record, encode
+from topi_intel.kernels import lookup
 from topi_intel.target import FAMILIES, cpu_family
 from topi_intel.tuning import merge_logs, prune_log, show_log
 from topi_intel.workloads import Conv2d, Dense
 
 DENSE, CONV = Dense((8, 64), (64, 64)), Conv2d((1, 64, 14, 14), (64, 64, 3, 3), padding=1)
-FIRST, SECOND, THIRD = templates.space(DENSE, FAMILIES["intel/xe-lp"])[:3]
+FIRST, SECOND, THIRD = lookup.space(DENSE, FAMILIES["intel/xe-lp"])[:3]
 PLACE = "Iris", "intel/xe-lp"
 FINISHED = [
     Record(*PLACE, DENSE, FIRST, 4e-3, date=1),
@@ -85,7 +85,7 @@ def test_pruning_changes_no_choice(tmp_path, seed):
     rng, records = np.random.default_rng(seed), []
     places = [("A", "intel/xe2"), ("B", "intel/xe2"), ("C", "intel/xe-lp")]
     for place in places:
-        space = templates.space(CONV, FAMILIES[place[1]])
+        space = lookup.space(CONV, FAMILIES[place[1]])
         for date, index in enumerate(rng.integers(len(space), size=rng.integers(20, 40))):
             failure = rng.choice([None] * 8 + ["wrong", "crash"])
             records.append(Record(*place, CONV, space[index], None if failure else rng.random(), failure, date=date))

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from topi_intel import registry
-from topi_intel.processes import Child
+from topi_intel.support.processes import Child
 from topi_intel.target import FAMILIES, cpu_family
 from topi_intel.tuning import running, selftest
-from topi_intel.tuning.specimens import specimen
+from topi_intel.tuning.examples import specimen
 
 FAULTS = {
     "wrong": "output_ptr[0] = 1000; return;",

@@ -6,7 +6,7 @@ from tvm import tirx
 
 import topi_intel
 from tests.lowering.kernels import build, executor, run, seq, store, when
-from topi_intel.lowering.engines import Engine
+from topi_intel.lowering.dpas import Engine
 from topi_intel.lowering.intrinsics import Rectangle
 from topi_intel.runtime import Executor, Kernel, Plan
 from topi_intel.runtime.plan import Port, View

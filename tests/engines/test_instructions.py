@@ -12,7 +12,7 @@ from tests.analysis.test_gpu_compiler import needs_tools
 from tests.precision.models import quantized_by_onnx_runtime
 from topi_intel.analysis import assembly, gpu_compiler, ocloc, roofline
 from topi_intel.frontend import networks
-from topi_intel.symbolic import new_dimension
+from topi_intel.shapes.symbolic import new_dimension
 from topi_intel.workloads import Attention, Conv2d, Conv2dTranspose, Dense, Matmul
 
 pytestmark = needs_tools

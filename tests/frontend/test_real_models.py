@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from PIL import Image, ImageDraw
 
 from tests.frontend.models import assert_matches, normal
-from topi_intel.frontend.importer import graph_inputs
+from topi_intel.frontend.onnx.importer import graph_inputs
 
 pytestmark = pytest.mark.slow
 

@@ -11,9 +11,9 @@ from onnxruntime.quantization import quant_pre_process
 import topi_intel
 from tests.frontend.models import reference
 from tests.precision.models import operators, quantized_by_onnx_runtime
-from topi_intel import hub
 from topi_intel.frontend import networks
 from topi_intel.frontend.images import read_image
+from topi_intel.support import hub
 
 pytestmark = pytest.mark.slow
 

@@ -7,9 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import topi_intel
 from tests.runtime.plans import WHOLE, affine, expected, kernel, sample
-from topi_intel import Error, cache
-from topi_intel.processes import Pool
+from topi_intel import Error
 from topi_intel.runtime import Executor, binaries, bundles, find_device, programs
+from topi_intel.support import cache
+from topi_intel.support.processes import Pool
 
 
 @pytest.fixture

@@ -9,9 +9,10 @@ import pytest
 import topi_intel
 from tests.templates.draws import NAMES, draw_workload
 from tests.templates.test_properties import KINDS
-from topi_intel import registry, templates
+from topi_intel import registry
+from topi_intel.kernels import lookup
 from topi_intel.runtime import Executor
-from topi_intel.symbolic import new_dimension
+from topi_intel.shapes.symbolic import new_dimension
 from topi_intel.workloads import Attention, Matmul, Norm
 from topi_intel.workloads.draws import Draw
 
@@ -57,7 +58,7 @@ def check(name, seed, device, check=True):
     workloads = (opened(draw_workload(name, draw), draw) for _ in itertools.count())
     workload = next(each for each in workloads if each.symbols and template.declines(each) is None)
     fitted = (template.fit(workload, config) for config in template.space(workload.typical(), family))
-    config = draw.one(*([c for c in fitted if not templates.illegal(workload, c, family)] or [None]))
+    config = draw.one(*([c for c in fitted if not lookup.illegal(workload, c, family)] or [None]))
     model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x * 0.5 + 1, check=check)
     executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
     for fixed in itertools.islice(at_drawn_sizes(workload, draw), 6):

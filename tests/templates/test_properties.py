@@ -8,11 +8,12 @@ import pytest
 import topi_intel
 from tests.samples import reference
 from tests.templates.draws import NAMES, draw_workload
-from topi_intel import registry, templates
+from topi_intel import registry
 from topi_intel.choices.tables import hand_written
+from topi_intel.kernels import lookup
+from topi_intel.kernels.gemm.simd import SHARING, TileConfig
 from topi_intel.runtime import Executor
 from topi_intel.target import FAMILIES, cpu_family
-from topi_intel.templates.tiled import SHARING, TileConfig
 from topi_intel.workloads import Dense
 from topi_intel.workloads.draws import Draw
 
@@ -28,7 +29,7 @@ def draw_config(name, workload, family, draw):
         other = dataclasses.replace(
             config, share=draw.one(*SHARING), split=draw.between(1, 3), unroll=draw.between(1, 16)
         )
-        config = draw.one(config, config if templates.illegal(workload, other, family) else other)
+        config = draw.one(config, config if lookup.illegal(workload, other, family) else other)
     return config
 
 
@@ -81,7 +82,7 @@ def test_every_workload_has_a_legal_hand_written_config(family):
     for workload in workloads:
         for dtype in ("float32", "float16"):
             typed = workload.at_precision(dtype)
-            assert templates.illegal(typed, hand_written(typed, family), family) is None
+            assert lookup.illegal(typed, hand_written(typed, family), family) is None
 
 
 @pytest.mark.parametrize("steps", [1, 3, 7, 8])

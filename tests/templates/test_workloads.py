@@ -5,7 +5,7 @@ import pytest
 
 import topi_intel
 from tests.templates.draws import NAMES, draw_workload
-from topi_intel import templates
+from topi_intel.kernels import lookup
 from topi_intel.workloads import Conv2d, Dense, Matmul, Pool2d, Softmax, Workload
 from topi_intel.workloads.draws import Draw
 
@@ -23,7 +23,7 @@ def test_workloads_and_configs_survive_json(name):
     workload = draw_workload(name, Draw(0))
     config = topi_intel.configs(workload, "intel/cpu")[-1]
     stored = json.loads(json.dumps([workload.to_json(), config.to_json()]))
-    assert (Workload.from_json(stored[0]), templates.config_from_json(stored[1])) == (workload, config)
+    assert (Workload.from_json(stored[0]), lookup.config_from_json(stored[1])) == (workload, config)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from topi_intel import templates
+from topi_intel.kernels import lookup
 from topi_intel.target import family_of
 from topi_intel.tuning.search import BATCH, Search
 from topi_intel.workloads import Conv2d
@@ -21,7 +21,7 @@ def seconds(config):
 
 
 def test_it_finds_the_best_of_a_large_space_and_repeats_nothing():
-    space = templates.space(CONV, FAMILY)
+    space = lookup.space(CONV, FAMILY)
     assert len(space) > 4 * 64
     for seed in range(3):
         search, tried = Search(FAMILY, seed), []
@@ -35,15 +35,15 @@ def test_it_finds_the_best_of_a_large_space_and_repeats_nothing():
 
 
 def test_it_learns_from_other_workloads():
-    search, space = Search(FAMILY), templates.space(CONV, FAMILY)
-    for config in templates.space(OTHER, FAMILY):
+    search, space = Search(FAMILY), lookup.space(CONV, FAMILY)
+    for config in lookup.space(OTHER, FAMILY):
         search.observe(OTHER, config, 100 * (seconds(config) or 0) or None)
     first = [seconds(config) or np.inf for config in search.propose(CONV, space, BATCH)]
     assert np.median(first) <= np.quantile(list(filter(None, map(seconds, space))), 0.1)
 
 
 def test_the_first_batch_is_seeded_and_has_every_template():
-    space = templates.space(CONV, FAMILY)
+    space = lookup.space(CONV, FAMILY)
     first, again, other = (Search(FAMILY, seed).propose(CONV, space, BATCH) for seed in (1, 1, 2))
     assert first == again != other
     assert {config.template for config in first} == {config.template for config in space}

@@ -7,11 +7,11 @@ import pytest
 
 import topi_intel
 from tests.tuning.networks import FIRST, SECOND, small_network
-from topi_intel import templates
 from topi_intel.choices import Chooser, Tuned
 from topi_intel.choices.log import read_log
 from topi_intel.choices.tables import hand_written
-from topi_intel.processes import Failure
+from topi_intel.kernels import lookup
+from topi_intel.support.processes import Failure
 from topi_intel.target import family_of
 from topi_intel.tuning import session, tuner
 from topi_intel.tuning.finals import beats
@@ -48,9 +48,7 @@ class MadeUp:
         return [(b.workload, config, self.alone(b.workload, config)) for b in batches for config in b.configs]
 
     def table(self, plan):
-        row = [
-            self.in_place(Workload.from_json(k.workload), templates.config_from_json(k.config)) for k in plan.kernels
-        ]
+        row = [self.in_place(Workload.from_json(k.workload), lookup.config_from_json(k.config)) for k in plan.kernels]
         return np.tile(row, (9, 1))
 
     def contest(self, plans, seconds, share):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tests.frontend.models import make_model, node, normal
-from topi_intel.operators.convolution import WinogradConfig
+from topi_intel.kernels.conv.winograd import WinogradConfig
 from topi_intel.target import cpu_family
 from topi_intel.tuning.subject import Subject
 from topi_intel.workloads import Conv2d

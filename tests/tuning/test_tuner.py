@@ -14,11 +14,11 @@ import topi_intel
 from tests.samples import reference
 from tests.tuning.networks import FIRST, small_network
 from tests.tuning.processes import kill_and_see_children_follow, started, wait_until
-from topi_intel import templates
 from topi_intel.choices.log import read_log
 from topi_intel.cli import main
-from topi_intel.processes import Failure
+from topi_intel.kernels import lookup
 from topi_intel.runtime import Kernel, find_device
+from topi_intel.support.processes import Failure
 from topi_intel.target import family_of
 from topi_intel.tuning import building, tuner
 from topi_intel.tuning.bench import Batch, LocalBench
@@ -87,7 +87,7 @@ def test_bad_kernels_become_failed_records_and_the_search_goes_on(bench, monkeyp
 
 def test_equal_sources_are_timed_once(bench, monkeypatch):
     workload = Dense((4, 16), (16, 16))
-    configs = tuple(templates.space(workload, bench.site.family)[:2])
+    configs = tuple(lookup.space(workload, bench.site.family)[:2])
     plan = building.lower(workload, configs[0], bench.site.family)
     monkeypatch.setattr(bench, "lower", lambda *_: plan)
     calls, call = [], bench._runner.call
@@ -170,7 +170,7 @@ def test_a_tuned_network_is_covered_and_right(bench, tmp_path, caplog):
     ids=lambda workload: workload.operator,
 )
 def test_right_kernels_of_every_operator_pass_their_trials(bench, workload):
-    leaders = {config.template: config for config in templates.space(workload, bench.site.family)}
+    leaders = {config.template: config for config in lookup.space(workload, bench.site.family)}
     results = [result for *_, result in bench.measure([Batch(workload, tuple(leaders.values()), evict=1 << 20)])]
     assert results and all(isinstance(result, float) for result in results), results
 

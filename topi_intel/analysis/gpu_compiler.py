@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error
-from ..files import PathLike, atomic_write
 from ..runtime import Model
 from ..runtime.plan import Kernel
 from ..runtime.sizing import example_values, sizer
+from ..support.files import PathLike, atomic_write
+from ..support.text import table
 from ..target import KEY, Family, family_of
-from ..text import table
 from . import assembly, ocloc
 
 __all__ = ["KernelReport", "Report", "report", "spills"]

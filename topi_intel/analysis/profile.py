@@ -15,10 +15,10 @@ import numpy as np
 
 from .. import __version__
 from ..errors import Error
-from ..files import PathLike, atomic_write
 from ..runtime import Device, Kernel, Model
 from ..runtime.ports import Inputs, sample_inputs
-from ..text import printable, table
+from ..support.files import PathLike, atomic_write
+from ..support.text import printable, table
 from .roofline import Roofline, measure_roofline
 
 REPORT_VERSION = 1

@@ -12,11 +12,11 @@ import tvm
 from tvm import relax, te, tirx, topi
 
 from .. import frontend
-from ..compute.routines import in_sequence
 from ..errors import Error
 from ..frontend.network import without_halves
 from ..graph.legalize.scalar_rules import RULES, Rule
 from ..ir import static_shape
+from ..kernels.imperative import in_sequence
 from ..runtime.plan import Port
 from ..runtime.ports import filled
 from ..workloads import Workload

@@ -5,10 +5,11 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable
 
-from .. import notices, templates
+from .. import notices
+from ..kernels import lookup
 from ..runtime import Device
+from ..support.text import printable
 from ..target import MATRIX_ENGINES, Family
-from ..text import printable
 from ..workloads import Workload
 
 
@@ -17,7 +18,7 @@ def suggest_half(device: Device, family: Family, workloads: Iterable[Workload]) 
     if MATRIX_ENGINES not in device.features & family.features:
         return
     for half in (workload.at_precision("float16") for workload in workloads if workload.dtype == "float32"):
-        if any(MATRIX_ENGINES in t.requires and not refusal for t, refusal in templates.candidates(half).items()):
+        if any(MATRIX_ENGINES in t.requires and not refusal for t, refusal in lookup.candidates(half).items()):
             notices.log(
                 logging.WARNING,
                 '%s has matrix engines, which float32 leaves idle; precision "float16" would run this model\'s '

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from .. import notices
 from ..errors import Error, TuningLogWarning
-from ..files import PathLike
-from ..text import printable
+from ..support.files import PathLike
+from ..support.text import printable
 from .records import MARK, Foreign, Record, decode, encode
 
 _MOST_WARNINGS = 10

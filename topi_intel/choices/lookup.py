@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from .. import templates
+from ..kernels import lookup
+from ..kernels.base import Config
+from ..kernels.function import Choice
 from ..target import Family
-from ..templates import Config
-from ..templates.function import Choice
 from ..workloads import Workload
 from .tables import hand_written
 from .tuned import Tuned
@@ -33,9 +33,9 @@ class Chooser:
             return Choice(workload, self.given[workload])
         constant_weights |= self.packs_ahead
         for config in self.tuned(workload):
-            template = templates.template_of(config)
+            template = lookup.template_of(config)
             usable = constant_weights or not template.needs_constant_weights
-            if usable and templates.illegal(workload, config, self.family) is None:
+            if usable and lookup.illegal(workload, config, self.family) is None:
                 return Choice(workload, template.fit(workload, config), "tuned")
         if (key := (workload, constant_weights)) not in self._estimated:
             self._estimated[key] = hand_written(workload, self.family, constant_weights)

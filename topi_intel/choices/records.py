@@ -11,7 +11,8 @@ import msgspec
 
 from .. import registry
 from ..errors import Error
-from ..templates import Config, config_from_json
+from ..kernels.base import Config
+from ..kernels.lookup import config_from_json
 from ..workloads import Workload
 
 VERSION: Final = 1

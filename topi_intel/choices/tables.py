@@ -10,11 +10,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .. import templates
 from ..errors import Error
-from ..paths import data_folder
+from ..kernels import lookup
+from ..kernels.base import Config
+from ..support.paths import data_folder
 from ..target import Family
-from ..templates import Config
 from ..workloads import BYTES, Workload
 
 _OF_BYTES = "-int8"
@@ -35,7 +35,7 @@ class Entry:
 def _configs(template: str, knobs: Mapping[str, Any]) -> Iterator[Config]:
     """A knob may have a list of values, each of which gives a config."""
     for values in itertools.product(*(value if isinstance(value, list) else [value] for value in knobs.values())):
-        yield templates.config_from_json({"template": template, **dict(zip(knobs, values, strict=True))})
+        yield lookup.config_from_json({"template": template, **dict(zip(knobs, values, strict=True))})
 
 
 @functools.cache
@@ -53,7 +53,7 @@ def _entries(table: str) -> dict[str, list[Entry]]:
 
 def estimate(workload: Workload, config: Config, rate: float, family: Family) -> float:
     """A config's time, counted in operations at the device's peak."""
-    template = templates.template_of(config)
+    template = lookup.template_of(config)
     effort = template.effort(workload.typical(), config)
     # A GPU's threads share its arithmetic, so only too few leave any idle. A CPU's cores take work-groups in turn,
     # and the last round keeps all of them waiting.
@@ -66,7 +66,7 @@ def estimate(workload: Workload, config: Config, rate: float, family: Family) ->
 def hand_written(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Config:
     """The listed config with the least estimated time; of equals, the earliest. `only` names a template."""
     times: dict[Config, float] = {}
-    for template, refusal in templates.candidates(workload).items():
+    for template, refusal in lookup.candidates(workload).items():
         if refusal or template.lacks(family) or (template.needs_constant_weights and not constant_weights):
             continue
         if only not in (None, template.name):

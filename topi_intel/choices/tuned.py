@@ -11,15 +11,16 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .. import notices, templates
-from ..cache.versions import file_digest
+from .. import notices
 from ..errors import TuningLogWarning
-from ..files import PathLike
-from ..paths import data_folder
+from ..kernels import lookup
+from ..kernels.base import Config
 from ..runtime.detect import same_place
+from ..support.files import PathLike
+from ..support.paths import data_folder
+from ..support.text import printable
+from ..support.versions import file_digest
 from ..target import Family
-from ..templates import Config
-from ..text import printable
 from ..workloads import Workload
 from .log import read_log
 from .records import WRONG, Record
@@ -155,7 +156,7 @@ class Tuned:
 
     def _source(self, workload: Workload) -> Place | None:
         for place, history in self._users(workload):
-            if any(templates.illegal(workload, config, self._family) is None for config in history.ranking()):
+            if any(lookup.illegal(workload, config, self._family) is None for config in history.ranking()):
                 return place
         return None
 

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import Error
-from ..text import printable
+from ..support.text import printable
 from .interrupts import plain_interrupts
 
 __all__ = ["main"]

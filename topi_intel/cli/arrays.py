@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..errors import Error
-from ..files import atomic_open
 from ..runtime.plan import Port
+from ..support.files import atomic_open
 
 
 def check_output_name(path: str, outputs: int = 1) -> None:

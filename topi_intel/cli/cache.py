@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from .. import cache
-from ..text import printable, table
+from ..support import cache
+from ..support.text import printable, table
 from . import options
 
 

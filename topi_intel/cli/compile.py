@@ -6,7 +6,7 @@ import argparse
 import collections
 import os
 
-from ..text import printable
+from ..support.text import printable
 from . import options
 
 

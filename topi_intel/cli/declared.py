@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import os
 
-from ..cache import MODELS, key_of
-from ..cache.versions import compiler_version, file_digest
+from ..support.cache import MODELS, key_of
+from ..support.versions import compiler_version, file_digest
 
 Declared = dict[str, list[int | None] | None]
 """Each input's shape, in order. None is an open dimension, or a shape that is not declared."""
@@ -30,7 +30,7 @@ def _read(source: str) -> Declared | None:
     import onnx
 
     from ..frontend import networks
-    from ..frontend.importer import declared_shape, graph_inputs
+    from ..frontend.onnx.importer import declared_shape, graph_inputs
 
     if source in networks.NAMES:
         return {"input": [None, 3, None, None]}

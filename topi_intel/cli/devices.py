@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..runtime import find_device, list_devices
-from ..text import table
+from ..support.text import table
 from . import options
 
 

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from .. import hub
 from ..errors import Error
 from ..runtime import Model
-from ..text import axes_advice, declared_text, fits
+from ..support import hub
+from ..support.text import axes_advice, declared_text, fits
 from .declared import declared_inputs
 from .options import Shapes, is_saved
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import dataclasses
 
-from ..text import printable
+from ..support.text import printable
 from . import options
 
 _ACTIONS = {

@@ -11,11 +11,11 @@ from typing import Any
 
 from ..compiling import compile
 from ..errors import Error
-from ..files import check_writable
 from ..runtime import Model, load
 from ..runtime.archive import is_archive
 from ..runtime.plan import Port
 from ..runtime.sizing import dimensions, example_ports
+from ..support.files import check_writable
 from ..target import FAMILIES
 from .declared import declared_inputs
 

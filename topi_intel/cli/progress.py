@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from ..text import printable
+from ..support.text import printable
 
 _SECONDS_BETWEEN_LINES = 3.0
 

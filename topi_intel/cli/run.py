@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..images import class_names, read_image
 from ..runtime import Model, find_device
 from ..runtime.plan import Port
 from ..runtime.ports import Inputs, bind, sample_inputs, sizes_of
 from ..runtime.sizing import dimensions, sizer
-from ..text import printable, shape_text, table
+from ..support.images import class_names, read_image
+from ..support.text import printable, shape_text, table
 from . import arrays, options
 from .inputs import InputFiles, add_input
 

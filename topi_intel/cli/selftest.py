@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
+from ..support.text import printable
 from ..target import FAMILIES
-from ..text import printable
 from . import options
 from .tune import seconds
 

@@ -10,6 +10,8 @@ from collections.abc import Callable
 from tvm import tirx
 from tvm.tirx import Expr, Select
 
+from ..kernels.arithmetic import maximum, minimum
+
 __all__ = [
     "abs",
     "celu",
@@ -83,16 +85,6 @@ def clip(x: Expr, low: Expr | float | None = None, high: Expr | float | None = N
 
 def relu6(x: Expr) -> Expr:
     return clip(x, 0, 6)
-
-
-def maximum(x: Expr, y: Expr) -> Expr:
-    x, y = _value(x), _value(y)
-    return Select(tirx.any(x < y, tirx.isnan(y)), y, x) if "float" in str(x.ty.dtype) else tirx.max(x, y)
-
-
-def minimum(x: Expr, y: Expr) -> Expr:
-    x, y = _value(x), _value(y)
-    return Select(tirx.any(y < x, tirx.isnan(y)), y, x) if "float" in str(x.ty.dtype) else tirx.min(x, y)
 
 
 def prelu(x: Expr, slope: Expr | float) -> Expr:

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from tvm import te
 
 from ..errors import Error
+from ..kernels.operand import Operand, packed_shape
+from ..kernels.output import unchanged
+from ..kernels.reduce import pool
+from ..kernels.reduce.softmax import softmax as by_lanes
 from ..workloads import BYTES, Dense, GlobalPool, Pool2d, Softmax
-from . import reductions, windows
-from .layout import unchanged
-from .operand import Operand, packed_shape
 
 
 def _operand(tensor: te.Tensor, shape: Sequence[int], packed: bool = False) -> Operand:
@@ -32,14 +33,14 @@ def dense(workload: Dense, data: te.Tensor, weight: te.Tensor) -> te.Tensor:
 
 def pool2d(workload: Pool2d, data: te.Tensor) -> te.Tensor:
     """Max or average pooling, from NCHW16c to NCHW16c."""
-    return windows.pool2d(workload, 1, _operand(data, workload.data, packed=True), unchanged)
+    return pool.pool2d(workload, 1, _operand(data, workload.data, packed=True), unchanged)
 
 
 def global_pool(workload: GlobalPool, data: te.Tensor) -> te.Tensor:
     """Global pooling, from NCHW16c to NCHW16c."""
-    return reductions.global_pool(workload, 1, _operand(data, workload.data, packed=True), unchanged)
+    return pool.global_pool(workload, 1, _operand(data, workload.data, packed=True), unchanged)
 
 
 def softmax(workload: Softmax, data: te.Tensor) -> te.Tensor:
     """Softmax, on NCHW16c if the workload is `packed`, else on plain data."""
-    return reductions.softmax(workload, _operand(data, workload.data, workload.packed), unchanged)
+    return by_lanes(workload, _operand(data, workload.data, workload.packed), unchanged)

@@ -9,12 +9,12 @@ import tvm
 
 from ..errors import Error
 from . import networks
-from .importer import import_model
 from .input_shapes import InputShapes
 from .network import Network, Signature
-from .onnx_file import read_model
+from .onnx.importer import import_model
+from .onnx.reading import read_model
 from .prim_func import adopt_function
-from .relax_module import adopt_module
+from .relax import adopt_module
 
 __all__ = ["InputShapes", "Network", "Signature", "Source", "load"]
 

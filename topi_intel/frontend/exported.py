@@ -13,7 +13,7 @@ from tvm.relax.frontend import nn
 from ..errors import Error
 from ..ir import bindings_of
 from .network import device_constant
-from .relax_module import _entry
+from .relax import entry_function
 
 
 def with_weights(source: Any, params: Any = None, function: str | None = None) -> Any:
@@ -26,7 +26,7 @@ def with_weights(source: Any, params: Any = None, function: str | None = None) -
         if params is not None or function is not None:
             raise Error("params and function apply to a Relax module; leave them out for any other source")
         return source
-    own = _entry(source) if function is None else _named(source, function)
+    own = entry_function(source) if function is None else _named(source, function)
     inputs = int((own.attrs or {}).get("num_input", len(own.params)))
     if _are_pairs(params):
         params = dict(params)

@@ -1,5 +1,5 @@
 """Photographs in and class names out. They are defined outside this package, so that a saved model needs no TVM."""
 
-from ..images import class_names, read_image
+from ..support.images import class_names, read_image
 
 __all__ = ["class_names", "read_image"]

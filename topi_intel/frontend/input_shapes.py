@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from ..errors import Error
 from ..ir import Shape, check_size
-from ..symbolic import new_dimension
-from ..text import declared_text, fits
+from ..shapes.symbolic import new_dimension
+from ..support.text import declared_text, fits
 
 InputShapes = Mapping[str, Sequence[int | None]]
 # A declared size is a number, the name of an open dimension, or None for an open one without a name.

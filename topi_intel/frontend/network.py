@@ -11,7 +11,7 @@ from tvm import relax
 
 from ..errors import Error
 from ..ir import check_size, constant
-from ..sizes import Need
+from ..shapes.sizes import Need
 
 DTYPES = frozenset(
     {"bool", "float16", "float32", "float64"}

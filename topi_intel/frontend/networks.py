@@ -8,8 +8,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from .. import hub
 from ..errors import Error
+from ..support import hub
 
 __all__ = ["DEFAULT_SHAPE", "NAMES", "build"]
 

@@ -6,7 +6,7 @@ from tvm import ir, relax, s_tir, tirx
 from ..errors import Error
 from .input_shapes import InputShapes
 from .network import Network
-from .relax_module import adopt_module
+from .relax import adopt_module
 
 
 def adopt_function(func: tirx.PrimFunc, input_shapes: InputShapes | None) -> Network:

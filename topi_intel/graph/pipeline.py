@@ -9,11 +9,11 @@ from tvm import relax, tirx
 
 from ..choices import Chooser, Tuned
 from ..errors import Error
+from ..kernels.function import Choice
 from ..target import KEY, Family, family_of, tvm_config
-from ..templates.function import Choice
-from .kernels.defining import DefineKernels
-from .kernels.scheduling import ApplySchedules
-from .kernels.slow import warn_of_generic
+from .fusion.defining import DefineKernels
+from .fusion.scheduling import ApplySchedules
+from .fusion.slow import warn_of_generic
 from .legalize import Legalize
 from .precision.half import ToHalf
 from .precision.half_range import CheckConstants

@@ -7,7 +7,7 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ..ir import array_of, op_name
-from ..sizes import OpenSizeError
+from ..shapes.sizes import OpenSizeError
 
 Rule = Callable[["Rewriter", relax.Call], relax.Expr | None]
 

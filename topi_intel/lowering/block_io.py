@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from ..target import family_of
 from .intrinsics import ELEMENTS, READ_ALIGNMENT, WRITE_ALIGNMENT, BlockAccess
 from .lanes import GENERIC, LaneRewriter, lanes_of, map_kernels
-from .widening import widen
+from .vectorize import widen
 
 BLOCK_IO = "topi_intel.block_io"
 """Function attribute, for users: False keeps the function's accesses plain."""

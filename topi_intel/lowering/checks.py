@@ -15,7 +15,7 @@ from tvm import ir, tirx
 
 from ..target import family_of
 from . import intrinsics
-from .engines import Engine
+from .dpas import Engine
 from .intrinsics import BlockAccess, Rectangle
 from .lanes import is_call, lanes_of
 

@@ -17,10 +17,10 @@ import tvm
 import tvm_ffi
 from tvm import ir, sym, tirx
 
-from ..cache import bypassed
 from ..errors import Error
-from ..sizes import is_open, symbol, to_json
-from ..symbolic import extents_of, is_buffer, size_of, size_variables
+from ..shapes.sizes import is_open, symbol, to_json
+from ..shapes.symbolic import extents_of, is_buffer, size_of, size_variables
+from ..support.cache import bypassed
 from ..target import Family, tvm_config
 from .checks import add_checks
 from .lanes import is_call

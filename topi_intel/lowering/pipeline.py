@@ -9,22 +9,22 @@ from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
 from .addresses import ReadThreadsOnce, SplitAddresses
+from .block_2d import LowerRectangles
 from .block_io import LowerBlockIO
 from .compacting import CompactBuffers
-from .engines import VerifySums
+from .dpas import VerifySums
 from .extremes import StartAtInfinity
 from .functions import InlineFunctions
 from .halves import FuseHalfSums
 from .indices import JoinIndices
 from .lets import SealLets
-from .narrow import KeepNarrow
 from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
-from .rectangles import LowerRectangles
 from .rolling import RollEpilogues
 from .scalars import CountToEnd, DescribeThreads, UnbranchReads
 from .sharing import LowerLaneSharing, NarrowBarriers
+from .small_integers import KeepNarrow
 from .spreading import SpreadLoops
 from .unrolling import LeaveLoopsToDriver
 from .words import LowerWords

@@ -10,7 +10,8 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import family_of
-from . import addresses, engines, functions, intrinsics, prefetch, unrolling, words
+from . import addresses, functions, intrinsics, prefetch, unrolling, words
+from . import dpas as engines
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lanes_of, threads_of
 

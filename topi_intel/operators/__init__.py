@@ -1,25 +1,10 @@
-"""The built-in operators, a file for each family, and what it takes to add another. See docs/adding-an-operator.md."""
+"""What it takes to add an operator or a template. See docs/adding-an-operator.md."""
 
-from ..compute.layout import OUTPUT, packed_output
-from ..compute.operand import Operand
-from ..templates import Config, Template
-from ..templates.base import Effort
-from . import (  # noqa: F401
-    attention,
-    attention_forms,
-    convolution,
-    elementwise,
-    engine_attention,
-    engines,
-    folds,
-    matrices,
-    narrow,
-    norm_forms,
-    norms,
-    ragged,
-    reductions,
-)
-from .anchors import anchor
-from .matching import matcher, template
+from ..kernels import builtin  # noqa: F401
+from ..kernels.anchor import anchor
+from ..kernels.base import Config, Effort, Template
+from ..kernels.matching import matcher, template
+from ..kernels.operand import Operand
+from ..kernels.output import OUTPUT, packed_output
 
 __all__ = ["OUTPUT", "Config", "Effort", "Operand", "Template", "anchor", "matcher", "packed_output", "template"]

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from tvm import ir, tirx
 
-from ..compute.operand import BLOCK
 from ..ir import bounds_of
+from ..kernels.operand import BLOCK
 from ..lowering.launches import Launch, lower
 from ..runtime.plan import IndexRange
-from ..sizes import Need, is_open, smaller
+from ..shapes.sizes import Need, is_open, smaller
 from ..target import Family
 from .memory import Value
 

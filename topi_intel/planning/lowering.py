@@ -12,17 +12,16 @@ import msgspec
 import tvm
 from tvm import s_tir, tirx
 
-from ..cache import KERNELS, key_of
-from ..cache.store import is_bypassed
-from ..cache.versions import compiler_version
-from ..graph.kernels.scheduling import scheduled
+from ..graph.fusion.scheduling import scheduled
 from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, ROUTINE
+from ..kernels.function import Choice
+from ..kernels.lookup import template_of
 from ..lowering.launches import Program, lower
-from ..processes import Child, Failure, Pool
-from ..symbolic import size_variables
+from ..shapes.symbolic import size_variables
+from ..support.cache import KERNELS, is_bypassed, key_of
+from ..support.processes import Child, Failure, Pool
+from ..support.versions import compiler_version
 from ..target import Family
-from ..templates import template_of
-from ..templates.function import Choice
 
 # A helper takes seconds to import TVM.
 _WORTH_SHARING_FUNCTIONS = 6

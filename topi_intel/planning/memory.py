@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..runtime.plan import VIEW_ALIGNMENT, View
-from ..sizes import greatest, rebuilt
+from ..shapes.sizes import greatest, rebuilt
 from ..workloads.base import TYPICAL
 
 

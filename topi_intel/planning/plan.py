@@ -11,14 +11,14 @@ import numpy as np
 import tvm
 from tvm import ir
 
-from .. import sizes
-from ..compute.operand import BLOCK
 from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, LARGEST_TENSOR, dtype_of, leaf_types, static_shape
+from ..kernels.function import Choice
+from ..kernels.operand import BLOCK
 from ..lowering.launches import Launch
 from ..runtime.plan import Check, Kernel, Plan, Port
-from ..sizes import Need
-from ..symbolic import sizes_in_call
-from ..templates.function import Choice
+from ..shapes import sizes
+from ..shapes.sizes import Need
+from ..shapes.symbolic import sizes_in_call
 from .index_checks import IndexChecks
 from .lowering import Lowered, Lowerer
 from .memory import Placement, Value, cut_in_place, join_in_place

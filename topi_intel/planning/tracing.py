@@ -12,7 +12,7 @@ from tvm import ir, relax
 
 from ..errors import Error
 from ..ir import Shape, array_of, check_size, dtype_of, is_reshape, leaf_types, op_name, shape_of
-from ..sizes import detached
+from ..shapes.sizes import detached
 from .memory import Value
 
 

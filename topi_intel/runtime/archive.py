@@ -22,10 +22,11 @@ from typing import IO, Any
 import msgspec
 import numpy as np
 
-from .. import __version__, sizes
+from .. import __version__
 from ..errors import Error
-from ..files import PathLike, atomic_open
-from ..sizes import Need
+from ..shapes import sizes
+from ..shapes.sizes import Need
+from ..support.files import PathLike, atomic_open
 from .plan import Check, Kernel, Plan, Port, View
 from .sizing import substitution
 from .stored import Member, StoredConstants

@@ -8,8 +8,8 @@ from typing import Any
 
 import pyopencl as cl
 
-from ..cache import BINARIES, key_of
 from ..errors import Error
+from ..support.cache import BINARIES, key_of
 from .bundles import Bundle
 from .devices import Device
 from .opencl import context_of

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..sizes import below, larger
+from ..shapes.sizes import below, larger
 from .devices import Device
 from .plan import Check, IndexRange, Kernel, Plan, Port, View
 from .ports import HALF_ADVICE

@@ -6,7 +6,7 @@ import math
 import re
 
 from ..errors import Error
-from ..sizes import bounds, is_open
+from ..shapes.sizes import bounds, is_open
 from .devices import Device
 from .plan import Plan
 

@@ -10,7 +10,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from ..sizes import below, is_open
+from ..shapes.sizes import below, is_open
 from .devices import Device
 from .plan import Plan, View
 from .stored import pieces_of

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from ..files import PathLike
+from ..support.files import PathLike
 from .archive import read_plan, write_plan
 from .devices import Device, find_device
 from .executor import Executor

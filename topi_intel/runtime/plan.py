@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..sizes import Need
+from ..shapes.sizes import Need
 
 VIEW_ALIGNMENT = 128
 """A view's offset is a multiple of this many bytes, the alignment that Intel's devices ask of a sub-buffer."""

@@ -9,7 +9,7 @@ import numpy as np
 from pyopencl.array import Array
 
 from ..errors import Error
-from ..text import axes_advice
+from ..support.text import axes_advice
 from .plan import Port
 from .sizing import example_ports, values_of
 

@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from ..errors import Error
-from ..processes import Child, Failure, Pool, cores, shared
+from ..support.processes import Child, Failure, Pool, cores, shared
 from . import binaries
 from .binaries import device_key
 from .bundles import Bundle, bundle_size, bundled, joined

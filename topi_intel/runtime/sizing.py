@@ -7,10 +7,10 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from .. import sizes
 from ..errors import Error
-from ..sizes import Need
-from ..text import axes_advice, declared_text, fits
+from ..shapes import sizes
+from ..shapes.sizes import Need
+from ..support.text import axes_advice, declared_text, fits
 from .plan import Port
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ import numpy as np
 
 from .. import registry
 from ..errors import Error
-from ..processes import Child, Failure, Pool, cores
+from ..kernels.base import Config
 from ..runtime import Plan
-from ..templates import Config
+from ..support.processes import Child, Failure, Pool, cores
 from ..workloads import Workload
 from . import building, running
 from .running import Site

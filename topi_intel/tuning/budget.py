@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from ..choices.tuned import History
-from ..templates import Config
+from ..kernels.base import Config
 from ..workloads import Workload
 from .subject import Layer
 

@@ -11,11 +11,11 @@ import pyopencl as cl
 from .. import api, registry
 from ..analysis import gpu_compiler
 from ..choices import Chooser
-from ..processes import Failure
+from ..kernels.base import Config
 from ..runtime import Device, Plan, find_device, opencl
 from ..runtime.programs import build_programs
+from ..support.processes import Failure
 from ..target import Family
-from ..templates import Config
 from ..workloads import Workload
 from .running import inputs_of
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..choices.tables import estimate
+from ..kernels.base import Config
+from ..kernels.lookup import template_of
 from ..target import Family
-from ..templates import Config, template_of
 from ..workloads import Workload
 
 

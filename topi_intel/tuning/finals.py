@@ -16,9 +16,9 @@ import numpy as np
 
 from ..choices.tuned import History
 from ..errors import Error
-from ..processes import Failure
+from ..kernels.base import Config
 from ..runtime import Plan
-from ..templates import Config
+from ..support.processes import Failure
 from ..workloads import Workload
 from .bench import Bench
 from .subject import Subject

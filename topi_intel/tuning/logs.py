@@ -12,14 +12,15 @@ import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from .. import notices, templates
+from .. import notices
 from ..choices.log import read_whole
 from ..choices.records import WRONG, Record
 from ..choices.tuned import History, Log, Place
 from ..errors import Error, TuningLogWarning
-from ..files import PathLike, atomic_write, check_writable
+from ..kernels import lookup
+from ..support.files import PathLike, atomic_write, check_writable
+from ..support.text import printable
 from ..target import FAMILIES, cpu_family
-from ..text import printable
 from ..workloads import Workload
 from .summary import Standing, Summary
 
@@ -120,10 +121,10 @@ def _deciding_trials(workload: Workload, history: History) -> list[Record]:
     kept = [record for record in history.trials().values() if record.failure == WRONG]
     ranked = [*history.decisions()[:1], *history.fastest()]
     # Weights that are no constants rule some templates out.
-    plain = [record for record in ranked if not templates.template_of(record.config).needs_constant_weights]
+    plain = [record for record in ranked if not lookup.template_of(record.config).needs_constant_weights]
     kept += ranked[:1]
     for family in (*FAMILIES.values(), cpu_family(8), cpu_family(16)):
         for records in (ranked, plain):
-            legal = (record for record in records if templates.illegal(workload, record.config, family) is None)
+            legal = (record for record in records if lookup.illegal(workload, record.config, family) is None)
             kept += itertools.islice(legal, 1)
     return [record for record in dict.fromkeys(kept) if not record.final]

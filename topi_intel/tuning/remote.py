@@ -17,9 +17,9 @@ from tvm import rpc
 
 from .. import __version__
 from ..errors import Error
-from ..processes import Child, Failure
 from ..runtime import Plan
 from ..runtime.archive import write_plan
+from ..support.processes import Child, Failure
 from ..target import Family
 from .bench import Batch, Trial
 from .running import Site

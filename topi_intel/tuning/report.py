@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..analysis.profile import new_figure, plot_format
-from ..files import PathLike, atomic_write
-from ..templates import Config
-from ..text import printable, shape_text, table
+from ..kernels.base import Config
+from ..support.files import PathLike, atomic_write
+from ..support.text import printable, shape_text, table
 from ..workloads import Workload
 
 _MOST_CURVES = 8

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..processes import Failure
 from ..runtime import Executor, Kernel, Plan, find_device, ports
 from ..runtime.plan import View
+from ..support.processes import Failure
 from ..target import Family, family_of
 from ..workloads import Workload
 

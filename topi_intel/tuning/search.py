@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 import xgboost
 
+from ..kernels.base import Config
 from ..target import Family
-from ..templates import Config
 from ..workloads import Workload
 from .features import features, matrix
 

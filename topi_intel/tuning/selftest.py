@@ -21,17 +21,17 @@ import pyopencl as cl
 from .. import __version__, registry
 from ..analysis.roofline import Roofline, measure_roofline
 from ..errors import Error
-from ..files import PathLike, atomic_write, check_writable
-from ..processes import Child, Failure
+from ..kernels.base import Config
 from ..runtime import Device, Kernel, Plan, find_device
 from ..runtime.programs import build_programs
+from ..support.files import PathLike, atomic_write, check_writable
+from ..support.processes import Child, Failure
+from ..support.text import printable, table
 from ..target import Family, family_of
-from ..templates import Config
-from ..text import printable, table
 from ..workloads import Workload
 from . import building, running
+from .examples import specimen
 from .report import title
-from .specimens import specimen
 
 VERSION = 1
 RIGHT, NOT_RUN = "right", "not run"

@@ -10,14 +10,14 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .. import templates
 from ..choices import Tuned
 from ..choices.log import append
 from ..choices.records import WRONG, Record
 from ..choices.tuned import Log
-from ..files import PathLike
-from ..processes import Failure
-from ..templates import Config
+from ..kernels import lookup
+from ..kernels.base import Config
+from ..support.files import PathLike
+from ..support.processes import Failure
 from ..workloads import Workload
 from .bench import Batch, Bench
 from .budget import Clock, Task
@@ -62,7 +62,7 @@ class Session:
             history = self._log.history(workload, self._place)
             chosen = [*(record.config for record in history.decisions()[:1]), *shipped(workload)[:1]]
             seeds = list(dict.fromkeys([*layer.configs, *self._usable(workload, chosen)]))
-            space = list(dict.fromkeys([*seeds, *templates.space(workload, self._family)]))
+            space = list(dict.fromkeys([*seeds, *lookup.space(workload, self._family)]))
             self._tasks.append(Task(workload, layer, float(np.median(layer.seconds(table))), history, seeds, space))
         self._tasks.sort(key=lambda task: -task.seconds * task.layer.count)
         generic = [kernel.workload is None for kernel in self._baseline.kernels]
@@ -72,8 +72,8 @@ class Session:
         self._heats = self._clock.heats(least, _NETWORK_HEATS if subject.is_network else _OPERATOR_HEATS)
 
     def _usable(self, workload: Workload, configs: Iterable[Config]) -> list[Config]:
-        legal = [config for config in configs if templates.illegal(workload, config, self._family) is None]
-        return [templates.template_of(config).fit(workload, config) for config in legal]
+        legal = [config for config in configs if lookup.illegal(workload, config, self._family) is None]
+        return [lookup.template_of(config).fit(workload, config) for config in legal]
 
     def _write(self, records: list[Record]) -> None:
         append(self._path, records)

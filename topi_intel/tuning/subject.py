@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from .. import api, frontend, templates
+from .. import api, frontend
 from ..choices import Chooser
 from ..errors import Error
 from ..ir import static_shape
+from ..kernels import lookup
+from ..kernels.base import Config
 from ..runtime import Plan
 from ..runtime.sizing import check_needs, example_values
-from ..sizes import at
+from ..shapes.sizes import at
+from ..support.text import printable
 from ..target import Family
-from ..templates import Config
-from ..text import printable
 from ..workloads import FLOATS, Workload
 from .running import inputs_of
 
@@ -93,10 +94,10 @@ class Subject:
             if kernel.workload and kernel.config:
                 workload = Workload.from_json(kernel.workload)
                 if self.is_network or workload == self._source:
-                    found.setdefault(workload, {})[index] = templates.config_from_json(kernel.config)
+                    found.setdefault(workload, {})[index] = lookup.config_from_json(kernel.config)
         return {workload: _layer(configs) for workload, configs in found.items()}
 
 
 def _layer(configs: dict[int, Config]) -> Layer:
-    count = sum(1 / max(len(templates.template_of(config).stages(config)), 1) for config in configs.values())
+    count = sum(1 / max(len(lookup.template_of(config).stages(config)), 1) for config in configs.values())
     return Layer(tuple(dict.fromkeys(configs.values())), tuple(configs), max(round(count), 1))

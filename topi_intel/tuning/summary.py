@@ -9,9 +9,9 @@ from typing import Any
 
 from ..choices.tuned import History, Place
 from ..errors import Error
-from ..files import PathLike
-from ..templates import Config
-from ..text import printable, table
+from ..kernels.base import Config
+from ..support.files import PathLike
+from ..support.text import printable, table
 from ..workloads import Workload
 from .report import config_text, plot_searches, title
 

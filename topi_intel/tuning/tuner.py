@@ -14,9 +14,9 @@ from ..analysis.profile import new_figure, plot_format
 from ..choices.log import resume_log
 from ..choices.tuned import Log
 from ..errors import Error
-from ..files import PathLike, check_writable
 from ..frontend.exported import with_weights
 from ..runtime import Device, find_device
+from ..support.files import PathLike, check_writable
 from ..target import family_of
 from .bench import Bench, LocalBench
 from .remote import RemoteBench

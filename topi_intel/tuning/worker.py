@@ -22,11 +22,12 @@ import psutil
 import tvm_ffi
 from tvm import rpc
 
-from .. import __version__, templates
+from .. import __version__
 from ..errors import Error
-from ..processes import Failure
+from ..kernels import lookup
 from ..runtime import Plan, find_device
 from ..runtime.archive import read_plan
+from ..support.processes import Failure
 from ..workloads import Workload
 from .bench import Batch, LocalBench
 from .tracker import Queue
@@ -67,7 +68,7 @@ class _Session:
         return dataclasses.asdict(self._bench.site) | {"family": self._bench.site.family.to_json()}
 
     def _measure(self, workload: dict[str, Any], configs: list[dict[str, Any]], **rest: Any) -> list[Any]:
-        batch = Batch(Workload.from_json(workload), tuple(map(templates.config_from_json, configs)), **rest)
+        batch = Batch(Workload.from_json(workload), tuple(map(lookup.config_from_json, configs)), **rest)
         return [_plain(result) for *_, result in self._bench.measure([batch])]
 
     def _upload(self, archive: bytes) -> int:

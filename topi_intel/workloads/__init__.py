@@ -12,11 +12,11 @@ from .base import Shape as Shape
 from .base import Slot, Workload
 from .convolution import Conv2d, Conv2dTranspose
 from .elementwise import Elementwise
-from .folds import ByteRange, Norm, Reduce
 from .matrices import Dense, Matmul, NarrowDense
+from .pooling import GlobalPool, Pool2d, Softmax
 from .ragged import FlattenAndUnpad, PadAndUnflatten
 from .ragged import Ragged as Ragged
-from .reductions import GlobalPool, Pool2d, Softmax
+from .reduce import ByteRange, Norm, Reduce
 
 __all__ = [
     "Attention",

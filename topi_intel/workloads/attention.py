@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..sizes import is_open
+from ..shapes.sizes import is_open
 from .base import FLOATS, Shape, Slot, Workload
 from .draws import Draw
 

@@ -13,8 +13,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
 import numpy as np
 
-from .. import registry, sizes
+from .. import registry
 from ..errors import Error
+from ..shapes import sizes
 from .draws import Draw
 
 Shape = tuple[int, ...]

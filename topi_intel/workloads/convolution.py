@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..sizes import Need, below
+from ..shapes.sizes import Need, below
 from .base import BYTES, FLOATS, IMAGE, Shape, Sizes, Slot, Workload, centred, product_slots, span, taps
 from .draws import CHANNELS, Draw
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..sizes import broadcast_shape
+from ..shapes.sizes import broadcast_shape
 from .base import BYTES, FLOATS, Shape, Slot, Workload, centred, product_slots
 from .draws import Draw
 

@@ -8,9 +8,9 @@ from typing import Any
 import tvm
 from tvm import ir, relax
 
-from ...compute.operand import BLOCK
 from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, RESHAPES, cut_of, is_reshape, op_name, shape_of, static_shape
-from ...operators.anchors import NAME
+from ...kernels.anchor import NAME
+from ...kernels.operand import BLOCK
 from ..precision.quantized import Quantized
 from ..precision.quantized_rules import LEGALIZERS
 from ..precision.roles import ROLE, TAGGED, Role, role_of

@@ -7,7 +7,7 @@ import math
 from tvm import relax
 
 from ...ir import RESHAPES, array_of, op_name, shape_of, static_shape
-from ...operators.anchors import NAME
+from ...kernels.anchor import NAME
 from ..rewriter import Rewriter
 from ..simplify.layouts import ELEMENTWISE
 

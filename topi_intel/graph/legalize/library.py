@@ -10,10 +10,11 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from ...compute.indexing import Indexer
-from ...compute.ordering import running_sum, top_k
 from ...ir import dtype_of, leaf_types, op_name, shape_of, static_shape
-from ...sizes import OpenSizeError
+from ...kernels.cumsum import running_sum
+from ...kernels.scatter import Indexer
+from ...kernels.sort import top_k
+from ...shapes.sizes import OpenSizeError
 
 
 def _tuples(builder: relax.BlockBuilder, indices: relax.Expr) -> relax.Expr:

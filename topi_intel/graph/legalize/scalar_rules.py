@@ -6,8 +6,8 @@ from typing import Any
 from tvm import ir, relax, te, tirx
 
 from ...compute import activations
-from ...compute.arithmetic import quotient
 from ...ir import call_te, static_shape
+from ...kernels.arithmetic import quotient
 
 __all__ = ["RULES"]
 

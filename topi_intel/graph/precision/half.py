@@ -16,12 +16,12 @@ from tvm import ir, relax, tirx
 
 from ...errors import Error
 from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, bindings_of, constant, dtype_of, shape_of, static_shape
-from ...operators.anchors import anchor
-from ...symbolic import is_buffer
-from ...templates.lookup import candidates
+from ...kernels.anchor import anchor
+from ...kernels.lookup import candidates
+from ...shapes.symbolic import is_buffer
 from ...workloads import FLOATS, Workload
-from ..kernels.fusion import Group, group_nodes
-from ..kernels.nodes import Node, read_nodes
+from ..fusion.groups import Group, group_nodes
+from ..fusion.nodes import Node, read_nodes
 from .fragile import Values, fragile
 from .half_range import narrowed_weight
 from .roles import read_steps

@@ -17,9 +17,9 @@ from tvm import relax
 
 from ...errors import Error
 from ...ir import array_of, constant, dtype_of, op_name, shape_of
-from ...operators.anchors import anchor
-from ...operators.convolution import conv2d_of
-from ...operators.narrow import narrow_product, narrow_weights
+from ...kernels.anchor import anchor
+from ...kernels.conv.match import conv2d_of
+from ...kernels.matmul.low_bit import narrow_product, narrow_weights
 from ...workloads import BYTES, Conv2d, Dense, Shape
 from ...workloads.base import FLOATS
 from ..rewriter import Rewriter

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from tvm import relax, te
 
-from ...compute import quantize
 from ...ir import DEQUANTIZES, RESHAPES, array_of, constant, dtype_of, op_name, shape_of
+from ...kernels.arithmetic import dequantize, quantize
 from ...workloads import BYTES
 from ..rewriter import Rewriter
 
@@ -131,6 +131,6 @@ def _legalizer(formula: Callable[..., Any], attrs: dict[str, bool]) -> Callable[
 
 
 LEGALIZERS = {
-    "relax.quantize": _legalizer(quantize.quantize, {}),
-    "relax.dequantize": _legalizer(quantize.dequantize, {DEQUANTIZES: True}),
+    "relax.quantize": _legalizer(quantize, {}),
+    "relax.dequantize": _legalizer(dequantize, {DEQUANTIZES: True}),
 }

@@ -11,7 +11,7 @@ import tvm
 from tvm import relax
 
 from ...ir import array_of, dtype_of, op_name
-from ...operators.anchors import anchored
+from ...kernels.anchor import anchored
 from ...workloads import BYTES, FLOATS, Workload
 from .sums import PRODUCTS
 

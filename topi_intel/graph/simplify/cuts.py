@@ -7,7 +7,7 @@ import itertools
 from tvm import relax
 
 from ...ir import RESHAPES, Cut, cut_of, op_name, shape_of
-from ...sizes import is_open
+from ...shapes.sizes import is_open
 from ..rewriter import Rewriter
 
 _FARTHEST = 4

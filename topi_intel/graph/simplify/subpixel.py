@@ -6,8 +6,8 @@ The phases then fill lanes that would be idle, and a shuffle puts each in its pi
 import numpy as np
 from tvm import relax
 
-from ...compute.operand import BLOCK
 from ...ir import array_of, constant, op_name, shape_of
+from ...kernels.operand import BLOCK
 from ..rewriter import Rewriter
 
 

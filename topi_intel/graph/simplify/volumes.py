@@ -16,12 +16,12 @@ import numpy as np
 from tvm import ir, relax, te
 from tvm.relax import op
 
-from ...compute import volumes
-from ...compute.operand import Shape, ceil_div
-from ...compute.volumes import Slide
-from ...compute.windows import taps_on_image
 from ...ir import array_of, bindings_of, call_te, constant, dtype_of, op_name, shape_of, static_shape
-from ...symbolic import relax_shape
+from ...kernels.conv import volumes
+from ...kernels.conv.volumes import Slide
+from ...kernels.operand import Shape, ceil_div
+from ...kernels.window import taps_on_image
+from ...shapes.symbolic import relax_shape
 from ...workloads.base import FLOATS, span
 from ..rewriter import Rewriter, rewrite
 from .canonical import canonical

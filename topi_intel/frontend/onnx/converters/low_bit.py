@@ -1,0 +1,66 @@
+"""Weights of few bits with a scale for each block, which stay narrow in the model."""
+
+import numpy as np
+from tvm import relax
+
+from ....errors import Error
+from ....kernels.matmul.low_bit import narrow_weights, widen
+from ....kernels.operand import BLOCK, ceil_div
+from ....workloads import FLOATS
+from ..table import Node, converter
+
+_BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
+
+
+def widened_blocks(node: Node, axis: int, dtype: str) -> relax.Expr | None:
+    """A DequantizeLinear, if it is of a constant matrix in blocks that the template takes."""
+    numbers, scales, block = node.known(0), node.known(1), node.get("block_size", 0)
+    zero_points = node.known(2) if node.has(2) or scales is None else np.zeros(scales.shape, np.int8)
+    if numbers is None or scales is None or zero_points is None or numbers.ndim != 2 or not numbers.size:
+        return None
+    bits, axis = _BITS.get(str(numbers.dtype)), node.axis(axis)
+    if not bits or block < 1 or block % BLOCK or not {dtype, str(scales.dtype)} <= set(FLOATS):
+        return None
+    numbers, scales, zero_points = (each if axis else each.T for each in (numbers, scales, zero_points))
+    if not scales.shape == zero_points.shape == (len(numbers), ceil_div(numbers.shape[1], block)):
+        return None
+    shift = 0 if str(numbers.dtype).startswith("u") else 2 ** (bits - 1)
+    numbers, zero_points = (each.astype(np.int16) + shift for each in (numbers, zero_points))
+    result = widen(node.builder, *narrow_weights(numbers, bits, block, scales, zero_points, dtype))
+    return result if axis else node.emit(relax.op.permute_dims(result))
+
+
+def _unpacked(node: Node, index: int, rows: int, count: int) -> np.ndarray:
+    """The first `count` numbers of each row of an input's bytes."""
+    packed, bits = node.constant(index), node.get("bits", 4)
+    if packed.dtype != np.uint8 or packed.size % rows or packed.size // rows * 8 < count * bits:
+        raise Error(
+            f"its input {index}, {packed.dtype} {packed.shape}, does not hold {rows} x {count} {bits}-bit numbers"
+        )
+    return (packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)).reshape(rows, -1)[:, :count] & (
+        2**bits - 1
+    )
+
+
+@converter("MatMulNBits", domain="com.microsoft")
+def _matmul_n_bits(node: Node) -> relax.Expr:
+    inputs, outputs, block, bits = node.get("K", 0), node.get("N", 0), node.get("block_size", 0), node.get("bits", 4)
+    if bits not in (2, 4, 8) or block < 1 or block % BLOCK:
+        raise Error(f"it has {bits} bits in blocks of {block}; use 2, 4 or 8 bits, and blocks that are multiples of 16")
+    if min(inputs, outputs) < 1 or node.shape()[-1:] != (inputs,):
+        raise Error(f"its K and N, {inputs} and {outputs}, do not fit data of shape {node.shape()}")
+    blocks = ceil_div(inputs, block)
+    if node.has(4) and not np.array_equal(node.constant(4).ravel()[:inputs], np.arange(inputs) // block):
+        raise Error("its inputs are reordered (g_idx); quantise the model without activation order")
+
+    def by_block(index: int) -> np.ndarray:
+        if node.constant(index).size != outputs * blocks or node.dtype(index) not in FLOATS:
+            raise Error(f"its input {index} needs a float for each of {outputs} x {blocks} blocks")
+        return node.constant(index).reshape(outputs, blocks)
+
+    zero_points = np.array(2 ** (bits - 1))
+    if node.has(3):
+        zero_points = _unpacked(node, 3, outputs, blocks) if node.dtype(3) == "uint8" else by_block(3)
+    layer = narrow_weights(_unpacked(node, 1, outputs, inputs), bits, block, by_block(2), zero_points, node.dtype())
+    result = relax.op.matmul(node.tensor(0), relax.op.permute_dims(widen(node.builder, *layer)))
+    return relax.op.add(result, node.tensor(5)) if node.has(5) else result

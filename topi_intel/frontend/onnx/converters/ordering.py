@@ -1,0 +1,48 @@
+"""Operators that depend on the order along an axis."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from ....errors import Error
+from ....kernels.cumsum import running_sum
+from ....kernels.sort import top_k
+from ..table import Node, Value, converter
+
+Index = Sequence[Any]
+
+
+def _along(at: Index, axis: int, place: Any) -> Index:
+    return (*at[:axis], place, *at[axis + 1 :])
+
+
+@converter("ArgMax", "ArgMin", fold=True)
+def _arg_extreme(node: Node) -> relax.Expr:
+    op, axis, last = relax.op, node.axis(node.get("axis", 0)), node.get("select_last_index")
+    find = op.argmax if node.proto.op_type == "ArgMax" else op.argmin
+    found = find(op.flip(node.tensor(0), axis) if last else node.tensor(0), axis, bool(node.get("keepdims", 1)))
+    return op.subtract(node.scalar(node.shape()[axis] - 1, "int64"), found) if last else found
+
+
+@converter("TopK", fold=True)
+def _top_k(node: Node) -> list[Value]:
+    shape, axis = node.shape(), node.axis(node.get("axis", -1))
+    count = node.constant(1).item() if node.has(1) else node.get("k")
+    if not 0 <= count <= shape[axis]:
+        raise Error(f"it takes {count} elements from an axis of {shape[axis]}")
+    if 0 in (result := _along(shape, axis, count)):
+        return [np.empty(result, node.dtype()), np.empty(result, np.int64)]
+    values, places = top_k(node.builder, node.tensor(0), axis, count, bool(node.get("largest", 1)))
+    return [values, relax.op.astype(places, "int64")]
+
+
+@converter("CumSum", fold=True)
+def _cumulative_sum(node: Node) -> Value:
+    axis, flags = node.axis(node.constant(1).item()), (bool(node.get(name)) for name in ("exclusive", "reverse"))
+    if 0 in node.shape():
+        return node.value(0)
+    # Rounding to float16 is a step of its own, which the compiler leaves out where the sums are positions.
+    dtype = "float32" if "float" in node.dtype() else node.dtype()
+    return relax.op.astype(running_sum(node.builder, node.tensor(0), axis, dtype, *flags), node.dtype())

@@ -1,0 +1,92 @@
+"""Defines kernels, and binds their calls."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from tvm import relax, te, tirx
+
+from ...choices import Chooser
+from ...ir import BOUNDS, bounds_attr, check_size
+from ...kernels.function import Choice, make_function
+from ...kernels.lookup import template_of
+from ...kernels.operand import Operand, Shape
+from ...kernels.output import Finish, unchanged
+from ...shapes.symbolic import relax_shape, size_arguments
+from ...workloads import Elementwise
+from .arguments import Arguments
+
+_observer: ContextVar[Callable[[str, tirx.PrimFunc], None] | None] = ContextVar("observer", default=None)
+
+
+@contextlib.contextmanager
+def observing(observer: Callable[[str, tirx.PrimFunc], None]) -> Iterator[None]:
+    """Hand each new kernel to `observer`, with its name, as soon as it is defined."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+class Emitter:
+    """Builds the bindings of one function."""
+
+    def __init__(self, builder: relax.BlockBuilder, chooser: Chooser) -> None:
+        self.builder = builder
+        self.chooser = chooser
+        self.bindings: list[relax.Binding] = []
+        self._named: collections.Counter[str] = collections.Counter()
+
+    def bind(self, value: relax.Expr, var: relax.Var | None = None) -> relax.Var:
+        """Bind a value to a variable, or to a new one."""
+        value = self.builder.normalize(value)
+        var = relax.Var("value", value.ty) if var is None else var
+        self.bindings.append(relax.VarBinding(var, value))
+        return var
+
+    def copy(
+        self, name: str, arguments: Arguments, data: Operand, packed: bool, var: relax.Var | None = None
+    ) -> relax.Var:
+        """Store a view."""
+        choice = dataclasses.replace(self.chooser.choose(Elementwise(data.shape, packed, data.dtype)), copies=True)
+        return self.call(name, choice, arguments, [data], unchanged, choice.output_shape, [var])
+
+    def call(
+        self,
+        name: str,
+        choice: Choice,
+        arguments: Arguments,
+        inputs: Sequence[Operand],
+        finish: Finish,
+        shape: Shape,
+        variables: Sequence[relax.Var | None],
+        attrs: Mapping[str, Any] | None = None,
+    ) -> relax.Var:
+        """Define a kernel and call it. Equal kernels share one function. Returns the first result, of `shape`."""
+        check_size(shape, f"the result of {name}")
+        defined = template_of(choice.config).define(choice.workload, choice.config, inputs, finish)
+        results = [defined] if isinstance(defined, te.Tensor) else list(defined)
+        func = make_function(choice, arguments.tensors, results, shape).with_attr(dict(attrs or {}))
+        func = func.with_attr(BOUNDS, bounds_attr(arguments.bounds)) if arguments.bounds else func
+        # TVM would append a bare digit to a name that is taken, and that reads as part of the shape.
+        fresh = f"{name}_v{self._named[name] + 1}" if self._named[name] else name
+        symbol = self.builder.add_func(func, fresh)
+        if symbol.name_hint == fresh:
+            self._named[name] += 1
+            if (observer := _observer.get()) is not None:
+                observer(fresh, func)
+        shapes = [shape, *(slot.shape for slot in choice.workload.results[1:])]
+        types = [
+            relax.TensorType(relax_shape(each), str(result.dtype)) for each, result in zip(shapes, results, strict=True)
+        ]
+        values = [*arguments.values, *size_arguments(func)]
+        if len(types) == 1:
+            return self.bind(relax.call_tir(symbol, values, types[0]), variables[0])
+        together = self.bind(relax.call_tir(symbol, values, types))
+        return [self.bind(relax.TupleGetItem(together, index), var) for index, var in enumerate(variables)][0]

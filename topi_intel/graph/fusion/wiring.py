@@ -1,0 +1,225 @@
+"""Wires one group into a kernel: its config, its inputs through their views, its weights and its epilogue."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from tvm import ir, relax, te
+
+from ...choices import Chooser
+from ...errors import Error
+from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, constant, dtype_of, static_shape
+from ...kernels.function import Choice
+from ...kernels.lookup import template_of
+from ...kernels.operand import BLOCK, Expr, Operand, let, reshaped, round_up
+from ...kernels.output import Finish, unchanged
+from ...shapes.sizes import is_open, larger
+from ...shapes.symbolic import defining
+from ...workloads import Elementwise, Slot
+from .arguments import Arguments
+from .emitter import Emitter
+from .groups import Group
+from .layouts import Layouts
+from .nodes import Node
+from .weights import PackedWeights, arranged, has_constant_weights
+
+
+def kernel_name(choice: Choice) -> str:
+    """A name for profiles, made of nothing that the user's model holds but sizes."""
+    workload = choice.workload
+    parts = [getattr(workload, "kernel", ()), workload.output]
+    return "_".join(
+        [
+            choice.config.template,
+            *("x".join("n" if is_open(size) else str(size) for size in part) for part in parts if part),
+        ]
+    )
+
+
+class Wiring:
+    """Turns the groups of one run of bindings into calls."""
+
+    def __init__(
+        self, builder: relax.BlockBuilder, chooser: Chooser, nodes: Sequence[Node], lifted: Collection[relax.Var] = ()
+    ) -> None:
+        self.emitter = Emitter(builder, chooser)
+        self.layouts = Layouts(self.emitter)
+        self.weights = PackedWeights(chooser, nodes, lifted)
+
+    def kernel(self, group: Group) -> None:
+        """Compute a group that has an anchor or formulas."""
+        var = group.nodes[-1].var
+        if 0 in static_shape(var):
+            self.emitter.bind(constant(np.zeros(static_shape(var), dtype_of(var))), var)
+            return
+        values = (value for node in (*group.nodes, *group.views.values()) for value in (node.var, *node.inputs))
+        with defining(*map(static_shape, values)):
+            if group.anchor is None:
+                _Kernel(self, group).emit_formulas()
+            else:
+                _Kernel(self, group).emit_anchored(group.anchor)
+
+
+class _Kernel:
+    """One group on its way to a call."""
+
+    def __init__(self, wiring: Wiring, group: Group) -> None:
+        self.emitter, self.layouts, self.weights = wiring.emitter, wiring.layouts, wiring.weights
+        self.group = group
+        self.var = group.nodes[-1].var
+        self.shape = static_shape(self.var)
+        self.arguments = Arguments()
+
+    def emit_formulas(self) -> None:
+        """A group without an anchor stays packed if it reads packed data channel by channel."""
+        formulas = [(node, node.formula) for node in self.group.nodes if node.formula is not None]
+        packed = any(
+            keeps and self._reads_packed(arg)
+            for node, formula in formulas
+            for arg, keeps in zip(node.inputs, formula.keeps_channels, strict=True)
+        )
+        choice = self.emitter.chooser.choose(Elementwise(self.shape, packed, dtype_of(self.var)))
+        choice = dataclasses.replace(choice, copies=all(formula.moves for _, formula in formulas))
+        operands = self._operands(packed)
+        limits = (self.shape[0], round_up(self.shape[1], BLOCK), *self.shape[2:]) if packed else self.shape
+        data = Operand(self.shape, dtype_of(self.var), lambda *index: self._evaluate(operands, None, index), limits)
+        self._call(choice, [data], unchanged, self._in_place() if packed else {})
+
+    def _reads_packed(self, value: relax.Expr) -> bool:
+        view = self.group.views.get(value)
+        if view is None or view.formula is None:
+            return view is None and self.layouts.is_packed(value)
+        pairs = zip(view.inputs, view.formula.same_channels, strict=True)
+        return any(same and self._reads_packed(arg) for arg, same in pairs)
+
+    def _in_place(self) -> dict[str, Any]:
+        """A mark, if the result's memory is just that of the inputs one after another, or a stretch of the input's."""
+        node, *others = self.group.nodes
+        if others or self.group.views or self.shape[0] != 1 or len(self.arguments.values) != len(node.inputs):
+            return {}
+        if not all(map(self.layouts.is_packed, node.inputs)):
+            return {}
+        if node.cuts_channels:
+            return {CUTS_CHANNELS: list(node.cuts_channels)}
+        return {JOINS_CHANNELS: True} if node.joins_channels else {}
+
+    def emit_anchored(self, anchor: Node) -> None:
+        """The anchor reads its inputs through their views, and the formulas after it are its epilogue."""
+        assert anchor.workload is not None
+        as_given = static_shape(anchor.inputs[0]) == anchor.workload.slots[0].shape
+        workload = anchor.workload.for_layout(as_given and self._reads_packed(anchor.inputs[0]))
+        choice = self.emitter.chooser.choose(workload, has_constant_weights(anchor, self.weights.lifted))
+        template = template_of(choice.config)
+        if template.writes_packed(workload) and self.shape != workload.output:
+            raise Error(f"{template.name} writes NCHW16c, so its anchor's shape must be {workload.output}")
+
+        inputs = []
+        for position, (slot, value) in enumerate(zip(workload.slots, anchor.inputs, strict=True)):
+            if slot.role == "weight":
+                inputs.append(self.arguments.operand(self._packed(choice, slot, value, anchor), name=slot.name))
+            else:
+                packed = position == 0 and as_given and template.reads_packed(workload)
+                read = self._stored if position == 0 and template.reads_stored(choice.config) else self._input
+                inputs.append(arranged(read(self.arguments, value, slot.name, packed), slot, anchor.swapped))
+        operands = self._operands(template.writes_packed(workload))
+
+        def finish(value: Expr, index: Sequence[Expr]) -> Expr:
+            value = value.asobject() if isinstance(value, te.TensorSlice) else value
+            return self._evaluate(operands, value, reshaped(index, workload.output, self.shape))
+
+        self._call(choice, inputs, finish, {}, anchor.others)
+
+    def _call(
+        self,
+        choice: Choice,
+        inputs: Sequence[Operand],
+        finish: Finish,
+        attrs: Mapping[str, Any],
+        others: Sequence[relax.Var] = (),
+    ) -> None:
+        """Compute the group's value, in the layout that its template writes."""
+        for node in (*self.group.nodes, *self.group.views.values()):
+            for bounds in node.bounds:
+                self.arguments.require(self.layouts.plain(node.inputs[bounds.position]), bounds)
+        call = functools.partial(self.emitter.call, kernel_name(choice), choice, self.arguments, inputs, finish)
+        if template_of(choice.config).writes_packed(choice.workload):
+            self.layouts.born_packed(self.var, call(choice.output_shape, [None, *others], attrs))
+        else:
+            call(self.shape, [self.var, *others], attrs)
+
+    def _input(self, arguments: Arguments, value: relax.Expr, name: str, packed: bool = False) -> Operand:
+        view, shape = self.group.views.get(value), static_shape(value)
+        if view is None:
+            return arguments.operand(self.layouts.packed(value) if packed else self.layouts.stored(value), shape, name)
+        formula = view.formula
+        if formula is None:
+            return self._input(arguments, view.inputs[0], name).reshape(shape)
+        operands, channels = [], shape[1:2]
+        for arg, same in zip(view.inputs, formula.same_channels, strict=True):
+            array = array_of(arg)
+            if array is not None and not (same and packed):
+                operands.append(arguments.constant(array, None))
+                continue
+            operands.append(self._input(arguments, arg, name, packed and same))
+            channels = (larger(channels[0], operands[-1].limits[1]),) if same else channels
+        return Operand(
+            shape, dtype_of(value), lambda *index: formula(operands, index), (*shape[:1], *channels, *shape[2:])
+        )
+
+    def _stored(self, arguments: Arguments, value: relax.Expr, name: str, packed: bool) -> Operand:
+        if value not in self.group.views:
+            return self._input(arguments, value, name, packed)
+        own = Arguments()
+        stored = self.emitter.copy("store_view", own, self._input(own, value, name, packed), packed)
+        return arguments.operand(stored, static_shape(value), name)
+
+    def _constant(self, array: np.ndarray, channels: int | None) -> Operand:
+        return self.weights.borrowed(array, self.arguments) or self.arguments.constant(array, channels)
+
+    def _packed(self, choice: Choice, slot: Slot, value: relax.Expr, anchor: Node) -> relax.Expr:
+        """Constant weights are packed now, and others by a kernel."""
+        if array_of(value) is not None:
+            return self.weights.constant(choice, slot, value, anchor.swapped)
+        arguments = Arguments()
+        plain = arranged(self._input(arguments, value, "weight"), slot, anchor.swapped)
+        packed = template_of(choice.config).pack(choice.workload, choice.config, slot.name, plain)
+        return self.emitter.copy("pack_weights", arguments, packed, packed=False)
+
+    def _operands(self, packed: bool) -> dict[relax.Expr, Operand]:
+        """What the formulas read from outside the group."""
+        inside = {node.var for node in self.group.nodes}
+        operands = {}
+        for value in (arg for node in self.group.nodes if node.formula is not None for arg in node.inputs):
+            if value in inside or value in operands:
+                continue
+            shape = static_shape(value)
+            if isinstance(value, ir.Constant) or 0 in shape:
+                array = np.zeros(shape, dtype_of(value)) if 0 in shape else np.asarray(array_of(value))
+                operands[value] = self._constant(array, self.shape[1] if packed else None)
+            else:
+                # A residual that is the model's input has a packed copy by now, which block reads can take.
+                has_copy = packed and self.layouts.has_packed(value)
+                operands[value] = self._input(self.arguments, value, "operand", has_copy)
+        return operands
+
+    def _evaluate(self, outside: dict[relax.Expr, Operand], anchored: Expr, index: Sequence[Expr]) -> Expr:
+        """The group's result at an index. Each node's value is computed once, however many read it."""
+        operands = dict(outside)
+
+        def onward(position: int) -> Expr:
+            node = self.group.nodes[position]
+            value = anchored if node.formula is None else node.formula([operands[arg] for arg in node.inputs], index)
+            if node is self.group.nodes[-1]:
+                return value
+
+            def rest(known: Expr) -> Expr:
+                operands[node.var] = Operand(self.shape, dtype_of(node.var), lambda *_: known, self.shape)
+                return onward(position + 1)
+
+            return let(value, rest)
+
+        return onward(0)

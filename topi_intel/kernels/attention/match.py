@@ -1,0 +1,203 @@
+"""Finds attention, by name or spelt out: a product, scales and masks in any order, a softmax, and a second product."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from ...errors import Error
+from ...ir import RESHAPES, Shape, array_of, constant, dtype_of, op_name, shape_of, static_shape
+from ...shapes import sizes
+from ...shapes.sizes import is_open
+from ...workloads import FLOATS, Attention
+from ..anchor import anchor
+from ..matching import Graph, made_by, matcher, number_of, uncast, with_number
+
+_ABSORBING = -1e30
+"""A bias that no score survives in float32."""
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """`where(mask, scale * query @ key, fill) + bias`. The key is transposed, and all broadcast as they stand."""
+
+    query: relax.Expr
+    key: relax.Expr
+    scale: float = 1.0
+    mask: relax.Expr | None = None
+    fill: float = -math.inf
+    bias: relax.Expr | None = None
+    causal: int | None = None
+
+
+def _scaled(graph: Graph, value: relax.Expr) -> tuple[relax.Expr, float] | None:
+    """The tensor and the positive number that a value is the product of."""
+    found = with_number(graph, value, "multiply")
+    quotient = made_by(graph, value, "divide")
+    if quotient is not None and (divisor := number_of(quotient.args[1])):
+        found = (quotient.args[0], 1 / divisor) if shape_of(quotient.args[0]) == shape_of(value) else None
+    return found if found is not None and 0 < found[1] < math.inf else None
+
+
+def _wide(graph: Graph, value: relax.Expr) -> relax.Expr:
+    return graph.shared(relax.op.astype(value, "float32"))
+
+
+def _number(value: float) -> relax.Expr:
+    return constant(np.array(value, np.float32))
+
+
+def _scores(graph: Graph, value: relax.Expr) -> _Scores | None:
+    """Goes back from the softmax to the first product."""
+    op, shape = relax.op, shape_of(value)
+    call = graph.producer(value := uncast(graph, value))
+    if call is None or shape is None:
+        return None
+    if op_name(call) == "matmul" and len(shape) > 1 and all(arg.ty.ndim == len(shape) for arg in call.args):
+        (query, first), (key, second) = (_scaled(graph, arg) or (arg, 1.0) for arg in call.args)
+        return _Scores(query, key, first * second)
+    if (scaled := _scaled(graph, value)) and (inner := _scores(graph, scaled[0])):
+        bias = None if inner.bias is None else graph.shared(op.multiply(inner.bias, _number(scaled[1])))
+        return dataclasses.replace(inner, scale=inner.scale * scaled[1], fill=inner.fill * scaled[1], bias=bias)
+    operands = call.args[-2:] if op_name(call) in ("add", "where") else ()
+    for own, other in itertools.permutations(operands) if operands else ():
+        fill = number_of(other) if op_name(call) == "where" else 0.0
+        if fill is None or shape_of(own) != shape or shape_of(other) is None or not (inner := _scores(graph, own)):
+            continue
+        if op_name(call) == "add":
+            bias = _wide(graph, other)
+            return dataclasses.replace(
+                inner, bias=bias if inner.bias is None else graph.shared(op.add(inner.bias, bias))
+            )
+        if not fill < math.inf or (inner.mask is not None and inner.fill != fill):
+            return None
+        order = 1 if own.same_as(call.args[1]) else -1
+        mask = call.args[0] if order == 1 else graph.shared(op.logical_not(call.args[0]))
+        bias = None if inner.bias is None else graph.shared(op.where(call.args[0], *[inner.bias, _number(0)][::order]))
+        mask = mask if inner.mask is None else graph.shared(op.logical_and(inner.mask, mask))
+        return dataclasses.replace(inner, mask=mask, fill=fill, bias=bias)
+    return None
+
+
+def _diagonal(seen: np.ndarray, queries: int, keys: int) -> int | None:
+    """The `causal` of a mask that is just that, and leaves each query a key."""
+    if is_open(queries, keys):
+        return None
+    offset = int(seen.reshape(-1, seen.shape[-1])[0].sum()) - 1 if seen.ndim else keys
+    return offset if offset >= 0 and (seen == np.tri(queries, keys, offset, bool)).all() else None
+
+
+def _without_constants(scores: _Scores, queries: int, keys: int) -> _Scores:
+    """A constant mask or bias that hides nothing, or just the future, need not be read."""
+    mask, bias = (None if each is None else array_of(each) for each in (scores.mask, scores.bias))
+    if bias is not None and not bias.any():
+        scores, bias = dataclasses.replace(scores, bias=None), None
+    if mask is not None and mask.all():
+        scores, mask = dataclasses.replace(scores, mask=None), None
+    # Where something else hides all that a query may see, only minus infinity still outweighs it.
+    hidden = _ABSORBING if scores.mask is None or scores.bias is None else -math.inf
+    seen = {"mask": mask if scores.fill <= hidden else None}
+    seen["bias"] = bias == 0 if bias is not None and ((bias == 0) | (bias <= hidden)).all() else None
+    for name, array in seen.items():
+        if array is not None and scores.causal is None and (offset := _diagonal(array, queries, keys)) is not None:
+            scores = dataclasses.replace(scores, causal=offset, **{name: None})  # type: ignore[arg-type]
+    return scores
+
+
+def _as_4d(graph: Graph, value: relax.Expr, leading: Shape) -> relax.Expr:
+    """As (batch, heads, ., .), where the scores' axes before the last two are `leading`."""
+    shape = (1,) * (len(leading) + 2 - value.ty.ndim) + static_shape(value)
+    if len(leading) > 2 and math.prod(shape[:-3]) != 1:
+        value = graph.shared(relax.op.broadcast_to(value, (*leading[:-1], *shape[-3:])))
+        shape = static_shape(value)
+    return graph.shared(relax.op.reshape(value, (math.prod(shape[:-3]), math.prod(shape[-3:-2]), *shape[-2:])))
+
+
+def _transposed(graph: Graph, value: relax.Expr) -> relax.Expr:
+    """The last two axes swapped, which undoes an exporter's own swap, be that between two reshapes."""
+    *leading, rows, columns = static_shape(value)
+    reshape = made_by(graph, value, *RESHAPES)
+    if reshape is not None and (shape_of(reshape.args[0]) or ())[-2:] == (rows, columns):
+        return graph.shared(relax.op.reshape(_transposed(graph, reshape.args[0]), (*leading, columns, rows)))
+    if 1 in (rows, columns):
+        return graph.shared(relax.op.reshape(value, (*leading, columns, rows)))
+    return graph.shared(relax.op.permute_dims(value, [*range(len(leading)), len(leading) + 1, len(leading)]))
+
+
+def _unrepeated(graph: Graph, value: relax.Expr) -> relax.Expr:
+    """Keys or values before each head was repeated for its group of queries."""
+    batch, _, *rest = static_shape(value)
+    call = made_by(graph, value, "repeat", *RESHAPES)
+    if call is not None and op_name(call) == "repeat":
+        return call.args[0] if call.attrs.axis in (1, -3) else value
+    spread = None if call is None else made_by(graph, call.args[0], "broadcast_to")
+    before, after = ((), ()) if spread is None else (shape_of(spread.args[0]) or (), static_shape(spread))
+    if spread is None or len(after) != 5 or (after[0], *after[3:]) != (batch, *rest):
+        return value
+    fits = before == (*after[:2], 1, *rest)
+    return graph.emit(relax.op.reshape(spread.args[0], (*after[:2], *rest))) if fits else value
+
+
+def _attention(graph: Graph, scores: _Scores, value: relax.Expr, keeps_zeros: bool = False) -> relax.Expr | None:
+    """The result as (batch, queries, heads, depth)."""
+    *leading, queries, _ = static_shape(scores.query)
+    for shape in map(static_shape, (scores.key, value)):
+        if shape[:-3] != tuple(leading[:-1]) or len(shape) != len(leading) + 2:
+            return None
+    scores = _without_constants(scores, queries, static_shape(value)[-2])
+    query, key, value = (
+        _as_4d(graph, x, tuple(leading)) for x in (scores.query, _transposed(graph, scores.key), value)
+    )
+    own = _unrepeated(graph, key), _unrepeated(graph, value)
+    key, value = own if static_shape(own[0])[:3] == static_shape(own[1])[:3] else (key, value)
+    given = {"bias": scores.bias, "mask": scores.mask}
+    extras = {name: _transposed(graph, _as_4d(graph, x, tuple(leading))) for name, x in given.items() if x is not None}
+    fill = scores.fill if scores.mask is not None and math.isfinite(scores.fill) else None
+    shapes = {name: static_shape(x) for name, x in dict(query=query, key=key, value=value, **extras).items()}
+    fields = dict(scale=scores.scale, causal=scores.causal, fill=fill, keeps_zeros=keeps_zeros, dtype=dtype_of(query))
+    try:
+        value = graph.emit(relax.op.astype(value, dtype_of(query)))
+        return graph.emit(anchor(Attention(**shapes, **fields), query, key, value, *extras.values()))  # type: ignore[arg-type]
+    except Error:
+        return None
+
+
+@matcher("matmul")
+def _spelt_out(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    shares, shape, keeps_zeros = uncast(graph, call.args[0]), shape_of(call), False
+    if (choice := made_by(graph, shares, "where")) is not None and number_of(choice.args[1]) == 0:
+        test = made_by(graph, choice.args[0], "isnan")
+        if test is not None and test.args[0].same_as(choice.args[2]):
+            shares, keeps_zeros = uncast(graph, choice.args[2]), True
+    softmax = made_by(graph, shares, "nn.softmax")
+    if softmax is None or not shape or dtype_of(call) not in FLOATS or softmax.attrs.axis not in (-1, len(shape) - 1):
+        return None
+    scores = _scores(graph, softmax.args[0])
+    if scores is None or any(shape_of(each) is None for each in (scores.query, scores.key, call.args[1])):
+        return None
+    if static_shape(scores.query)[:-1] != shape[:-1] or 0 in (*shape, *static_shape(scores.key)):
+        return None
+    if (result := _attention(graph, scores, call.args[1], keeps_zeros)) is None:
+        return None
+    result = graph.emit(relax.op.astype(result, dtype_of(call)))
+    if 1 not in static_shape(result)[1:3]:
+        result = graph.emit(relax.op.permute_dims(result, [0, 2, 1, 3]))
+    return graph.emit(relax.op.reshape(result, shape))
+
+
+@matcher("nn.attention", "nn.attention_bias")
+def _named(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    if any(not shape_of(arg) or 0 in static_shape(arg) for arg in call.args) or call.attrs.window_size is not None:
+        return None
+    orders = [0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]
+    query, key, value = (graph.emit(relax.op.permute_dims(*pair)) for pair in zip(call.args, orders, strict=False))
+    (*_, queries, depth), keys, attrs = static_shape(query), static_shape(key)[3], call.attrs
+    offsets = {None: None, "TopLeft": 0, "BottomRight": sizes.larger(keys - queries, queries - keys)}
+    scale = depth**-0.5 if attrs.scale is None else float(attrs.scale.value)
+    bias = _wide(graph, call.args[3]) if len(call.args) > 3 else None
+    return _attention(graph, _Scores(query, key, scale, bias=bias, causal=offsets[attrs.causal_mask]), value)

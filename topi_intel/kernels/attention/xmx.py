@@ -1,0 +1,419 @@
+"""Attention on the matrix engines. In both products a lane is a query, so no value ever changes lanes.
+
+    scores[key, query] = keys[key] . queries[query]
+    sums[column, query] = values.T[column] . powers.T[query]
+
+A first pass over the keys finds each query's greatest score, and a second computes the scores again. That spends the
+engines' time, of which there is plenty, to spare the rescaling of a running softmax.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Engine
+from ...lowering.words import word
+from ...shapes.sizes import capped, is_open
+from ...target import MATRIX_ENGINES, Family
+from ...workloads import Attention
+from ..arithmetic import folded, tree
+from ..base import Config, Effort, Template
+from ..gemm.xmx import (
+    LAUNCH_BYTES,
+    PART_BYTES,
+    REGISTERS,
+    SPARE,
+    SPEEDUP,
+    STEP_BYTES,
+    THREADS_TO_FILL,
+    beyond,
+    copy,
+    joined,
+    load,
+    read_item,
+    staged,
+    tensorize,
+)
+from ..matching import template
+from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, unravel
+from ..output import OUTPUT, Finish
+from ..steps import Loop, bind_lanes, bind_parts, launch, place, unroll
+from .simd import LEAST, masked
+
+COPY = "chunks"
+KEYS = 16
+"""In a chunk: the terms of one instruction of the second product."""
+PASSES = ("first", "second")
+
+Inputs = Mapping[str, Operand]
+
+
+@dataclass(frozen=True)
+class EngineTiling:
+    """A work-group's *place* is a head, a tile of its queries and a tile of the values' columns."""
+
+    attention: Attention
+    engine: Engine
+    slices: int
+    """Of as many queries as there are lanes."""
+    columns: int
+    """Blocks of 16."""
+    split: int
+
+    @property
+    def queries(self) -> int:
+        return self.slices * self.engine.lanes
+
+    @property
+    def width(self) -> int:
+        return self.columns * BLOCK
+
+    @property
+    def fragments(self) -> int:
+        """Of the sums. The last has ones in place of values, and so adds up the powers."""
+        return self.width // ROWS + 1
+
+    @property
+    def steps(self) -> int:
+        """Of the first product."""
+        return ceil_div(self.attention.query[3], self.engine.depth)
+
+    @property
+    def turns(self) -> int:
+        """Chunks of one sub-group."""
+        return ceil_div(self.attention.key[2], KEYS * self.split)
+
+    @property
+    def places(self) -> Shape:
+        batch, heads, queries, _ = self.attention.query
+        return batch, heads, ceil_div(queries, self.queries), ceil_div(self.attention.value[3], self.width)
+
+    @property
+    def copy_shape(self) -> Shape:
+        """For each chunk, the rows of its keys step by step, then those of its values tile by tile."""
+        rows = self.steps * KEYS + self.places[3] * self.fragments * ROWS
+        return *self.attention.key[:2], self.turns * self.split, rows, self.engine.lanes
+
+    def key_at(self, chunk: Expr, key: Expr) -> Expr:
+        """A key that comes again changes no maximum, and gets zeros for values."""
+        return _nth(chunk, KEYS, key, self.attention.key[2])
+
+    def is_new(self, chunk: Expr, key: Expr) -> Expr:
+        """Whether a key comes for the first time."""
+        return _is_new(chunk, KEYS, key, self.attention.key[2])
+
+    def query_at(self, place: Expr, piece: Expr, lane: Expr) -> tuple[Expr, Expr, Expr]:
+        """The batch, head and query."""
+        image, head, tile, _ = unravel(place, self.places)
+        return image, head, _nth(tile, self.queries, piece * self.engine.lanes + lane, self.attention.query[2])
+
+    def result_at(self, place: Expr, query: Expr, column: Expr) -> list[Expr]:
+        image, head, row = self.query_at(place, 0, query)
+        return [image, row, head, place % self.places[3] * self.width + column]
+
+    def stored_at(self, place: Expr, query: Expr, column: Expr) -> list[Expr]:
+        """Past the result's end for a query that comes again."""
+        image, *rest = self.result_at(place, query, column)
+        own = _is_new(unravel(place, self.places)[2], self.queries, query, self.attention.query[2])
+        return [tirx.Select(own, image, self.attention.query[0]), *rest]
+
+
+def _nth(tile: Expr, size: int, offset: Expr, extent: int) -> Expr:
+    """Tiles that would pass the end start early if they can, so that a mask's neighbouring values stay one read."""
+    if _may_overhang(size, extent):
+        return tirx.min(tile * size + offset, extent - 1)
+    return tirx.min(tile * size, extent - size) + offset
+
+
+def _is_new(tile: Expr, size: int, offset: Expr, extent: int) -> Expr:
+    if _may_overhang(size, extent):
+        return tile * size + offset < extent
+    return _nth(tile, size, offset, extent) >= tile * size
+
+
+def _may_overhang(size: int, extent: int) -> bool:
+    return is_open(extent) or extent < size
+
+
+def _copy(tiling: EngineTiling, inputs: Inputs) -> Callable[..., Expr]:
+    """Keys and transposed values in the order of reading, and a reader `(place, chunk, row, lane)`."""
+    attention, engine, key_rows = tiling.attention, tiling.engine, tiling.steps * KEYS
+
+    def value(image: Expr, head: Expr, chunk: Expr, key: Expr, row: Expr) -> Expr:
+        tile, column = unravel(row, (tiling.places[3], tiling.fragments * ROWS))
+        at, new = (image, head, tiling.key_at(chunk, key), tile * tiling.width + column), tiling.is_new(chunk, key)
+        own = inputs["value"].guarded(*at, fill=0, where=[new])
+        return tirx.if_then_else(column < tiling.width, own, new.astype(engine.dtype))
+
+    def element(image: Expr, head: Expr, chunk: Expr, row: Expr, lane: Expr) -> Expr:
+        at = image, head, tiling.key_at(chunk, row % KEYS), row // KEYS * engine.lanes + lane
+        keys = (lane * engine.per_item + part for part in range(engine.per_item))
+        values = joined([value(image, head, chunk, key, row - key_rows) for key in keys])
+        return tirx.if_then_else(row < key_rows, read_item(engine, inputs["key"], 3, at), values)
+
+    copy = staged(COPY, tiling.copy_shape, element)
+
+    def read(place: Expr, *index: Expr) -> Expr:
+        image, head, _, _ = unravel(place, tiling.places)
+        return copy(image, head // (attention.query[1] // attention.key[1]), *index)
+
+    return read
+
+
+def _scales_late(attention: Attention) -> bool:
+    """Whether the products have the scores' order, so that the scale can wait for the exponent's own factor."""
+    return attention.scale > 0 and not attention.bias and not attention.mask
+
+
+def _scores(
+    tiling: EngineTiling, inputs: Inputs, queries: te.Tensor, copy: Callable[..., Expr], name: str
+) -> Callable[..., Expr]:
+    """One pass's stages, and a reader `(place, chunk, slice, key, lane)`."""
+    attention, engine = tiling.attention, tiling.engine
+    chunks = math.prod(tiling.places), tiling.turns * tiling.split
+
+    def product(place: Expr, chunk: Expr, piece: Expr, fragment: Expr, row: Expr, lane: Expr) -> Expr:
+        step, at, k = over = _axes(step=tiling.steps, word=WORDS, k=engine.per_word)
+        items = functools.partial(keys, place, chunk, step, fragment * ROWS + row)
+        return te.sum(engine.term(items, queries(place, step, piece, at, lane), at, k), axis=over)
+
+    def score(place: Expr, chunk: Expr, piece: Expr, key: Expr, lane: Expr) -> Expr:
+        image, head, query = tiling.query_at(place, piece, lane)
+        value = products(place, chunk, piece, key // ROWS, key % ROWS, lane)
+        value = value if _scales_late(attention) else value * tirx.const(attention.scale, "float32")
+        return masked(attention, inputs, value, (image, head, tiling.key_at(chunk, key), query))
+
+    keys = te.compute(
+        (*chunks, tiling.steps, KEYS, engine.lanes),
+        lambda place, chunk, step, key, lane: copy(place, chunk, step * KEYS + key, lane),
+        f"{name}_keys",
+    )
+    products = te.compute((*chunks, tiling.slices, KEYS // ROWS, ROWS, engine.lanes), product, f"{name}_products")
+    return score
+
+
+def _axes(**extents: int) -> list[Expr]:
+    return [te.reduce_axis((0, extent), name) for name, extent in extents.items()]
+
+
+def _larger(a: Expr, b: Expr) -> Expr:
+    """One instruction, which passes over NaN and is defined for infinities."""
+    return tirx.call_pure_extern("float32", "fmax", a, b)
+
+
+def _peak(tiling: EngineTiling, score: Callable[..., Expr]) -> te.Tensor:
+    """Each query's greatest score."""
+
+    def own(place: Expr, part: Expr, piece: Expr, lane: Expr) -> Expr:
+        turn, key = over = _axes(turn=tiling.turns, key=KEYS)
+        return folded(_larger, LEAST, score(place, part * tiling.turns + turn, piece, key, lane), over)
+
+    def of_all(place: Expr, *query: Expr) -> Expr:
+        return tree(_larger, [peaks(place, part, *query) for part in range(tiling.split)])
+
+    places, queries = math.prod(tiling.places), (tiling.slices, tiling.engine.lanes)
+    own_peaks = te.compute((places, tiling.split, *queries), own, "own_peaks")
+    peaks = te.compute(own_peaks.shape, lambda *index: own_peaks(*index), "peaks")
+    return te.compute((places, *queries), lambda *index: of_all(*index), "peak")
+
+
+def attend(tiling: EngineTiling, inputs: Inputs, finish: Finish) -> te.Tensor:
+    """The result by place, query and column; see `EngineTiling.stored_at`."""
+    attention, engine, lanes = tiling.attention, tiling.engine, tiling.engine.lanes
+    places, chunks, rows = math.prod(tiling.places), tiling.turns * tiling.split, tiling.fragments * ROWS
+    factor = tirx.const(math.log2(math.e) * (attention.scale if _scales_late(attention) else 1), "float32")
+
+    def query(place: Expr, step: Expr, piece: Expr, at: Expr, lane: Expr) -> Expr:
+        # A word of a column is two halves, as is an item of the narrow engines.
+        index = *tiling.query_at(place, piece, lane), step * WORDS + at
+        return read_item(Engine(engine.dtype, WORDS), inputs["query"], 3, index)
+
+    def power(place: Expr, chunk: Expr, piece: Expr, at: Expr, lane: Expr) -> Expr:
+        # They are rounded to half, which hides the error of the hardware's exponential.
+        below = (second(place, chunk, piece, at * 2 + k, lane) - peak(place, piece, lane) for k in range(2))
+        return word([tirx.call_pure_extern("float32", "native_exp2", x * factor).astype(engine.dtype) for x in below])
+
+    def value(place: Expr, chunk: Expr, row: Expr, lane: Expr) -> Expr:
+        return copy(place, chunk, tiling.steps * KEYS + place % tiling.places[3] * rows + row, lane)
+
+    def product(place: Expr, part: Expr, piece: Expr, fragment: Expr, row: Expr, lane: Expr) -> Expr:
+        turn, at, k = over = _axes(turn=tiling.turns, word=WORDS, k=engine.per_word)
+        chunk = part * tiling.turns + turn
+        items = functools.partial(values, place, chunk, fragment * ROWS + row)
+        return te.sum(engine.term(items, powers(place, chunk, piece, at, lane), at, k), axis=over)
+
+    def element(place: Expr, query: Expr, column: Expr) -> Expr:
+        def added(row: Expr) -> Expr:
+            return tree(operator.add, [parts(place, part, row, query) for part in range(tiling.split)])
+
+        total = added(tiling.width)
+        result = added(column) * (1 / total)
+        result = tirx.Select(total > 0, result, tirx.const(0, "float32")) if attention.keeps_zeros else result
+        return finish(result.astype(attention.dtype), tiling.result_at(place, query, column))
+
+    copy = _copy(tiling, inputs)
+    queries = te.compute((places, tiling.steps, tiling.slices, WORDS, lanes), query, "queries")
+    first, second = (_scores(tiling, inputs, queries, copy, name) for name in PASSES)
+    peak = _peak(tiling, first)
+    powers = te.compute((places, chunks, tiling.slices, WORDS, lanes), power, "powers")
+    values = te.compute((places, chunks, rows, lanes), value, "values")
+    sums = te.compute((places, tiling.split, tiling.slices, tiling.fragments, ROWS, lanes), product, "sums")
+    parts = te.compute(
+        (places, tiling.split, rows, tiling.queries),
+        lambda place, part, row, query: sums(place, part, query // lanes, row // ROWS, row % ROWS, query % lanes),
+        "parts",
+    )
+    return te.compute((places, tiling.queries, tiling.width), element, OUTPUT)
+
+
+@dataclass(frozen=True)
+class EngineAttentionConfig(Config):
+    template = "attention_dpas"
+    lanes: int = field(default=16, metadata={"choices": (8, 16)})
+    slices: int = 1
+    """Queries of one lane."""
+    columns: int = 1
+    """Blocks of 16 columns of the values in a tile. What is left takes another work-group, and the scores again."""
+    split: int = 1
+    """Sub-groups that each take a part of the keys."""
+
+
+def _tiling(workload: Attention, config: EngineAttentionConfig) -> EngineTiling:
+    return EngineTiling(workload, Engine("float16", config.lanes), config.slices, config.columns, config.split)
+
+
+def _registers(tiling: EngineTiling) -> int:
+    """For each slice the sums, the queries, and a chunk's scores, masks and powers; and the chunk's values."""
+    masks = KEYS // 2 * (bool(tiling.attention.bias) + bool(tiling.attention.mask))
+    each = tiling.fragments * ROWS + tiling.steps * WORDS + KEYS + masks + WORDS
+    return tiling.slices * each + tiling.fragments * ROWS * WORDS // tiling.engine.lanes + SPARE
+
+
+def _part_bytes(tiling: EngineTiling) -> int:
+    return tiling.split * (tiling.fragments * ROWS + 1) * (tiling.queries + 1) * 4
+
+
+@template
+class AttentionOnEngines(Template[Attention, EngineAttentionConfig]):
+    """A launch puts keys and values in the order of reading. A second does both products and the softmax."""
+
+    config = EngineAttentionConfig
+    operators = (Attention,)
+    requires = frozenset({MATRIX_ENGINES})
+    lanes = (8, 16)
+    takes_open_sizes = True
+
+    def stages(self, config: EngineAttentionConfig) -> tuple[str, ...]:
+        return COPY, "product"
+
+    def declines(self, workload: Attention) -> str | None:
+        return None if workload.dtype == "float16" else "it takes only float16"
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return dict(lanes=[min(family.lanes)], slices=(1, 2), columns=(1, 2, 4, 6), split=(1, 2, 4, 8))
+
+    def defaults(self, family: Family) -> Mapping[EngineAttentionConfig, float]:
+        return {self.config(lanes=min(family.lanes)): 0.5}
+
+    def fit(self, workload: Attention, config: EngineAttentionConfig) -> EngineAttentionConfig:
+        tiling = _tiling(workload, config)
+        return dataclasses.replace(
+            config,
+            slices=capped(config.slices, ceil_div(workload.query[2], config.lanes)),
+            columns=ceil_div(workload.value[3], tiling.places[3] * BLOCK),
+            split=config.split if is_open(tiling.turns) else ceil_div(workload.key[2], tiling.turns * KEYS),
+        )
+
+    def misfit(self, workload: Attention, config: EngineAttentionConfig, family: Family) -> str | None:
+        tiling = _tiling(workload, config)
+        return beyond(family, config.lanes, config.split, _part_bytes(tiling), _registers(tiling))
+
+    def effort(self, workload: Attention, config: EngineAttentionConfig) -> Effort:
+        tiling = _tiling(workload, config)
+        places = math.prod(tiling.places)
+        dpas = tiling.turns * config.slices * (len(PASSES) * tiling.steps * KEYS // ROWS + tiling.fragments)
+        flops = places * config.split * dpas * 2 * ROWS * KEYS * config.lanes / SPEEDUP
+        traffic = 2 * math.prod(tiling.copy_shape[:-1]) * STEP_BYTES + LAUNCH_BYTES
+        traffic += int(PART_BYTES * places * _part_bytes(tiling))
+        return Effort(flops, places * config.split * THREADS_TO_FILL, traffic, _registers(tiling))
+
+    def define(
+        self, workload: Attention, config: EngineAttentionConfig, inputs: Sequence[Operand], finish: Finish
+    ) -> te.Tensor:
+        return attend(_tiling(workload, config), dict(zip(workload.inputs, inputs, strict=True)), finish)
+
+    def stored_at(self, workload: Attention, config: EngineAttentionConfig, index: Sequence[Expr]) -> Sequence[Expr]:
+        return _tiling(workload, config).stored_at(*index)
+
+    def schedule(self, sch: s_tir.Schedule, workload: Attention, config: EngineAttentionConfig, family: Family) -> None:
+        """Stages are placed from the last to the first."""
+        tiling = _tiling(workload, config)
+        places, query, column = sch.get_loops(sch.get_sblock(OUTPUT))
+        storing, _ = sch.split(query, [config.split, None])
+        piece, lane = sch.split(column, [None, config.lanes])
+        unroll(sch, piece)
+        weighing, second = _weigh(sch, places, tiling)
+        second_step = _score(sch, second, PASSES[1])
+        searching, first = _find_peaks(sch, places)
+        first_step = _score(sch, first, PASSES[0])
+        _by_lanes(sch, *place(sch, sch.get_sblock("queries"), places)[1:])
+
+        bind_lanes(sch, lane)
+        for part in (storing, weighing, searching):
+            bind_parts(sch, part)
+        launch(sch, [places])
+        _by_lanes(sch, *sch.get_loops(sch.decompose_reduction(sch.get_sblock("own_peaks"), first))[-2:])
+        for name, loop in (("first_products", first_step), ("second_products", second_step), ("sums", second)):
+            tensorize(sch, sch.get_sblock(name), loop, tiling.engine)
+        if _registers(tiling) > REGISTERS:
+            sch.annotate(second, LARGE_REGISTERS, 1)
+        copy(sch, COPY)
+
+
+def _by_lanes(sch: s_tir.Schedule, *loops: Loop) -> None:
+    """The last loop is the lanes, and the others count registers."""
+    unroll(sch, *loops[:-1])
+    bind_lanes(sch, loops[-1])
+
+
+def _weigh(sch: s_tir.Schedule, places: Loop, tiling: EngineTiling) -> tuple[Loop, Loop]:
+    """The second product, whose sums turn in local memory so that a lane stores a column. Returns parts and turns."""
+    parts = sch.get_sblock("parts")
+    _, part, row, query = place(sch, parts, places, "shared")
+    # An odd pitch spreads a column over the banks.
+    sch.storage_align(parts, 0, -2, 2, 1)
+    _by_lanes(sch, row, *sch.split(query, [None, tiling.engine.lanes]))
+    *_, piece, fragment, row, lane, turn, word, k = place(sch, sch.get_sblock("sums"), part)
+    sch.reorder(turn, fragment, piece, row, lane, word, k)
+    unroll(sch, fragment, piece)
+    load(sch, *place(sch, sch.get_sblock("values"), turn)[-2:])
+    _by_lanes(sch, *place(sch, sch.get_sblock("powers"), turn)[-3:])
+    return part, turn
+
+
+def _find_peaks(sch: s_tir.Schedule, places: Loop) -> tuple[Loop, Loop]:
+    """Each sub-group finds the greatest of its scores, and reads the others'. Returns parts and turns."""
+    _by_lanes(sch, *place(sch, sch.get_sblock("peak"), places)[-2:])
+    _, part, *queries = place(sch, sch.get_sblock("peaks"), places, "shared")
+    _by_lanes(sch, *queries)
+    *_, piece, lane, turn, key = place(sch, sch.get_sblock("own_peaks"), part)
+    sch.reorder(turn, piece, key, lane)
+    _by_lanes(sch, piece, key, lane)
+    return part, turn
+
+
+def _score(sch: s_tir.Schedule, turn: Loop, name: str) -> Loop:
+    """The first product of one chunk. Returns its loop over steps."""
+    *_, piece, fragment, row, lane, step, word, k = place(sch, sch.get_sblock(f"{name}_products"), turn)
+    sch.reorder(step, piece, fragment, row, lane, word, k)
+    unroll(sch, step, piece, fragment)
+    load(sch, *place(sch, sch.get_sblock(f"{name}_keys"), step)[-2:])
+    return step

@@ -1,0 +1,172 @@
+"""What every schedule template and config provides."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, TypeVar
+
+from tvm import s_tir
+
+from ..errors import Error
+from ..target import Family
+from ..workloads import Workload
+from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div
+from .output import Finish
+
+
+@dataclass(frozen=True)
+class Config:
+    """A template's knobs. Each is a whole number, or one of the words in its field's `choices`."""
+
+    template: ClassVar[str]
+
+    def __post_init__(self) -> None:
+        for knob in dataclasses.fields(self):
+            value, choices = getattr(self, knob.name), knob.metadata.get("choices")
+            least = knob.metadata.get("least", 1)
+            if type(value) is not type(knob.default) or (choices and value not in choices):
+                wanted = (
+                    f"one of {', '.join(map(str, choices))}" if choices else f"of type {type(knob.default).__name__}"
+                )
+                raise Error(f"{self.template}: {knob.name} must be {wanted}, not {value!r}")
+            if type(value) is int and value < least:
+                raise Error(f"{self.template}: {knob.name} must be at least {least}, not {value}")
+
+    def to_json(self) -> dict[str, Any]:
+        """The form that tuning logs and saved models hold."""
+        return {"template": self.template, **vars(self)}
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What a config makes the device do, from which the hand-written choice estimates its time."""
+
+    flops: float
+    """Executed, with whatever tiles overhang."""
+    threads: int
+    """Sub-groups in the main launch."""
+    traffic: float = 0
+    """Bytes from memory that another config of the workload might not need."""
+    registers: float = 0
+    """32-bit values that a lane holds in the main loop."""
+    refetched: float = 0
+    """Bytes that are read again after they have left a CPU core's own cache."""
+
+
+W = TypeVar("W", bound=Workload)
+C = TypeVar("C", bound=Config)
+
+
+class Template(Generic[W, C]):
+    """One way to compute and schedule an operator."""
+
+    config: type[C]
+    operators: ClassVar[tuple[type[Workload], ...]]
+    requires: ClassVar[frozenset[str]] = frozenset()
+    """The features that a family must have."""
+    lanes: ClassVar[tuple[int, ...]] = (BLOCK,)
+    """The sub-group sizes that it can be scheduled for. A family must have one of them."""
+    packed: ClassVar[bool] = False
+    """Whether the first input and the first result are NCHW16c."""
+    needs_constant_weights: ClassVar[bool] = False
+    """Whether packing its weights on every run would cost more than the template saves."""
+    takes_open_sizes: ClassVar[bool] = False
+    """Whether its workloads may hold a `Size`. Only `effort` is then asked about a workload of fixed sizes."""
+
+    @property
+    def name(self) -> str:
+        return self.config.template
+
+    def stages(self, config: C) -> tuple[str, ...]:
+        """Names of the launches, where there are several; the one called `product` does the arithmetic."""
+        return ()
+
+    def declines(self, workload: W) -> str | None:
+        """Why no config of this template can run the workload."""
+        return None
+
+    def lacks(self, family: Family) -> str | None:
+        """Why no config of this template can run on the family."""
+        if missing := self.requires - family.features:
+            return f"{family.name} has no {', '.join(sorted(missing))}"
+        if not set(self.lanes) & set(family.lanes):
+            return f"{family.name} has no sub-groups of {' or '.join(map(str, self.lanes))} lanes"
+        return None
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        """The values that the search tries for each knob."""
+        return {}
+
+    def defaults(self, family: Family) -> Mapping[C, float]:
+        """Configs to choose from where `schedules/` lists none, each with its speed as a share of the peak."""
+        return {self.config(): 0.01}
+
+    def fit(self, workload: W, config: C) -> C:
+        """The config cut down to the workload, such that configs with the same code become equal."""
+        return config
+
+    def misfit(self, workload: W, config: C, family: Family) -> str | None:
+        """Why a fitted config cannot run on the family, or cannot fit its registers."""
+        return None
+
+    def promising(self, workload: W, config: C, family: Family) -> bool:
+        """Whether a legal config belongs in the search space."""
+        return True
+
+    def effort(self, workload: W, config: C) -> Effort:
+        """What the config costs."""
+        return Effort(max(workload.flops, 1), threads=ceil_div(math.prod(workload.output), BLOCK))
+
+    def occupies(self, config: C, family: Family) -> int:
+        """How many of the family's threads have no room while one of its sub-groups runs."""
+        return 1
+
+    def space(self, workload: W, family: Family) -> list[C]:
+        """The configs to search."""
+        knobs = self.knobs(family)
+        grid = (self.config(**dict(zip(knobs, values, strict=True))) for values in itertools.product(*knobs.values()))
+        fitted = dict.fromkeys(self.fit(workload, config) for config in grid)
+        return [c for c in fitted if self.misfit(workload, c, family) is None and self.promising(workload, c, family)]
+
+    def reads_packed(self, workload: W) -> bool:
+        """Whether the data should arrive as NCHW16c. Either layout gives the right result."""
+        return self.packed
+
+    def reads_stored(self, config: C) -> bool:
+        """Whether the main loop is fast only on data as it lies in memory. A view of it is then stored first."""
+        return False
+
+    def writes_packed(self, workload: W) -> bool:
+        """Whether the first result is NCHW16c."""
+        return self.packed
+
+    def pack(self, workload: W, config: C, slot: str, weight: Weights) -> Weights:
+        """The values of a slot whose role is `weight`, in the layout that `define` reads."""
+        return weight
+
+    def unpacked(self, workload: W, config: C, slot: str, packed: Operand) -> Operand | None:
+        """The inverse of `pack`, if there is a cheap one. Other readers of the weights then need no second copy."""
+        return None
+
+    def define(self, workload: W, config: C, inputs: Sequence[Operand], finish: Finish) -> Any:
+        """The TE definition: a tensor, or a list with one for each result.
+
+        The first may merge neighbouring axes of the output, or follow `stored_at`.
+        """
+        raise NotImplementedError
+
+    def stored_at(self, workload: W, config: C, index: Sequence[Expr]) -> Sequence[Expr] | None:
+        """Where an element goes, if the definition's result has axes of its own. One past the end is dropped."""
+        return None
+
+    def stored_shape(self, workload: W, config: C) -> Shape | None:
+        """The shape that `stored_at` counts in, if it is not the result's own."""
+        return None
+
+    def schedule(self, sch: s_tir.Schedule, workload: W, config: C, family: Family) -> None:
+        """Schedule the function made from `define`."""
+        raise NotImplementedError

@@ -1,0 +1,210 @@
+"""Convolutions on XMX that read their data where it lies."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from tvm import s_tir, te
+
+from ...ir import LARGEST_TENSOR
+from ...lowering.dpas import ROWS, Engine
+from ...shapes.sizes import below, is_open
+from ...target import BLOCK_2D, Family
+from ...workloads import Conv2d, Conv2dTranspose, Workload
+from ..base import Effort
+from ..gemm.tiling import Span
+from ..gemm.xmx import E, EngineConfig, EngineNest, EngineProduct, EngineTile, OnEngines, read_item
+from ..matching import template
+from ..operand import BLOCK, Expr, Operand, Weights, ceil_div
+from ..output import OUTPUT, Finish, flat_output, packed_output
+from .match import is_first_layer, straddles
+
+WIDEST_LINE = 5
+"""Most kernel columns that share a tile's inputs. A wider kernel's would not fit the registers."""
+
+
+def group_item(conv: Conv2d | Conv2dTranspose, engine: Engine, data: Operand, *index: Expr) -> Expr:
+    """An item of one group's channels, or the padding."""
+    image, group, item, y, x = index
+    span = conv.group_inputs if conv.groups > 1 else None
+    place = image, (group, item) if span else item, y, x
+    return read_item(engine, data, 1, place, span, getattr(conv, "pad_value", 0))
+
+
+def pointwise_product(conv: Conv2d, tile: EngineTile) -> EngineProduct:
+    """For 1×1 kernels that take every pixel. A line is consecutive pixels, across rows, read where they lie."""
+    batch, _, height, width = conv.output
+    steps = ceil_div(conv.group_inputs, tile.engine.depth) // tile.depth
+    places = batch, Span(height * width, tile.pixels).count
+    return tile.product(conv, places, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
+
+
+def pointwise(conv: Conv2d, tile: EngineTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+    """The convolution as `pointwise_product`."""
+    (data, weight, *zero_points), (_, _, height, width) = inputs, conv.output
+    pixels = Span(height * width, tile.pixels)
+
+    def item(place: Sequence[Expr], group: Expr, _: Expr, step: Expr, tap: Expr, pixel: Expr, lane: Expr) -> Expr:
+        image, pixel_tile = place
+        at, pixel = (step * tile.depth + tap) * tile.engine.lanes + lane, pixels.start(pixel_tile) + pixel
+        return group_item(conv, tile.engine, data, image, group, at, pixel // width, pixel % width)
+
+    def weights(_: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, tap: Expr, *rest: Expr) -> Expr:
+        return weight.read(block_tile, step * tile.depth + tap, 0, 0, *rest)
+
+    result = pointwise_product(conv, tile).define(item, lambda _, tap: tap, weights, *zero_points)
+
+    def value(image: Expr, block: Expr, pixel: Expr, lane: Expr) -> Expr:
+        return pixels.find(pixel, lambda index, offset: result((image, index), block * BLOCK + lane, 0, offset))
+
+    return flat_output(conv.output, value, finish)
+
+
+def _shares_lines(conv: Conv2d) -> bool:
+    return bool(conv.dilation[1] == 1 and conv.stride[1] < conv.kernel[1] <= WIDEST_LINE)
+
+
+def columns_product(conv: Conv2d, tile: EngineTile) -> EngineProduct:
+    """A line runs down a column. Its inputs are a rectangle of one plane, which neighbouring kernel columns share."""
+    batch, _, height, width = conv.output
+    places = batch, ceil_div(height, tile.pixels), ceil_div(width, tile.lines)
+    taps = conv.kernel[1] if _shares_lines(conv) else 1
+    read = (tile.lines - 1) * conv.stride[1] + taps if _shares_lines(conv) else tile.lines
+    steps = ceil_div(conv.group_inputs, tile.engine.depth)
+    return tile.product(conv, places, rows=math.prod(conv.kernel) // taps, steps=steps, taps=taps, read_lines=read)
+
+
+def by_columns(conv: Conv2d, tile: EngineTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+    """The convolution as `columns_product`."""
+    (data, weight), (top, left, _, _), product = inputs, conv.padding, columns_product(conv, tile)
+    across, apart = conv.kernel[1] // product.taps, conv.stride[1] if _shares_lines(conv) else 1
+
+    def item(place: Sequence[Expr], group: Expr, row: Expr, step: Expr, line: Expr, pixel: Expr, lane: Expr) -> Expr:
+        image, row_tile, column_tile = place
+        y = (row_tile * tile.pixels + pixel) * conv.stride[0] + row // across * conv.dilation[0]
+        x = column_tile * tile.lines * conv.stride[1] + line * (conv.stride[1] // apart)
+        x += row % across * conv.dilation[1]
+        return group_item(conv, tile.engine, data, image, group, step * tile.engine.lanes + lane, y - top, x - left)
+
+    def weights(_: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, tap: Expr, *rest: Expr) -> Expr:
+        return weight.read(block_tile, step, row // across, row % across + tap, *rest)
+
+    result = product.define(item, lambda line, tap: line * apart + tap, weights)
+
+    def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
+        place = image, row // tile.pixels, column // tile.lines
+        return result(place, block * BLOCK + lane, column % tile.lines, row % tile.pixels)
+
+    return packed_output(conv.output, value, finish)
+
+
+@dataclass(frozen=True)
+class PointwiseConfig(EngineConfig):
+    template = "conv2d_dpas_pointwise"
+
+
+@dataclass(frozen=True)
+class ColumnsConfig(EngineConfig):
+    template = "conv2d_dpas_columns"
+    columns: int = 1
+    """Lines in a tile."""
+
+
+class XmxConvolution(OnEngines[Any, E]):
+    operators: ClassVar[tuple[type[Workload], ...]] = (Conv2d,)
+    packed = True
+
+    def declines(self, workload: Conv2d) -> str | None:
+        if below(LARGEST_TENSOR, math.prod(workload.data)):  # As a 3-D layer's rows can be.
+            return "its input is a view that is too large to store"
+        return super().declines(workload) or straddles(workload)
+
+    def pack(self, workload: Any, config: E, slot: str, weight: Weights) -> Weights:
+        return self.product(workload, config).pack(weight)
+
+    def schedule(self, sch: s_tir.Schedule, workload: Any, config: E, family: Family) -> None:
+        image, channel_block, *phase, position, channel = sch.get_loops(sch.get_sblock(OUTPUT))
+        tile, pixel = sch.split(position, [None, config.pixels])
+        self.schedule_tiles(sch, EngineNest([image, tile, *phase], channel_block, [pixel], channel), workload, config)
+
+
+def _not_in_place(conv: Conv2d) -> str | None:
+    """Why the engines cannot read the data where it lies."""
+    if is_open(*conv.data[2:]):
+        return "its picture's sides are open"
+    if is_first_layer(conv) or (conv.groups > 1 and conv.group_inputs % BLOCK):
+        return f"its inputs do not come in blocks of {BLOCK} channels"
+    return None
+
+
+@template
+class Pointwise(XmxConvolution[PointwiseConfig]):
+    """In NCHW16c, 8 consecutive pixels of float16 already are the rows of one instruction."""
+
+    config = PointwiseConfig
+    dtypes = ("float16",)
+
+    def declines(self, workload: Conv2d) -> str | None:
+        if (workload.kernel, workload.stride) != ((1, 1), (1, 1)) or any(workload.padding):
+            return "it is not 1×1 with no stride and no padding"
+        if below(math.prod(workload.output[2:]), ROWS):
+            return f"it has fewer than {ROWS} pixels"
+        return super().declines(workload) or _not_in_place(workload)
+
+    def most_pixels(self, workload: Conv2d, config: PointwiseConfig) -> int:
+        return math.prod(workload.output[2:]) // ROWS * ROWS
+
+    def product(self, workload: Conv2d, config: PointwiseConfig) -> EngineProduct:
+        return pointwise_product(workload, config.tile(workload.dtype))
+
+    def define(self, workload: Conv2d, config: PointwiseConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+        return pointwise(workload, config.tile(workload.dtype), inputs, finish)
+
+
+@template
+class Columns(XmxConvolution[ColumnsConfig]):
+    """2-D block reads bring columns of pixels, with the padding's zeros."""
+
+    config = ColumnsConfig
+    requires = OnEngines.requires | {BLOCK_2D}
+    lanes = (16,)
+    dtypes = ("float16",)
+
+    def declines(self, workload: Conv2d) -> str | None:
+        if below(workload.data[3] * workload.stride[0], 2):
+            return "its rows are too short for a 2-D block read"
+        return super().declines(workload) or _not_in_place(workload)
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return {**super().knobs(family), "pixels": (8, 16), "columns": (2, 4, 5, 7), "depth": (1,)}
+
+    def most_pixels(self, workload: Conv2d, config: ColumnsConfig) -> int:
+        return workload.output[2]
+
+    def fit(self, workload: Conv2d, config: ColumnsConfig) -> ColumnsConfig:
+        columns = min(config.columns, workload.output[3])
+        return super().fit(workload, dataclasses.replace(config, columns=columns, depth=1))
+
+    def product(self, workload: Conv2d, config: ColumnsConfig) -> EngineProduct:
+        return columns_product(workload, config.tile(workload.dtype))
+
+    def effort(self, workload: Conv2d, config: ColumnsConfig) -> Effort:
+        # Rates are for lines that neighbouring taps share. Setting up the read of any other takes as long as a dpas.
+        effort, product = super().effort(workload, config), self.product(workload, config)
+        further = product.read_lines - (product.lines + product.taps - 1) if product.taps > 1 else product.lines
+        dpas = product.taps * product.slices * product.lines * product.fragments
+        return dataclasses.replace(effort, flops=effort.flops * (1 + further / dpas))
+
+    def define(self, workload: Conv2d, config: ColumnsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+        return by_columns(workload, config.tile(workload.dtype), inputs, finish)
+
+    def schedule(self, sch: s_tir.Schedule, workload: Conv2d, config: ColumnsConfig, family: Family) -> None:
+        image, channel_block, row, column, channel = sch.get_loops(sch.get_sblock(OUTPUT))
+        row_tile, row = sch.split(row, [None, config.pixels])
+        column_tile, column = sch.split(column, [None, config.columns])
+        nest = EngineNest([image, row_tile, column_tile], channel_block, [row, column], channel)
+        self.schedule_tiles(sch, nest, workload, config)

@@ -1,0 +1,126 @@
+"""From a workload and a config to a PrimFunc, and from there to its schedule."""
+
+from __future__ import annotations
+
+import functools
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, s_tir, te, tirx
+
+from ..shapes.symbolic import expression, extents_of, with_size_params
+from ..target import Family
+from ..workloads import Workload
+from .base import Config
+from .lookup import config_from_json, template_of
+from .operand import Shape, packed_shape, reshaped, unravel
+from .output import OUTPUT
+
+ANNOTATION = "topi_intel.choice"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The config that a workload runs with, and where it came from."""
+
+    workload: Workload
+    config: Config
+    origin: str = "hand-written"
+    copies: bool = False
+    """Whether the kernel only moves data."""
+
+    @property
+    def output_shape(self) -> Shape:
+        """The result's shape in memory."""
+        shape = self.workload.output
+        return packed_shape(shape) if template_of(self.config).writes_packed(self.workload) else shape
+
+    def dumps(self) -> str:
+        return json.dumps([self.workload.to_json(), self.config.to_json(), self.origin, self.copies])
+
+    @staticmethod
+    def of(func: tirx.PrimFunc) -> Choice | None:
+        """The choice that a function was defined with. It is in a block's annotations, which `FuseTIR` keeps."""
+        found: list[str] = []
+
+        def note(block: s_tir.SBlock) -> None:
+            if ANNOTATION in block.annotations:
+                found.append(str(block.annotations[ANNOTATION]))
+
+        skip = tirx.BufferStore, lambda _: tvm_ffi.WalkResult.SKIP
+        tvm_ffi.structural_walk(func.body, [(s_tir.SBlock, note), skip], order="pre")
+        if not found:
+            return None
+        workload, config, *rest = json.loads(found[0])
+        return Choice(Workload.from_json(workload), config_from_json(config), *rest)
+
+
+def _split_axes(index: Sequence[Any], merged: Shape, shape: Shape) -> list[Any]:
+    """Coordinates in `shape`, where each axis of `merged` covers a run of its axes."""
+    places, rest = [], list(shape)
+    for number, (at, extent) in enumerate(zip(index, merged, strict=True)):
+        count = next(n for n in range(len(rest) + 1) if math.prod(rest[:n]) == extent)
+        count = len(rest) if number == len(merged) - 1 else count
+        places += unravel(at, rest[:count])
+        del rest[:count]
+    return places
+
+
+def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape) -> tirx.PrimFunc:
+    """The function with its result in the true shape, while its loops keep the shape that suits their tiles.
+
+    TVM infers wrong or wide regions through `//` and `%`, so a definition iterates as it will be tiled, and only its
+    store is translated.
+    """
+    old, template = func.params[position], template_of(choice.config)
+    loops = extents_of(old)
+    own = functools.partial(template.stored_at, choice.workload, choice.config)
+    if loops == shape and own([tirx.const(0, "int32")] * len(loops)) is None:
+        return func
+    new = tirx.decl_buffer([*map(expression, shape)], old.dtype, old.name)
+    extents = template.stored_shape(choice.workload, choice.config) or choice.output_shape
+
+    def place(index: Sequence[Any]) -> Sequence[Any]:
+        return _split_axes(index, loops, shape) if (at := own(index)) is None else reshaped(at, extents, shape)
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        if not node.buffer.same_as(old):
+            return node
+        stored = tirx.BufferStore(new, node.value, place(list(node.indices)))
+        if math.prod(loops) == math.prod(shape):
+            return stored
+        index = own(list(node.indices))
+        pairs = zip(stored.indices, shape, strict=True) if index is None else zip(index, extents, strict=True)
+        return tirx.IfThenElse(tirx.all(*(at < expression(extent) for at, extent in pairs)), stored, None)
+
+    def region(node: ir.TensorRegion) -> ir.TensorRegion:
+        if not node.source.same_as(old):
+            return node
+        return tirx.BufferRegion(new, [ir.Range.from_min_extent(at, 1) for at in place([r.min for r in node.region])])
+
+    body = tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), (ir.TensorRegion, region)])
+    return tirx.PrimFunc(
+        [new if param.same_as(old) else param for param in func.params], body, func.ret_type, func.attrs
+    )
+
+
+def make_function(
+    choice: Choice, inputs: Sequence[te.Tensor], results: Sequence[te.Tensor], shape: Shape
+) -> tirx.PrimFunc:
+    """The unscheduled function of a template's definition. It carries its choice. Its first result has `shape`."""
+    func = _stored_as(te.create_prim_func([*inputs, *results]), choice, len(inputs), shape)
+    sch = s_tir.Schedule(with_size_params(func, len(inputs)), enable_check=False)
+    sch.annotate(sch.get_sblock(OUTPUT), ANNOTATION, choice.dumps())
+    return sch.mod["main"].without_attr("global_symbol")
+
+
+def apply_schedule(func: tirx.PrimFunc, choice: Choice, family: Family) -> tirx.PrimFunc:
+    """The function as its choice schedules it."""
+    sch = s_tir.Schedule(func)
+    template_of(choice.config).schedule(sch, choice.workload, choice.config, family)
+    scheduled = sch.mod["main"].with_attr({"tirx.is_scheduled": True, "op_pattern": 8})
+    return scheduled if "global_symbol" in func.attrs else scheduled.without_attr("global_symbol")

@@ -1,0 +1,114 @@
+"""Bytes four to a word, as the GPUs' dot product takes them.
+
+An int8 product is the float one over words: four neighbouring input channels count as one, and the multiplication is
+their dot product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import tirx
+
+from ...lowering.words import WORD, dot, word
+from ...workloads import BYTES, Conv2d, Dense, Workload
+from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, zero_padded
+from .tiling import block_depth
+
+
+def per_word(dtype: str) -> int:
+    """Inputs that a product takes as one."""
+    return WORD if dtype in BYTES else 1
+
+
+def term_size(dtype: str) -> int:
+    """Bytes of what a product takes as one input."""
+    return per_word(dtype) * np.dtype(dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Dot:
+    """How the words of a product multiply."""
+
+    dtype: str
+    """Of the data's bytes. The weights' are signed."""
+    asymmetric: bool
+    """Whether the weights have zero points. A tile then ends in a block of ones, which adds up the inputs for them."""
+
+    @staticmethod
+    def of(workload: Workload) -> Dot | None:
+        """None for floats."""
+        whole = isinstance(workload, Conv2d | Dense) and workload.dtype in BYTES
+        return Dot(workload.dtype, workload.asymmetric) if whole else None  # type: ignore[attr-defined]
+
+    def __call__(self, data: Expr, weight: Expr) -> Expr:
+        return dot(self.dtype, data, weight)
+
+
+def as_words(data: Operand, groups: int = 1, fill: int = 0) -> Operand:
+    """Axis 1 in words, each group starting a new one; floats stay as they are.
+
+    Where a group ends inside a word, the word's other bytes are any that are safe to read: their weights are zero.
+    """
+    if data.dtype not in BYTES:
+        return data
+    inputs, limit = data.shape[1] // groups, data.limits[1]
+    count = ceil_div(inputs, WORD)
+
+    def read(outer: Expr, index: Expr, *inner: Expr) -> Expr:
+        first = index * WORD if groups == 1 or inputs % WORD == 0 else index // count * inputs + index % count * WORD
+        channels = [first + byte for byte in range(WORD)]
+        if (groups - 1) * inputs + count * WORD > limit:
+            channels = [tirx.min(channel, limit - 1) for channel in channels]
+        return word([data.read(outer, channel, *inner) for channel in channels])
+
+    def resized(sizes: Sequence[int], words: int) -> tuple[int, ...]:
+        return (sizes[0], words, *sizes[2:])
+
+    # Reading on to the end of a block spares a test that would differ between lanes.
+    reach = max(count, limit // WORD) if groups == 1 else groups * count
+    filled = int(np.full(WORD, fill, data.dtype).view("<i4")[0])
+    return Operand(resized(data.shape, groups * count), "int32", read, resized(data.limits, reach), filled)
+
+
+def _with_ones(weight: Weights, rows: int) -> Weights:
+    """A block of ones after every `rows` outputs."""
+    tiles = ceil_div(weight.shape[0], rows)
+    rest: tuple[int, ...] = weight.shape[1:]
+    tiled = zero_padded(weight, (tiles * rows, *rest)).reshape((tiles, rows, *rest))
+    shape = (tiles, rows + BLOCK, *rest)
+    if isinstance(tiled, Operand):
+        read = tiled.guarded
+        tiled = Operand(shape, tiled.dtype, lambda *index: read(*index, fill=1), shape)
+    else:
+        tiled = np.concatenate([tiled, np.ones((tiles, BLOCK, *rest), tiled.dtype)], axis=1)
+    return tiled.reshape((tiles * (rows + BLOCK), *rest))
+
+
+def weight_words(workload: Workload, weight: Weights, blocks: int) -> tuple[Weights, int]:
+    """OIHW with its inputs in words, and the blocks that a tile then has; floats stay as they are."""
+    kind = Dot.of(workload)
+    if kind is None:
+        return weight, blocks
+    return in_words(_with_ones(weight, blocks * BLOCK) if kind.asymmetric else weight), blocks + kind.asymmetric
+
+
+def in_words(weight: Weights) -> Weights:
+    """Axis 1 of int8 weights in words, the last one filled with zeros."""
+    outputs, inputs, *taps = weight.shape
+    weight = zero_padded(weight, (outputs, round_up(inputs, WORD), *taps))
+    if isinstance(weight, Operand):
+        return as_words(weight)
+    return np.moveaxis(np.ascontiguousarray(np.moveaxis(weight, 1, -1)).view("<i4"), -1, 1)
+
+
+def pack_weights(weight: Weights, blocks: int, pitch: int = BLOCK) -> Weights:
+    """OIHW as (block tile, step, row, tap, k, block, lane): the order in which a tile reads them."""
+    outputs, inputs, height, width = weight.shape
+    steps, depth = block_depth(inputs, pitch)
+    outputs = round_up(outputs, blocks * BLOCK)
+    weight = zero_padded(weight, (outputs, steps * depth, height, width))
+    weight = weight.reshape((outputs // (blocks * BLOCK), blocks, BLOCK, steps, depth, height, width))
+    return weight.transpose((0, 3, 5, 6, 4, 1, 2))

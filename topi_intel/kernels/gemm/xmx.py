@@ -1,0 +1,441 @@
+"""The sum of products on the matrix engines, in tiles.
+
+A tile is some *lines* of pixels by some blocks of output channels. A *fragment* is 8 pixels of a line, and is the rows
+of one instruction. A *slice* is as many channels as there are lanes, and is its columns:
+
+    sums[line, pixel, slice] = sum of inputs[row, step, pick(line, tap), pixel] . weights[row, step, tap, slice]
+
+A step is the 32 bytes of input channels that one instruction takes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+from tvm import s_tir, te
+
+from ...lowering.block_2d import RECTANGLE
+from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Engine, intrinsic
+from ...lowering.prefetch import STREAM
+from ...lowering.words import word
+from ...shapes.sizes import capped, is_open
+from ...shapes.symbolic import opaque
+from ...target import MATRIX_ENGINES, Family
+from ...workloads import BYTES
+from ..base import Config, Effort, Template, W
+from ..operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
+from ..steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
+from .tiling import largest_divisor
+
+
+@dataclass(frozen=True)
+class EngineProduct:
+    """The extents of a product on the engines."""
+
+    engine: Engine
+    places: Shape
+    """The axes that number the tiles of pixels."""
+    channels: int
+    blocks: int
+    pixels: int
+    """In a line."""
+    rows: int
+    steps: int
+    taps: int
+    read_lines: int
+    """Lines of inputs that a tile needs for one row and step."""
+    lines: int = 1
+    split: int = 1
+    groups: int = 1
+    asymmetric: bool = False
+    """Whether the weights have zero points. A tile then ends in a slice of ones, which adds up the inputs for them."""
+
+    @property
+    def slices(self) -> int:
+        return self.blocks * BLOCK // self.engine.lanes + self.asymmetric
+
+    @property
+    def block_tiles(self) -> int:
+        return ceil_div(self.channels, self.blocks * BLOCK)
+
+    @property
+    def fragments(self) -> int:
+        """In a line."""
+        return self.pixels // ROWS
+
+    def with_tiles(self, count: Expr) -> EngineProduct:
+        """With an expression for the count of tiles in an image, which TVM can match with the last stage's loop."""
+        return dataclasses.replace(self, places=(self.places[0], count, *self.places[2:]))
+
+    def define(
+        self,
+        item: Callable[..., Expr],
+        pick: Callable[[Expr, Expr], Expr],
+        weight: Callable[..., Expr],
+        zero_points: Operand | None = None,
+    ) -> Callable[[Sequence[Expr], Expr, Expr, Expr], Expr]:
+        """The stages, and a reader `(place, channel, line, pixel)` of their result.
+
+        Takes `item(place, group, row, step, line, pixel, lane)`, `pick(line, tap)` and
+        `weight(place, block_tile, step, row, tap, slice, word, lane)`; and asymmetric weights' zero points.
+        """
+        engine, rank, lanes = self.engine, len(self.places), self.engine.lanes
+        inputs = te.compute(
+            (*self.places, self.groups, self.rows, self.steps, self.read_lines, self.pixels, lanes),
+            lambda *index: item(index[:rank], *index[rank:]),
+            name="inputs",
+        )
+        weights = te.compute(
+            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.slices, WORDS, lanes),
+            lambda *index: weight(index[:rank], *index[rank:]),
+            name="weights",
+        )
+        steps = self.steps // self.split
+
+        def add_up(*index: Expr) -> Expr:
+            *place, block_tile, part, piece, line, fragment, pixel, lane = index
+            axes = dict(step=steps, row=self.rows, tap=self.taps, word=WORDS, k=engine.per_word)
+            step, row, tap, at, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
+            step = part * steps + step
+            group = block_tile // (self.block_tiles // self.groups) if self.groups > 1 else 0
+            items = functools.partial(inputs, *place, group, row, step, pick(line, tap), fragment * ROWS + pixel)
+            column = weights(*place, block_tile, step, row, tap, piece, at, lane)
+            return te.sum(engine.term(items, column, at, k), axis=over)
+
+        shape = (*self.places, self.block_tiles, self.split, self.slices, self.lines, self.fragments, ROWS, lanes)
+        sums = te.compute(shape, add_up, name="sums")
+        parts = te.compute(shape, lambda *index: sums(*index), name="parts") if self.split > 1 else sums
+
+        def result(place: Sequence[Expr], channel: Expr, line: Expr, pixel: Expr) -> Expr:
+            block_tile, within = channel // (self.blocks * BLOCK), channel % (self.blocks * BLOCK)
+
+            def added(piece: Expr) -> Expr:
+                index = piece, line, pixel // ROWS, pixel % ROWS, channel % lanes
+                return functools.reduce(operator.add, (parts(*place, block_tile, p, *index) for p in range(self.split)))
+
+            if zero_points is None:
+                return added(within // lanes).astype("float16" if engine.dtype == "float16" else "int32")
+            return added(within // lanes) - added(self.slices - 1) * zero_points.clamped(channel).astype("int32")
+
+        return result
+
+    def pack(self, weight: Weights) -> Weights:
+        """(outputs, inputs, rows, taps) as (block tile, step, row, tap, slice, word, lane), the order of reading."""
+        engine, (_, inputs, rows, taps) = self.engine, weight.shape
+        outputs, steps = self.blocks * BLOCK, ceil_div(inputs, engine.depth)
+        weight = zero_padded(weight, (self.block_tiles * outputs, inputs, rows, taps))
+        weight = weight.reshape((self.block_tiles, outputs, inputs, rows, taps))
+        if self.asymmetric:
+            weight = _with_ones(weight, engine.lanes)
+        weight = zero_padded(weight, (*weight.shape[:2], steps * engine.depth, rows, taps))
+        weight = weight.reshape(
+            (self.block_tiles, self.slices, engine.lanes, steps, WORDS, engine.per_word, rows, taps)
+        )
+        weight = weight.transpose((0, 3, 6, 7, 1, 4, 2, 5))
+        if isinstance(weight, np.ndarray):
+            return np.ascontiguousarray(weight).view("<i4")[..., 0]
+        read, shape = weight.read, weight.shape[:-1]
+        return Operand(shape, "int32", lambda *at: word([read(*at, k) for k in range(engine.per_word)]), shape)
+
+
+@dataclass(frozen=True)
+class EngineTile:
+    """The share of the output that one sub-group accumulates, and the steps in the body of its loop."""
+
+    engine: Engine
+    blocks: int
+    pixels: int
+    split: int = 1
+    depth: int = 1
+    lines: int = 1
+
+    def product(self, workload: Any, places: Sequence[int], **extents: int) -> EngineProduct:
+        """A workload's product in these tiles."""
+        rest = dict(lines=self.lines, split=self.split, groups=getattr(workload, "groups", 1)) | extents
+        rest["asymmetric"] = getattr(workload, "asymmetric", False)
+        channels = workload.output[1 if hasattr(workload, "groups") else -1]
+        return EngineProduct(self.engine, tuple(places), channels, self.blocks, self.pixels, **rest)  # type: ignore[arg-type]
+
+
+def _with_ones(weight: Weights, count: int) -> Weights:
+    """More of axis 1, all ones."""
+    tiles, outputs, *rest = weight.shape
+    if isinstance(weight, np.ndarray):
+        return np.concatenate([weight, np.ones((tiles, count, *rest), weight.dtype)], axis=1)
+    shape = (tiles, outputs + count, *rest)
+    return Operand(shape, weight.dtype, functools.partial(weight.guarded, fill=1), shape)
+
+
+def joined(values: Sequence[Expr]) -> Expr:
+    """The terms of one item."""
+    return values[0] if len(values) == 1 else word(values)
+
+
+def read_item(
+    engine: Engine, data: Operand, axis: int, index: Sequence[Expr], span: int | None = None, fill: int = 0
+) -> Expr:
+    """An item of neighbours along an axis, or `fill` outside the data.
+
+    `index[axis]` counts items. Where the axis is cut into groups of `span` terms, it is (group, item).
+    """
+    count, (group, at) = engine.per_item, index[axis] if span else (0, index[axis])
+    inside = [at * count < span] if span else []
+
+    def term(item: Expr, part: int) -> list[Expr]:
+        return [*index[:axis], item * count + part, *index[axis + 1 :]]
+
+    if data.limits[axis] % count or (span or 0) % count:
+        first, terms = group * (span or 0), []
+        for part in range(count):
+            place = term(at, part)
+            own = [place[axis] < span] if span else []
+            terms.append(data.guarded(*place[:axis], first + place[axis], *place[axis + 1 :], fill=fill, where=own))
+        return joined(terms)
+
+    # One guard for the whole item lets its terms be read at once.
+    def read(*place: Expr) -> Expr:
+        return joined([data.read(*term(place[axis], part)) for part in range(count)])
+
+    limits = (*data.limits[:axis], data.limits[axis] // count, *data.limits[axis + 1 :])
+    filled = np.full(count, fill, data.dtype).view(engine.item_dtype)[0].item()
+    place = [*index[:axis], group * ((span or 0) // count) + at, *index[axis + 1 :]]
+    return Operand(limits, engine.item_dtype, read, limits, filled).guarded(*place, where=inside)
+
+
+def staged(name: str, shape: Sequence[int], element: Callable[..., Expr]) -> te.Tensor:
+    """A stage in global memory, with a launch of its own. Its last axes are rows, in whole fragments, and lanes."""
+    *outer, rows, lanes = shape
+    return te.compute((*map(opaque, outer), opaque(ceil_div(rows, ROWS)) * ROWS, lanes), element, name=name)
+
+
+STEP_BYTES = 32
+REGISTERS = 128
+"""32-bit values that a lane holds at the engines' sub-group size, or twice as many with half the threads."""
+SPARE = 16
+"""Registers that go to the thread's payload, addresses and messages."""
+SPEEDUP = 8
+"""The engines' peak in float16 over the device's peak in float32. Bytes go twice as fast again."""
+THREADS_TO_FILL = 4
+"""An engine serves 8 threads, and is taken to be kept busy by one in this many."""
+PART_BYTES = 0.125
+"""What passing a byte of a split sum through local memory costs, in bytes from global memory."""
+CACHED_BYTES = 2**17
+"""Weights up to here stay in the nearest cache, so that prefetching them gains nothing."""
+LAUNCH_BYTES = 2**19
+"""What one more launch costs, likewise."""
+
+
+@dataclass(frozen=True)
+class EngineConfig(Config):
+    """Knobs of a product on the engines."""
+
+    lanes: int = field(default=16, metadata={"choices": (8, 16)})
+    """The engines' sub-group size."""
+    blocks: int = 1
+    """Blocks of 16 output channels in a tile."""
+    pixels: int = ROWS
+    """Pixels, or rows of a matrix, in a line of a tile; rounded up to a multiple of 8."""
+    depth: int = 1
+    """Steps of 32 bytes of input channels in the body of the loop."""
+    split: int = 1
+    """Sub-groups that each take a part of the sum."""
+    gang: int = 1
+    """Tiles of the same pixels in a work-group, which find each other's inputs in the nearest cache."""
+    prefetch: int = field(default=0, metadata={"least": 0})
+    """Turns of the loop by which weights are fetched early."""
+
+    def tile(self, dtype: str) -> EngineTile:
+        lines = getattr(self, "columns", 1)
+        return EngineTile(Engine(dtype, self.lanes), self.blocks, self.pixels, self.split, self.depth, lines)
+
+
+@dataclass(frozen=True)
+class EngineNest:
+    """The loops of the stage that stores a product's tiles."""
+
+    places: Sequence[Loop]
+    channel_block: Loop
+    pixels: Sequence[Loop]
+    """Within a tile. Parts of a split sum share out the first."""
+    channel: Loop
+
+
+E = TypeVar("E", bound=EngineConfig)
+
+
+def _registers(product: EngineProduct) -> int:
+    """Sums, the weights of one tap, and the inputs: all of them if taps share them, else one tap's."""
+    lines = product.lines if product.read_lines == product.lines * product.taps else product.read_lines
+    inputs = lines * product.pixels * WORDS // product.engine.lanes
+    return product.slices * product.lines * product.pixels + product.slices * WORDS + inputs + SPARE
+
+
+def _part_bytes(product: EngineProduct) -> int:
+    tile = product.slices * product.engine.lanes * product.lines * product.pixels * 4
+    return tile * product.split if product.split > 1 else 0
+
+
+def _weight_bytes(product: EngineProduct) -> int:
+    turns = product.rows * product.steps * product.taps
+    return product.block_tiles * turns * product.slices * product.engine.lanes * WORDS * 4
+
+
+def beyond(family: Family, lanes: int, sub_groups: int, local_memory: int, registers: int) -> str | None:
+    """Which of the family's limits a kernel on its engines would pass."""
+    if lanes != min(family.lanes):
+        return f"the engines of {family.name} take {min(family.lanes)} lanes, not {lanes}"
+    if sub_groups * lanes > family.work_group:
+        return f"it needs a work-group of more than {family.work_group}"
+    if local_memory > family.local_memory:
+        return f"it needs {local_memory} bytes of local memory, and {family.name} has {family.local_memory}"
+    if registers > 2 * REGISTERS:
+        return f"it needs {registers} registers a lane, and {family.name} has {2 * REGISTERS}"
+    return None
+
+
+class OnEngines(Template[W, E]):
+    """Base of the templates that accumulate a tile with `dpas`."""
+
+    requires = frozenset({MATRIX_ENGINES})
+    lanes: ClassVar[tuple[int, ...]] = (8, 16)
+    takes_open_sizes = True
+    dtypes: tuple[str, ...] = ("float16", *BYTES)
+
+    def product(self, workload: W, config: E) -> EngineProduct:
+        """The product's extents."""
+        raise NotImplementedError
+
+    def most_pixels(self, workload: W, config: E) -> int:
+        """The longest line that is of use."""
+        raise NotImplementedError
+
+    def copied(self, workload: W, config: E) -> int:
+        """Bytes that launches ahead of the product write."""
+        return 0
+
+    def declines(self, workload: W) -> str | None:
+        return None if workload.dtype in self.dtypes else f"it takes only {', '.join(self.dtypes)}"
+
+    def reads_stored(self, config: E) -> bool:
+        return not self.stages(config)
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        tile = dict(lanes=[min(family.lanes)], blocks=(1, 2, 3, 4), pixels=(8, 16, 32), depth=(1, 2))
+        return tile | dict(split=(1, 2, 4), gang=(1, 4), prefetch=(0, 2))
+
+    def defaults(self, family: Family) -> Mapping[E, float]:
+        return {self.config(lanes=min(family.lanes)): 0.5}
+
+    def fit(self, workload: W, config: E) -> E:
+        pixels = round_up(capped(config.pixels, self.most_pixels(workload, config)), ROWS)
+        whole = self.product(workload, dataclasses.replace(config, pixels=pixels, depth=1))
+        blocks = ceil_div(whole.channels // whole.groups, BLOCK)
+        blocks = capped(config.blocks, blocks) if whole.groups == 1 else largest_divisor(blocks, config.blocks)
+        depth = largest_divisor(whole.steps, config.depth)
+        config = dataclasses.replace(config, blocks=blocks, pixels=pixels, depth=depth)
+        product = self.product(workload, config)
+        split = largest_divisor(product.steps, config.split)
+        gang = 1 if split > 1 else largest_divisor(product.block_tiles, config.gang)
+        turns, weights = product.steps // split * product.rows, _weight_bytes(product)
+        wanted = not is_open(weights) and config.prefetch < turns and weights > CACHED_BYTES
+        prefetch = config.prefetch if wanted else 0
+        return dataclasses.replace(config, split=split, gang=gang, prefetch=prefetch)
+
+    def misfit(self, workload: W, config: E, family: Family) -> str | None:
+        product = self.product(workload, config)
+        return beyond(family, config.lanes, config.split * config.gang, _part_bytes(product), _registers(product))
+
+    def promising(self, workload: W, config: E, family: Family) -> bool:
+        return config.split == 1 or self.effort(workload.typical(), config).threads <= 4 * family.threads
+
+    def effort(self, workload: W, config: E) -> Effort:
+        """Its operations count at the engines' peak, so that a rate is a share of that."""
+        product = self.product(workload, config)
+        tiles, turns = math.prod(product.places) * product.block_tiles, product.rows * product.steps * product.taps
+        columns = product.slices * config.lanes
+        flops = 2 * tiles * turns * columns * product.lines * product.pixels * BLOCK / SPEEDUP
+        traffic = _weight_bytes(product) + PART_BYTES * tiles * _part_bytes(product)
+        traffic += 2 * self.copied(workload, config) + LAUNCH_BYTES * max(len(self.stages(config)) - 1, 0)
+        return Effort(flops, tiles * config.split * THREADS_TO_FILL, traffic, _registers(product))
+
+    def schedule_tiles(self, sch: s_tir.Schedule, nest: EngineNest, workload: W, config: E) -> None:
+        """Tile, accumulate, store, bind; and give each copy its launch."""
+        product = self.product(workload, config)
+        gangs, member, block = sch.split(nest.channel_block, [None, config.gang, config.blocks])
+        piece, lane = sch.split(nest.channel, [None, config.lanes])
+        sch.reorder(*nest.places, gangs, member, block, *nest.pixels, piece, lane)
+        step = accumulate(sch, member, product, config.prefetch)
+
+        store, part = sch.split(nest.pixels[0], [None, config.split])
+        sch.reorder(part, block, store)
+        bind_parts(sch, part)
+        bind_lanes(sch, lane)
+        unroll(sch, block, store, *nest.pixels[1:], piece)
+        bind_parts(sch, member)
+        launch(sch, [*nest.places, gangs])
+        tensorize(sch, sch.get_sblock("sums"), step, product.engine)
+        if _registers(product) > REGISTERS:
+            sch.annotate(step, LARGE_REGISTERS, 1)
+        for name in self.stages(config)[:-1]:
+            copy(sch, name)
+
+
+def accumulate(sch: s_tir.Schedule, tile: Loop, product: EngineProduct, prefetch: int = 0) -> Loop:
+    """Compute one tile in each iteration of a loop, from inputs and weights in registers. Returns its first loop."""
+    if (parts := stage(sch, "parts")) is not None:
+        *_, tile, piece, line, fragment, pixel, lane = place(sch, parts, tile, "shared")
+        unroll(sch, piece, line, fragment, pixel)
+        bind_lanes(sch, lane)
+    *_, piece, line, fragment, pixel, lane, step, row, tap, word, k = place(sch, sch.get_sblock("sums"), tile)
+    sch.reorder(step, row, tap, piece, line, fragment, pixel, lane, word, k)
+    shared = product.read_lines < product.lines * product.taps or (product.engine.lanes == 16 and product.taps == 2)
+    *_, read, pixel, lane = place(sch, sch.get_sblock("inputs"), row if shared else tap)
+    load(sch, pixel, lane, read)
+    *_, read, word, lane = place(sch, sch.get_sblock("weights"), tap)
+    load(sch, sch.fuse(read, word), lane)
+    unroll(sch, tap, piece, line, fragment)
+    if prefetch:
+        sch.annotate(row if product.rows > 1 else step, STREAM, [prefetch])
+    if parts is not None:
+        bind_parts(sch, tile)
+    return step
+
+
+def load(sch: s_tir.Schedule, row: Loop, lane: Loop, *blocks: Loop) -> None:
+    """Copy rows to registers, by 2-D block reads where they qualify."""
+    sch.annotate(row, RECTANGLE, 1)
+    unroll(sch, *blocks, row)
+    bind_lanes(sch, lane)
+
+
+def tensorize(sch: s_tir.Schedule, sums: Block, step: Loop, engine: Engine) -> None:
+    """Clear sums ahead of their loop, and put the instruction in it. This comes when all else is done."""
+    outer = [sch.get(loop) for loop in sch.get_loops(sums)].index(sch.get(step))
+    *registers, lane = sch.get_loops(sch.decompose_reduction(sums, step))[outer:]
+    unroll(sch, *registers)
+    bind_lanes(sch, lane)
+    sch.tensorize(sch.get_loops(sums)[-4], intrinsic(engine))
+
+
+def copy(sch: s_tir.Schedule, name: str) -> None:
+    """A sub-group writes one fragment of a stage in global memory."""
+    *outer, row, lane = sch.get_loops(sch.get_sblock(name))
+    fragment, row = sch.split(row, [None, ROWS])
+    loops = [*outer, fragment]
+    if not is_open(*(extent(sch, loop) for loop in loops)):
+        loops = [sch.fuse(*loops)]
+    # Sub-groups share a work-group along the loop that the most of them divide.
+    members, axis = max((largest_divisor(extent(sch, loop), 8), axis) for axis, loop in enumerate(loops))
+    loops[axis], member = sch.split(loops[axis], [None, members])
+    sch.reorder(*loops, member)
+    launch(sch, loops)
+    bind_parts(sch, member)
+    unroll(sch, row)
+    bind_lanes(sch, lane)

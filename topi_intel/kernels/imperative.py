@@ -1,0 +1,159 @@
+"""Kernels with loops and state of their own, such as a search or a recurrence, which no TE formula can express.
+
+A routine means the same if its threads run one after another, so `in_sequence` makes it a reference for the host.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, relax, s_tir, tirx
+
+from ..ir import BOUNDS, ROUTINE, Bounds, bounds_attr, check_size, dtype_of, static_shape
+from ..shapes.symbolic import defining, expression, size_arguments, with_size_params
+from .operand import Expr, ceil_div
+
+THREADS = 64
+"""Work-items in a group. Every device allows as many, and no family takes them for one sub-group."""
+
+
+class Array:
+    """A flat buffer that a routine indexes, and assigns to."""
+
+    def __init__(self, routine: Routine, buffer: tirx.Var) -> None:
+        self._routine, self._buffer, self.dtype = routine, buffer, str(buffer.dtype)
+
+    def _place(self, index: Expr) -> list[Expr]:
+        # TVM flattens this back to the offset.
+        return [0] * (len(self._buffer.shape) - 1) + [index] if len(self._buffer.shape) else []
+
+    def __getitem__(self, index: Expr) -> Expr:
+        return tirx.BufferLoad(self._buffer, self._place(index))
+
+    def __setitem__(self, index: Expr, value: Expr) -> None:
+        value = tirx.const(value, self.dtype) if isinstance(value, int | float) else tirx.convert(value)
+        self._routine.add(tirx.BufferStore(self._buffer, value.astype(self.dtype), self._place(index)))
+
+    @property
+    def value(self) -> Expr:
+        """The element of a variable."""
+        return self[0]
+
+    @value.setter
+    def value(self, value: Expr) -> None:
+        self[0] = value
+
+
+class Routine:
+    """The statements of a kernel, as they are written."""
+
+    def __init__(self) -> None:
+        self._blocks: list[list[tirx.Stmt]] = [[]]
+
+    def add(self, statement: tirx.Stmt) -> None:
+        self._blocks[-1].append(statement)
+
+    def body(self) -> tirx.Stmt:
+        """Takes the statements of the innermost block."""
+        statements = self._blocks.pop()
+        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
+
+    @contextlib.contextmanager
+    def _inside(self, wrap: Callable[[tirx.Stmt], tirx.Stmt], given: Any = None) -> Iterator[Any]:
+        self._blocks.append([])
+        yield given
+        self.add(wrap(self.body()))
+
+    def array(self, size: int, dtype: str, name: str, scope: str = "local") -> Array:
+        """Memory of the thread, or with the scope `shared`, of its group."""
+        buffer = tirx.decl_buffer((size,), dtype, name, scope=scope)
+        self.add(tirx.AllocBuffer(buffer))
+        return Array(self, buffer)
+
+    def variable(self, start: Expr, name: str, dtype: str | None = None) -> Array:
+        """By default of the type of `start`."""
+        made = self.array(1, dtype or str(tirx.convert(start).ty.dtype), name)
+        made.value = start
+        return made
+
+    def let(self, value: Expr, name: str) -> Expr:
+        """A value that is computed once, here."""
+        return self.variable(value, name).value
+
+    def loop(self, count: Expr, name: str) -> contextlib.AbstractContextManager[Expr]:
+        index = tirx.Var(name, "int32")
+        return self._inside(lambda body: tirx.For(index, 0, count, tirx.ForKind.SERIAL, body), index)
+
+    def repeat_while(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        return self._inside(lambda body: tirx.While(condition, body))
+
+    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
+        return self._inside(lambda body: tirx.IfThenElse(condition, body, None))
+
+    def threads(self, count: int, tag: str) -> contextlib.AbstractContextManager[Expr]:
+        """A loop over the groups, `blockIdx.x`, or over the threads of one, `threadIdx.x` or `threadIdx.y`."""
+        index = tirx.Var(tag.partition("I")[0], "int32")
+        thread = tirx.IterVar(ir.Range(0, count), tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
+        return self._inside(lambda body: tirx.For(index, 0, count, tirx.ForKind.THREAD_BINDING, body, thread), index)
+
+    @contextlib.contextmanager
+    def items(self, *shape: int) -> Iterator[list[Expr]]:
+        """A work-item for each index of a shape."""
+        count = math.prod(shape)
+        with self.threads(ceil_div(count, THREADS), "blockIdx.x") as group, self.threads(THREADS, "threadIdx.x") as own:
+            item = group * THREADS + own
+            with self.when(item < count):
+                yield [item // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
+
+    def search(self, low: Expr, high: Expr, is_before: Callable[[Expr], Expr]) -> Expr:
+        """By halving: the first place from `low` that `is_before` does not hold for, or else `high`."""
+        first, last = self.variable(low, "low", "int32"), self.variable(high, "high", "int32")
+        with self.repeat_while(first.value < last.value):
+            middle = self.let(first.value + ((last.value - first.value) >> 1), "middle")
+            before = self.let(is_before(middle), "before")
+            first.value = tirx.Select(before, middle + 1, first.value)
+            last.value = tirx.Select(before, last.value, middle)
+        return first.value
+
+
+def call_routine(
+    builder: relax.BlockBuilder,
+    write: Callable[..., None],
+    operands: Sequence[relax.Expr],
+    results: Sequence[tuple[Sequence[int], str]],
+    bounds: Sequence[Bounds] = (),
+) -> list[relax.Expr]:
+    """Emit `write(routine, *operands, *results)` as a kernel. Each result is given by its shape and type."""
+    kinds = [*((static_shape(x), dtype_of(x)) for x in operands), *results]
+    for shape, _ in results:
+        check_size(shape, "its result")
+    names = write.__code__.co_varnames[1 : write.__code__.co_argcount]
+    attrs = {"s_tir": True, "tirx.noalias": True, "tirx.is_scheduled": True, ROUTINE: True}
+    with defining(*(shape for shape, _ in kinds)):
+        buffers = [
+            tirx.decl_buffer([*map(expression, shape)], dtype, names[n] if n < len(names) else f"operand{n}")
+            for n, (shape, dtype) in enumerate(kinds)
+        ]
+        routine = Routine()
+        write(routine, *(Array(routine, buffer) for buffer in buffers))
+        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", routine.body()))
+        func = with_size_params(tirx.PrimFunc(buffers, root), len(operands))
+        arguments = [*operands, *size_arguments(func)]
+    func = func.with_attr(attrs | ({BOUNDS: bounds_attr(bounds)} if bounds else {}))
+    types = [relax.TensorType(tuple(shape), dtype) for shape, dtype in results]
+    symbol = builder.add_func(func, write.__name__.strip("_"))
+    call = builder.emit(relax.call_tir(symbol, arguments, types if len(types) > 1 else types[0]))
+    return [builder.emit(relax.TupleGetItem(call, index)) for index in range(len(types))] if len(types) > 1 else [call]
+
+
+def in_sequence(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """A routine with plain loops in the place of its threads. Any other function stays as it is."""
+
+    def plain(loop: tirx.For) -> tirx.For:
+        return tirx.For(loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL, loop.body)
+
+    return func.with_body(tvm_ffi.structural_map(func.body, [(tirx.For, plain)])) if ROUTINE in func.attrs else func

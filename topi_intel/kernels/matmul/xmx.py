@@ -1,0 +1,187 @@
+"""Dense layers and batched matrix products on the matrix engines: a row is a pixel and a column a channel."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+from tvm import s_tir, te
+
+from ...lowering.dpas import WORDS
+from ...lowering.words import word
+from ...shapes.sizes import is_open
+from ...shapes.symbolic import opaque
+from ...target import BLOCK_2D, Family
+from ...workloads import Dense, Matmul
+from ..gemm.xmx import STEP_BYTES, EngineConfig, EngineNest, EngineProduct, EngineTile, OnEngines, read_item, staged
+from ..matching import template
+from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, ravel, round_up, unravel
+from ..output import OUTPUT, Finish
+from .simd import matrix_of
+
+ROWS_COPY, COLUMNS_COPY = "rows", "columns"
+
+
+def matrix_product(workload: Dense | Matmul, tile: EngineTile) -> EngineProduct:
+    """A line is consecutive rows of one matrix."""
+    *batch, rows, _ = workload.output
+    steps = ceil_div(workload.data[-1], tile.engine.depth) // tile.depth
+    places = math.prod(batch), ceil_div(rows, tile.pixels)
+    return tile.product(workload, places, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
+
+
+def _own(operand: Operand, matrix: Expr) -> list[Expr]:
+    """The leading coordinates of an operand's nth matrix."""
+    return unravel(matrix, operand.shape[:-2])
+
+
+def _multiply(
+    workload: Dense | Matmul,
+    tile: EngineTile,
+    copies: bool,
+    data: Operand,
+    weight: Callable[..., Expr],
+    finish: Finish,
+    zero_points: Operand | None = None,
+) -> te.Tensor:
+    """With `copies`, a launch first puts the data in the order of reading."""
+    (*batch, height, width), lanes, product = workload.output, tile.engine.lanes, matrix_product(workload, tile)
+    rows = opaque(height)
+    data = dataclasses.replace(data, limits=(*data.limits[:-2], opaque(data.limits[-2]), data.limits[-1]))
+
+    def read(leading: Sequence[Expr], step: Expr, row: Expr, lane: Expr) -> Expr:
+        return read_item(tile.engine, data, len(data.shape) - 1, (*leading, row, step * lanes + lane))
+
+    if copies:
+        shape = math.prod(data.shape[:-2]), product.steps * tile.depth, round_up(height, tile.pixels), lanes
+        copy = staged(ROWS_COPY, shape, lambda matrix, step, row, lane: read(_own(data, matrix), step, row, lane))
+
+    def item(place: Sequence[Expr], _group: Expr, _row: Expr, step: Expr, tap: Expr, row: Expr, lane: Expr) -> Expr:
+        leading, index = (
+            matrix_of(data, workload, place[0]),
+            (step * tile.depth + tap, place[1] * tile.pixels + row, lane),
+        )
+        return copy(ravel(leading, data.shape[:-2]), *index) if copies else read(leading, *index)
+
+    def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, _row: Expr, tap: Expr, *rest: Expr) -> Expr:
+        return weight(place[0], block_tile, step * tile.depth + tap, *rest)
+
+    result = product.with_tiles((rows - 1) // tile.pixels + 1).define(item, lambda _, tap: tap, weights, zero_points)
+
+    def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
+        value = result((matrix, row // tile.pixels), column, 0, row % tile.pixels)
+        return finish(value, (*unravel(matrix, batch), row, column))
+
+    return te.compute((math.prod(batch), rows, width), element, name=OUTPUT)
+
+
+def dense(workload: Dense, tile: EngineTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+    """`data @ weight.T`, with packed weights."""
+    data, weight, *zero_points = inputs
+
+    def weights(_: Expr, block_tile: Expr, step: Expr, *rest: Expr) -> Expr:
+        return weight.read(block_tile, step, 0, 0, *rest)
+
+    return _multiply(workload, tile, copies, data, weights, finish, *zero_points)
+
+
+def matmul(workload: Matmul, tile: EngineTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+    """`data @ weight`. A launch first pairs the second matrix's rows, as the engines take them."""
+    (data, weight), product, engine = inputs, matrix_product(workload, tile), tile.engine
+
+    def pair(matrix: Expr, block_tile: Expr, step: Expr, piece: Expr, at: Expr, lane: Expr) -> Expr:
+        row, column = (step * WORDS + at) * 2, (block_tile * product.slices + piece) * engine.lanes + lane
+        return word([weight.guarded(*_own(weight, matrix), row + part, column) for part in range(2)])
+
+    shape = math.prod(weight.shape[:-2]), product.block_tiles, product.steps * tile.depth, product.slices
+    copy = staged(COLUMNS_COPY, (*shape, WORDS, engine.lanes), pair)
+
+    def weights(matrix: Expr, *index: Expr) -> Expr:
+        return copy(ravel(matrix_of(weight, workload, matrix), weight.shape[:-2]), *index)
+
+    return _multiply(workload, tile, copies, data, weights, finish)
+
+
+@dataclass(frozen=True)
+class _MatrixConfig(EngineConfig):
+    read: str = field(default="direct", metadata={"choices": ("direct", "copy")})
+    """Whether the data is read where it lies, or from a copy in the order of reading."""
+
+
+@dataclass(frozen=True)
+class DenseConfig(_MatrixConfig):
+    template = "dense_dpas"
+
+
+@dataclass(frozen=True)
+class MatmulConfig(_MatrixConfig):
+    template = "matmul_dpas"
+
+
+M = TypeVar("M", bound=_MatrixConfig)
+
+
+class _Matrices(OnEngines[Any, M]):
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return {**super().knobs(family), "read": ("direct", "copy")}
+
+    def stages(self, config: M) -> tuple[str, ...]:
+        copies: list[str] = [ROWS_COPY] * (config.read == "copy")
+        copies += [COLUMNS_COPY] * isinstance(config, MatmulConfig)
+        return (*copies, "product") if copies else ()
+
+    def reads_stored(self, config: M) -> bool:
+        return config.read == "direct"
+
+    def most_pixels(self, workload: Dense | Matmul, config: M) -> int:
+        return workload.output[-2]
+
+    def misfit(self, workload: Dense | Matmul, config: M, family: Family) -> str | None:
+        row = workload.data[-1] * np.dtype(workload.dtype).itemsize
+        whole = not is_open(row) and row % STEP_BYTES == 0 and row >= 2 * STEP_BYTES
+        if config.read == "direct" and not (whole and BLOCK_2D in family.features):
+            return "read=direct needs 2-D block reads, and rows of a fixed number of whole steps, two or more"
+        return super().misfit(workload, config, family)
+
+    def product(self, workload: Dense | Matmul, config: M) -> EngineProduct:
+        return matrix_product(workload, config.tile(workload.dtype))
+
+    def copied(self, workload: Dense | Matmul, config: M) -> int:
+        count = math.prod(workload.data) * (config.read == "copy")
+        count += math.prod(workload.weight) * isinstance(workload, Matmul)
+        return count * np.dtype(workload.dtype).itemsize
+
+    def schedule(self, sch: s_tir.Schedule, workload: Dense | Matmul, config: M, family: Family) -> None:
+        matrix, row, column = sch.get_loops(sch.get_sblock(OUTPUT))
+        row_tile, row = sch.split(row, [None, config.pixels])
+        column_block, column = sch.split(column, [None, BLOCK])
+        self.schedule_tiles(sch, EngineNest([matrix, row_tile], column_block, [row], column), workload, config)
+
+
+@template
+class DenseOnEngines(_Matrices[DenseConfig]):
+    """Weights are packed so that each tile streams its own from start to end."""
+
+    config = DenseConfig
+    operators = (Dense,)
+
+    def pack(self, workload: Dense, config: DenseConfig, slot: str, weight: Weights) -> Weights:
+        return self.product(workload, config).pack(weight.reshape((*workload.weight, 1, 1)))
+
+    def define(self, workload: Dense, config: DenseConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+        return dense(workload, config.tile(workload.dtype), config.read == "copy", inputs, finish)
+
+
+@template
+class MatmulOnEngines(_Matrices[MatmulConfig]):
+    """The second matrix is packed on every run."""
+
+    config = MatmulConfig
+    operators = (Matmul,)
+
+    def define(self, workload: Matmul, config: MatmulConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+        return matmul(workload, config.tile(workload.dtype), config.read == "copy", inputs, finish)

@@ -1,0 +1,174 @@
+"""Group and instance norms of large images, with statistics gathered by bands of rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tvm import s_tir, te, tirx
+
+from ...shapes.sizes import is_open
+from ...target import Family
+from ...workloads import Norm
+from ..base import Config, Effort, Template
+from ..matching import template
+from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, packed_shape
+from ..output import OUTPUT, Finish, tiled_output
+from ..steps import bind_lanes, launch, place, stage, unroll
+from .cross_lane import START_STEPS
+from .norm import ZERO, norm_factor, norm_term
+
+
+def channels_together(norm: Norm) -> int | None:
+    """For a norm over whole images, the channels that share their statistics."""
+    if len(norm.data) != 4 or norm.axes not in ((2, 3), (1, 2, 3)):
+        return None
+    return norm.data[1] // norm.groups if norm.axes[0] == 1 else 1
+
+
+def band_loops(norm: Norm, bands: int) -> Shape:
+    """The loops of `banded`: image, channel block, band, row, column and lane."""
+    batch, blocks, height, width, _ = packed_shape(norm.data)
+    return (batch, blocks, bands, ceil_div(height, bands), width, BLOCK)
+
+
+def banded_at(norm: Norm, bands: int, index: Sequence[Expr]) -> list[Expr]:
+    """Where an element of `banded` is stored."""
+    image, block, band, row, column, lane = index
+    return [image, block, band * band_loops(norm, bands)[3] + row, column, lane]
+
+
+def banded(norm: Norm, bands: int, data: Operand, finish: Finish) -> te.Tensor:
+    """Over whole images, in three launches: the moments of each channel's bands of rows, their groups', the store."""
+    (batch, channels, height, _), together = norm.data, channels_together(norm) or 1
+    loops = _, blocks, _, rows, width, _ = band_loops(norm, bands)
+    threads, centres = (batch, blocks, bands, BLOCK), norm.kind == "layer"
+
+    def read(image: Expr, channel: Expr, y: Expr, x: Expr) -> Expr:
+        return data.clamped(image, channel, y, x).astype("float32")
+
+    def first_of(block: Expr, lane: Expr) -> Expr:
+        return tirx.min(block * BLOCK + lane, channels - 1) // together * together
+
+    def pivot_of(image: Expr, block: Expr, lane: Expr) -> Expr:
+        return read(image, first_of(block, lane), 0, 0) if centres else ZERO
+
+    def pixels_of(band: Expr) -> Expr:
+        return (tirx.max(tirx.min(height - band * rows, rows), 0) * width).astype("float32")
+
+    def band_sum(name: str, term: Callable[..., Expr]) -> te.Tensor:
+        def line(image: Expr, block: Expr, band: Expr, row: Expr, lane: Expr) -> Expr:
+            column, thread = te.reduce_axis((0, width), "column"), (image, block, band, lane)
+            value = read(image, block * BLOCK + lane, band * rows + row, column) - pivots(*thread)
+            return te.sum(term(value, thread), column)
+
+        def whole(image: Expr, block: Expr, band: Expr, lane: Expr) -> Expr:
+            row = te.reduce_axis((0, rows), "row")
+            return te.sum(tirx.Select(band * rows + row < height, lines(image, block, band, row, lane), ZERO), row)
+
+        lines = te.compute((batch, blocks, bands, rows, BLOCK), line, f"{name}_line")
+        return te.compute(threads, whole, name)
+
+    def moment(image: Expr, block: Expr, band: Expr, which: Expr, lane: Expr) -> Expr:
+        return tirx.Select(which == 0, means(image, block, band, lane), spreads(image, block, band, lane))
+
+    pivots = te.compute(threads, lambda image, block, _, lane: pivot_of(image, block, lane), "band_pivot")
+    sums = band_sum("band_total", lambda value, _: value)
+    means = te.compute(threads, lambda *at: sums(*at) / tirx.max(pixels_of(at[2]), 1) if centres else ZERO, "band_mean")
+    spreads = band_sum("band_spread", lambda value, thread: norm_term(norm, value - means(*thread)))
+    moments = te.compute((batch, blocks, bands, 2, BLOCK), moment, "moments")
+
+    def group_sum(name: str, term: Callable[..., Expr]) -> te.Tensor:
+        def whole(image: Expr, block: Expr, lane: Expr) -> Expr:
+            member, band = te.reduce_axis((0, together), "member"), te.reduce_axis((0, bands), "band")
+            channel = first_of(block, lane) + member
+            mean, spread = (moments(image, channel // BLOCK, band, which, channel % BLOCK) for which in (0, 1))
+            return te.sum(term(mean, spread, pixels_of(band), (image, block, lane)), [member, band])
+
+        return te.compute((batch, blocks, BLOCK), whole, name)
+
+    def statistic(image: Expr, block: Expr, which: Expr, lane: Expr) -> Expr:
+        rest = tirx.Select(which == 1, centre(image, block, lane), norm_factor(norm, whole(image, block, lane)))
+        return tirx.Select(which == 0, pivot_of(image, block, lane), rest)
+
+    centre = group_sum("group_mean", lambda mean, _, pixels, __: mean * (pixels / norm.count))
+    whole = group_sum("group_spread", lambda mean, own, pixels, at: own + pixels * norm_term(norm, mean - centre(*at)))
+    statistics = te.compute((batch, blocks, 3, BLOCK), statistic, "statistics")
+
+    def value(*index: Expr) -> Expr:
+        image, block, y, x, lane = banded_at(norm, bands, index)
+        pivot, mean, factor = (statistics(image, block, which, lane) for which in range(3))
+        return ((read(image, block * BLOCK + lane, y, x) - pivot - mean) * factor).astype(norm.dtype)
+
+    return tiled_output(loops, channels, lambda *index: banded_at(norm, bands, index), value, finish)
+
+
+LAUNCH_STEPS = 4096
+"""What two more launches cost, counted in a sweep's steps."""
+
+
+@dataclass(frozen=True)
+class BandsConfig(Config):
+    template = "norm_bands"
+    bands: int = 1
+    """Runs of rows that an image is cut into, each for a sub-group."""
+
+
+@template
+class BandsTemplate(Template[Norm, BandsConfig]):
+    """Group and instance norms of packed data, with as many threads as a large image needs."""
+
+    config = BandsConfig
+    operators = (Norm,)
+    packed = True
+    takes_open_sizes = True
+
+    def stages(self, config: BandsConfig) -> tuple[str, ...]:
+        return ("moments", "statistics", "store")
+
+    def declines(self, workload: Norm) -> str | None:
+        return None if workload.packed and channels_together(workload) else "it is for whole, packed images"
+
+    def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
+        return dict(bands=(1, 2, 4, 8, 16, 32, 64))
+
+    def fit(self, workload: Norm, config: BandsConfig) -> BandsConfig:
+        if is_open(workload.data[2]):
+            return config
+        return BandsConfig(ceil_div(workload.data[2], ceil_div(workload.data[2], config.bands)))
+
+    def effort(self, workload: Norm, config: BandsConfig) -> Effort:
+        *places, rows, width, _ = band_loops(workload, config.bands)
+        steps = rows * width + 2 * START_STEPS + 4 * (channels_together(workload) or 1)
+        return Effort((math.prod(places) * steps + LAUNCH_STEPS) * BLOCK * 4, math.prod(places))
+
+    def define(self, workload: Norm, config: BandsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+        return banded(workload, config.bands, inputs[0], finish)
+
+    def stored_at(self, workload: Norm, config: BandsConfig, index: Sequence[Expr]) -> Sequence[Expr]:
+        return banded_at(workload, config.bands, index)
+
+    def schedule(self, sch: s_tir.Schedule, workload: Norm, config: BandsConfig, family: Family) -> None:
+        *places, row, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
+        sch.reorder(lane, row, column)
+        launches, reductions = [(places, lane)], []
+        for last, names in (
+            ("statistics", ("group_spread", "group_mean")),
+            ("moments", ("band_spread", "band_mean", "band_total", "band_pivot")),
+        ):
+            *places, which, lane = sch.get_loops(sch.get_sblock(last))
+            sch.reorder(lane, which)
+            unroll(sch, which)
+            launches.append((places, lane))
+            for name, block in [(name, block) for name in names if (block := stage(sch, name)) is not None]:
+                if folds := place(sch, block, lane)[len(places) + 1 :]:
+                    reductions.append((block, folds[0]))
+                if (line := stage(sch, f"{name}_line")) is not None:
+                    reductions.append((line, place(sch, line, folds[0])[-1]))
+        for places, lane in launches:
+            bind_lanes(sch, lane)
+            launch(sch, places)
+        for block, loop in reversed(reductions):
+            sch.decompose_reduction(block, loop)

@@ -1,0 +1,1 @@
+"""What any program needs: files, a cache, child processes, text. Nothing here imports TVM or ONNX."""
