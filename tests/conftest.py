@@ -5,6 +5,9 @@ import os
 
 import pytest
 
+from tests.support.tools import oclgrind  # noqa: F401
+from tests.support.tvm_build import host  # noqa: F401
+from topi_intel.cli import main
 from topi_intel.runtime import list_devices
 from topi_intel.support import cache
 
@@ -32,6 +35,21 @@ def own_cache(tmp_path, monkeypatch):
     """An empty cache."""
     monkeypatch.setenv("TOPI_INTEL_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capfd):
+    """Runs `topi-intel` in an empty folder; gives the exit status, standard output and standard error."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capfd.readouterr()
+
+    return run
 
 
 def _first(wanted, reason):

@@ -6,17 +6,15 @@ import inspect
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import nbformat
 import pytest
 
 import topi_intel
+from tests.support.manual import FENCE, ROOT, script
 from topi_intel import registry
 
-ROOT = Path(__file__).resolve().parent.parent
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")])
-FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
 def each(pages):
@@ -33,15 +31,6 @@ def anchors(page):
     """As GitHub makes them of headings."""
     headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-
-def script(page):
-    """The page's Python blocks as one program, with each line where the page has it."""
-    text, program = page.read_text("utf-8"), ""
-    for block in FENCE.finditer(text):
-        if block[1] == "python":
-            program += "\n" * (text.count("\n", 0, block.start(2)) - program.count("\n")) + block[2]
-    return program
 
 
 @each([*PAGES, *sorted(ROOT.glob("tutorials/*.ipynb"))])

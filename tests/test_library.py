@@ -6,10 +6,10 @@ import tvm
 from tvm import relax, s_tir, te, tirx
 
 import topi_intel
-from tests.frontend.models import normal
-from tests.samples import reference
-from tests.test_tvm_build import assert_close, host, module_of  # noqa: F401  (`host` is a fixture)
-from tests.tvm_vm import Machine
+from tests.support.models import normal
+from tests.support.samples import reference
+from tests.support.tvm_build import assert_close, module_of
+from tests.support.tvm_vm import Machine
 from topi_intel import compute
 from topi_intel.workloads import Conv2d, Dense, GlobalPool, Matmul, Pool2d, Softmax
 

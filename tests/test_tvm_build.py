@@ -13,13 +13,13 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.onnx import from_onnx
 
 import topi_intel
-from tests.frontend.models import ints, make_model, node, normal, reference
-from tests.samples import reference as expected_of
-from tests.tvm_vm import PIPELINES, Machine
+from tests.support.models import ints, make_model, node, normal, reference
+from tests.support.samples import reference as expected_of
+from tests.support.tvm_build import assert_close, module_of
+from tests.support.tvm_vm import PIPELINES, Machine
 from topi_intel import passes
 from topi_intel.choices.log import append
 from topi_intel.choices.records import Record
-from topi_intel.runtime import list_devices
 from topi_intel.target import FAMILIES
 from topi_intel.workloads import Conv2d
 from topi_intel.workloads.pooling import Pool2d
@@ -27,29 +27,6 @@ from topi_intel.workloads.pooling import Pool2d
 CONV = Conv2d((1, 16, 5, 5), (16, 16, 3, 3), padding=1)
 DATA, WEIGHT = normal(*CONV.data), normal(*CONV.weight)
 CONV_RELU = np.maximum(expected_of(CONV, {"data": DATA, "weight": WEIGHT}), 0)
-
-
-@pytest.fixture(scope="module")
-def host():
-    """A device that has sub-groups and can use the host's pointers."""
-    found = (device for device in list_devices() if device.family.name == "intel/cpu")
-    return next(found, None) or pytest.skip("needs the cpu extra")
-
-
-def assert_close(actual, expected):
-    assert actual.shape == expected.shape
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * np.abs(expected).max())
-
-
-def module_of(**functions):
-    """Each function is given as (its parameters' shapes or types, its body as a function of the builder and them)."""
-    builder = relax.BlockBuilder()
-    for name, (shapes, body) in functions.items():
-        types = [shape if isinstance(shape, tvm.ir.Type) else relax.TensorType(shape, "float32") for shape in shapes]
-        params = [relax.Var(f"x{index}", ty) for index, ty in enumerate(types)]
-        with builder.function(name, params):
-            builder.emit_func_output(builder.emit(body(builder, *params)))
-    return builder.get()
 
 
 def conv_relu(_builder, data):

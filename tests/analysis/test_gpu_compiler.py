@@ -1,30 +1,15 @@
 import dataclasses
 import json
 import os
-import shutil
 
 import pytest
 
 import topi_intel
-from tests.cli.conftest import command  # noqa: F401
-from tests.frontend.models import make_model, node, normal
+from tests.support.models import make_model, node, normal
+from tests.support.tools import GPUS, needs_tools
 from topi_intel.analysis import assembly, gpu_compiler, ocloc
 from topi_intel.runtime import Model
 from topi_intel.workloads import Dense
-
-GPUS = ["intel/gen9", "intel/xe-lp", "intel/xe-hpg", "intel/xe2", "intel/xe-lpg", "intel/xe3"]
-
-
-def knows(device):
-    try:
-        return bool(ocloc.find(device))
-    except topi_intel.Error:
-        return False
-
-
-needs_tools = pytest.mark.skipif(
-    not (knows("skl") and knows("ptl") and shutil.which("iga64")), reason="needs both GPU compilers: see docs/gpus.md"
-)
 
 
 def chain(values, simd=16):

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from tests.runtime.plans import affine
+from tests.support.plans import affine
 from topi_intel import Error, Model
 from topi_intel.analysis import KernelTime, Profile, Roofline, measure_roofline, plot_roofline, profile_model, roofline
 from topi_intel.runtime import Executor, Kernel, Plan, find_device

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.cli.conftest import command  # noqa: F401
-from tests.frontend.test_cases import CASES, read
+from tests.support.cases import CASES, read
 from topi_intel.analysis import verify
 from topi_intel.lowering.intrinsics import BlockAccess
 from topi_intel.runtime.plan import Port, View

@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 import topi_intel
-from tests.samples import reference
+from tests.support.samples import reference
 from topi_intel.choices import Chooser, Tuned, tuned
 from topi_intel.choices.log import append
 from topi_intel.choices.records import Record

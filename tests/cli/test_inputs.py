@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
 import topi_intel
-from tests.frontend.models import make_model, node, normal
+from tests.support.models import make_model, node, normal
 from topi_intel.cli import main
 from topi_intel.support.images import read_image
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.runtime.plans import WHOLE, affine, expected, port, sample
+from tests.support.plans import WHOLE, affine, expected, port, sample
 from topi_intel import Model
 from topi_intel.runtime import devices, find_device, list_devices
 

@@ -9,8 +9,8 @@ from onnx import helper
 from tvm import te
 
 import topi_intel
-from tests.frontend.models import ints, make_model, node, normal
-from tests.samples import reference
+from tests.support.models import ints, make_model, node, normal
+from tests.support.samples import reference
 from topi_intel import compute
 from topi_intel.runtime.executor import Executor
 from topi_intel.workloads import INTEGERS, FlattenAndUnpad, PadAndUnflatten, Workload

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import topi_intel
-from tests.frontend.models import ints, make_model, node, normal
+from tests.support.models import ints, make_model, node, normal
 from topi_intel import Error
 from topi_intel.frontend import load
 

@@ -1,19 +1,13 @@
 """The small models in tests/cases, each after a kind of fault that other engines have had."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 
 import topi_intel
-
-CASES = sorted(path.parent for path in (Path(__file__).parents[1] / "cases").glob("*/model.onnx"))
-
-
-def read(case, kind):
-    return [onnx.numpy_helper.to_array(onnx.load_tensor(path)) for path in sorted(case.glob(f"*/{kind}_*.pb"))]
+from tests.support.cases import CASES, read
 
 
 def test_the_table_lists_each_case():

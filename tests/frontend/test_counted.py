@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import topi_intel
-from tests.frontend.models import normal, reference
+from tests.support.models import normal, reference
 from topi_intel.analysis import verify
 
 

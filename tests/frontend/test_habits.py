@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import topi_intel
-from tests.frontend.models import assert_matches, ints, make_model, node, normal
+from tests.support.models import assert_matches, ints, make_model, node, normal
 from topi_intel.frontend import Signature, load
 
 

@@ -7,8 +7,8 @@ from tvm import relax
 from tvm.relax import op
 
 import topi_intel
-from tests.frontend.models import ints, make_model, node, normal, reference
-from tests.test_tvm_build import module_of
+from tests.support.models import ints, make_model, node, normal, reference
+from tests.support.tvm_build import module_of
 
 X = normal(4, 5)
 

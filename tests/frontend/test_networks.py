@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.frontend.models import assert_matches, normal, reference
+from tests.support.models import assert_matches, normal, reference
 from topi_intel import Error
 from topi_intel.frontend import images, load, networks
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
-from tests.frontend.models import ints, make_model, node, normal
+from tests.support.models import ints, make_model, node, normal
 from topi_intel import Error, api, onnx_backend
 
 

@@ -5,9 +5,8 @@ import onnx
 import pytest
 
 import topi_intel
-from tests.frontend.models import ints, make_model, node, normal
-from tests.graph.test_fusion import templates_of
-from tests.test_open_sizes import agrees
+from tests.support.compiled import agrees, templates_of
+from tests.support.models import ints, make_model, node, normal
 
 pytestmark = pytest.mark.slow
 

@@ -8,24 +8,8 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.frontend.models import assert_matches, ints, make_model, node, normal
-
-
-def check(feeds, *calls, opset=19):
-    """Each call is (operator, inputs, attributes[, outputs]). An input is a feed's name, "", or a constant."""
-    nodes, weights, outputs = [], {}, []
-    for number, (op_type, inputs, attributes, *count) in enumerate(calls):
-        names = [value if isinstance(value, str) else f"c{number}.{index}" for index, value in enumerate(inputs)]
-        weights |= {name: value for name, value in zip(names, inputs, strict=True) if not isinstance(value, str)}
-        results = [f"y{number}.{index}" for index in range(*count or [1])]
-        nodes.append(node(op_type, names, results, **attributes))
-        outputs += results
-    assert_matches(make_model(nodes, feeds, weights, outputs, opset), feeds, tolerance=1e-5)
-
-
-def floats(*values):
-    return np.array(values, np.float32)
-
+from tests.support.compiled import check, floats
+from tests.support.models import assert_matches, ints, make_model, node, normal
 
 TARGETS = [[floats(1, 1, 2, 2)], [floats(1, 1, 0.6, 1.7)], ["", ints(1, 3, 7, 4)], ["", ints(1, 3, 1, 13)]]
 METHODS = [{"nearest_mode": mode} for mode in ("floor", "ceil", "round_prefer_floor", "round_prefer_ceil")]

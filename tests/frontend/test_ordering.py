@@ -5,9 +5,9 @@ import pytest
 from tvm import relax
 
 import topi_intel
-from tests.frontend.models import ints, make_model, node, normal
-from tests.frontend.test_operators import check, floats
-from tests.test_tvm_build import module_of
+from tests.support.compiled import check, floats
+from tests.support.models import ints, make_model, node, normal
+from tests.support.tvm_build import module_of
 from topi_intel.analysis import verify
 
 RANDOM = np.random.default_rng(0)

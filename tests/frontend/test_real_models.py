@@ -12,7 +12,7 @@ import pytest
 from onnx import numpy_helper
 from PIL import Image, ImageDraw
 
-from tests.frontend.models import assert_matches, normal
+from tests.support.models import assert_matches, normal
 from topi_intel.frontend.onnx.importer import graph_inputs
 
 pytestmark = pytest.mark.slow

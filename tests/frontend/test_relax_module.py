@@ -6,7 +6,7 @@ from tvm.relax.frontend import nn
 from tvm.relax.frontend.onnx import from_onnx
 
 import topi_intel
-from tests.frontend.models import make_model, node, normal, reference
+from tests.support.models import make_model, node, normal, reference
 from topi_intel import Error
 from topi_intel.frontend import Signature, load
 

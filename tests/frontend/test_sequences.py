@@ -5,9 +5,8 @@ import onnx
 import pytest
 
 import topi_intel
-from tests.frontend.models import assert_matches, ints, make_model, node, normal, reference
-from tests.frontend.test_operators import check
-from tests.test_portable import oclgrind  # noqa: F401
+from tests.support.compiled import check
+from tests.support.models import assert_matches, ints, make_model, node, normal, reference
 from topi_intel.analysis import verify
 
 OWN = {"domain": "com.microsoft"}

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.frontend.models import assert_matches, ints, make_model, node, normal, reference
+from tests.support.compiled import run, stored_bytes, templates_of
+from tests.support.models import assert_matches, ints, make_model, node, normal
 from topi_intel.compute import activations
-from topi_intel.runtime import Executor
 from topi_intel.workloads import Conv2d, Dense
 
 BOUNDS = {"low": np.float32(-0.5), "zero": np.float32(0), "six": np.float32(6)}
@@ -37,19 +37,6 @@ MAINS = {
     "Mul": ({"x": normal(2, 3, 4)}, {"w": normal(3, 1), "slope": normal(4)}, ["w", "x"], 1),
 }
 """Inputs, weights, the operator's arguments, and its kernels alone: a convolution has its pack and its unpack."""
-
-
-def templates_of(model):
-    return [kernel.config["template"] if kernel.config else "generic" for kernel in model.kernels]
-
-
-def run(model, feeds, device):
-    compiled = topi_intel.compile(model, device=device)
-    for result, expected in zip(
-        Executor(compiled.plan, device, poison=True).run(feeds), reference(model, feeds), strict=True
-    ):
-        np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4)
-    return compiled
 
 
 def _pairs():
@@ -199,10 +186,6 @@ def test_subnormal_weights_are_dropped_beside_ordinary_ones(other, kept):
     model = topi_intel.compile(make_model([node("MatMul", ["x", "w"], ["y"])], {"x": normal(1, 1)}, {"w": weight}))
     (packed,) = model.plan.constants.values()
     assert (weight[0, 0] in packed) == kept and weight[0, 1] in packed
-
-
-def stored_bytes(model):
-    return sum(array.nbytes for array in model.plan.constants.values())
 
 
 def test_a_shared_weight_is_stored_once(intel_device):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.frontend.models import ints, make_model, node, reference
+from tests.support.models import ints, make_model, node, reference
 from topi_intel.runtime import Executor
 from topi_intel.workloads.draws import Draw
 

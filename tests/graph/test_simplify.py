@@ -6,7 +6,7 @@ import tvm
 from tvm import relax
 from tvm.relax import op
 
-from tests.frontend.models import normal
+from tests.support.models import normal
 from topi_intel.graph.legalize.scalar_rules import RULES
 from topi_intel.graph.simplify import Simplify
 from topi_intel.ir import op_name

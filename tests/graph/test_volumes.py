@@ -5,9 +5,8 @@ import pytest
 from tvm import relax
 
 import topi_intel
-from tests.frontend.models import make_model, node, normal, reference
-from tests.graph.test_norms import relax_module, templates_of
-from tests.test_open_sizes import agrees, parsed
+from tests.support.compiled import agrees, parsed, relax_module, templates_of
+from tests.support.models import make_model, node, normal, reference
 from topi_intel.workloads.draws import Draw
 
 UNET = """(float[{}] x) => (float[] y, float[] mean) {{

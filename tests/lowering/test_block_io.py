@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tvm import tirx
 
-from tests.lowering.kernels import SIZE, build, run, seq, store, when
+from tests.support.tir import SIZE, build, run, seq, store, when
 
 LANE = np.arange(16)
 

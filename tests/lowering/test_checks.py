@@ -5,7 +5,7 @@ import pytest
 from tvm import tirx
 
 import topi_intel
-from tests.lowering.kernels import SIZE, build, executor, run, seq, store, when
+from tests.support.tir import SIZE, build, executor, run, seq, store, when
 from topi_intel.lowering.intrinsics import BlockAccess, from_lane
 from topi_intel.workloads import Conv2d, Dense
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tvm import tirx
 
-from tests.lowering.kernels import build, run, seq, store, when
+from tests.support.tir import build, run, seq, store, when
 
 LANE = np.arange(16)
 WAYS = ("sub_group_broadcast(line", "intel_sub_group_shuffle(line", "__local float")

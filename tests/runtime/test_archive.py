@@ -12,7 +12,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import topi_intel
-from tests.runtime.plans import WEIGHTS, affine, expected, port, sample
+from tests.support.plans import WEIGHTS, affine, expected, port, sample
 from topi_intel import Error, Model
 from topi_intel.runtime import archive, stored
 from topi_intel.runtime.plan import Check, View

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.runtime.plans import SIZE, WEIGHTS, WHOLE, affine, binary, expected, kernel, sample
+from tests.support.plans import SIZE, WEIGHTS, WHOLE, affine, binary, expected, kernel, sample
 from topi_intel import Error
 from topi_intel.runtime import Executor, check_limits, find_device
 from topi_intel.runtime.plan import View

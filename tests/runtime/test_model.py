@@ -6,7 +6,7 @@ import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
-from tests.runtime.plans import SIZE, WEIGHTS, WHOLE, affine, expected, identity, kernel, port, sample
+from tests.support.plans import SIZE, WEIGHTS, WHOLE, affine, expected, identity, kernel, port, sample
 from topi_intel import Error, Model
 from topi_intel.runtime.plan import Check, Plan, View
 

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from pyopencl.array import Array, to_device
 
-from tests.runtime.plans import SIZE, WEIGHTS, WHOLE, affine, expected, identity, kernel, port, sample
+from tests.support.plans import SIZE, WEIGHTS, WHOLE, affine, expected, identity, kernel, port, sample
 from topi_intel import Error, Model
 from topi_intel.runtime import Executor, find_device
 from topi_intel.runtime.plan import Check, Count, IndexRange, Plan, View

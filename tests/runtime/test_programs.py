@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import topi_intel
-from tests.runtime.plans import WHOLE, affine, expected, kernel, sample
+from tests.support.plans import WHOLE, affine, expected, kernel, sample
 from topi_intel import Error
 from topi_intel.runtime import Executor, binaries, bundles, find_device, programs
 from topi_intel.support import cache

@@ -9,7 +9,7 @@ import pytest
 from tvm.rpc.tracker import Tracker
 
 import topi_intel
-from tests.tuning.processes import kill_and_see_children_follow, started, wait_until
+from tests.support.children import kill_and_see_children_follow, started, wait_until
 from topi_intel.choices.log import read_log
 from topi_intel.cli import main
 from topi_intel.runtime import find_device

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.tuning.networks import FIRST, SECOND, small_network
+from tests.support.networks import FIRST, SECOND, small_network
 from topi_intel.choices import Chooser, Tuned
 from topi_intel.choices.log import read_log
 from topi_intel.choices.tables import hand_written

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.frontend.models import make_model, node, normal
+from tests.support.models import make_model, node, normal
 from topi_intel.kernels.conv.winograd import WinogradConfig
 from topi_intel.target import cpu_family
 from topi_intel.tuning.subject import Subject

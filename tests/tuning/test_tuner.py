@@ -11,9 +11,9 @@ import onnxruntime
 import pytest
 
 import topi_intel
-from tests.samples import reference
-from tests.tuning.networks import FIRST, small_network
-from tests.tuning.processes import kill_and_see_children_follow, started, wait_until
+from tests.support.children import kill_and_see_children_follow, started, wait_until
+from tests.support.networks import FIRST, small_network
+from tests.support.samples import reference
 from topi_intel.choices.log import read_log
 from topi_intel.cli import main
 from topi_intel.kernels import lookup

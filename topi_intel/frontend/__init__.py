@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import TypeAlias
 
-import onnx
 import tvm
+from onnx import ModelProto
 
 from ..errors import Error
 from . import networks
@@ -18,7 +18,7 @@ from .relax import adopt_module
 
 __all__ = ["InputShapes", "Network", "Signature", "Source", "load"]
 
-Source: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | tvm.IRModule | tvm.tirx.PrimFunc
+Source: TypeAlias = str | os.PathLike[str] | ModelProto | tvm.IRModule | tvm.tirx.PrimFunc
 
 
 def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
@@ -38,9 +38,9 @@ def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
                 f"or a built-in network: {', '.join(networks.NAMES)}"
             )
         source, origin = read_model(path), path.absolute()
-    elif not isinstance(source, onnx.ModelProto):
+    elif not isinstance(source, ModelProto):
         raise Error(
             f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
-            "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
+            "an ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
     return import_model(source, input_shapes or networks.default_shapes(source), origin)

@@ -7,11 +7,9 @@ from dataclasses import dataclass
 
 from tvm import te
 
-from ...compute.words import WORD, word
+from ...lowering.words import WORD, word
 from ...workloads import Conv2d, Conv2dTranspose
-from ..gemm.simd import (
-    HALF_TERMS,
-)
+from ..gemm.simd import HALF_TERMS
 from ..gemm.weights import Dot, in_words
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, zero_padded

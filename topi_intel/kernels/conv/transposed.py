@@ -15,13 +15,7 @@ from tvm import s_tir, te, tirx
 
 from ...target import Family
 from ...workloads import Conv2dTranspose
-from ..gemm.simd import (
-    Nest,
-    Product,
-    Tile,
-    TileConfig,
-    Tiled,
-)
+from ..gemm.simd import Nest, Product, Tile, TileConfig, Tiled
 from ..gemm.tiling import block_depth
 from ..gemm.weights import pack_weights
 from ..matching import template

@@ -1,0 +1,59 @@
+"""int4 and int8 weights of float products stay narrow."""
+
+import numpy as np
+import onnx
+import pytest
+
+import topi_intel
+from tests.support.compiled import run, stored_bytes, templates_of
+from tests.support.models import ints, make_model, node, normal
+
+INT4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(("dtype", "bits"), [(INT4, 4), (np.int8, 8)], ids=str)
+@pytest.mark.parametrize("block", [0, 32])
+def test_dequantized_weights(block, dtype, bits, intel_device):
+    shape = (4, 64) if block else (64,)
+    weights = {"q": RNG.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), (112, 64)).astype(dtype)}
+    weights |= {"s": normal(*shape) / 2**bits, "z": RNG.integers(-3, 3, shape).astype(dtype)}
+    nodes = [node("DequantizeLinear", "qsz", "w", axis=0 if block else 1, block_size=block), node("MatMul", "xw", "y")]
+    feeds = {"x": normal(2, 3, 112)}
+    model = run(make_model(nodes, feeds, weights, opset=21), feeds, intel_device)
+    assert templates_of(model) == ["narrow_dense"]
+    assert stored_bytes(model) <= 112 * 64 * bits // 8 + 5 * weights["s"].size
+
+
+def test_an_embedding_widens_only_the_rows_that_are_read(intel_device):
+    weights = {"q": RNG.integers(-8, 8, (300, 64)).astype(INT4), "s": normal(300, 2)}
+    nodes = [node("DequantizeLinear", "qs", "w", axis=1, block_size=32), node("Gather", "wx", "y")]
+    feeds = {"x": ints(299, 0, 7)}
+    assert sum(run(make_model(nodes, feeds, weights, opset=21), feeds, intel_device).plan.buffers) < 300 * 64
+
+
+def n_bits(**changes):
+    attributes = dict(K=40, N=5, bits=4, block_size=16) | changes
+    weights = {"q": RNG.integers(256, size=(5, 3, 8)).astype(np.uint8), "s": normal(15) / 8, "b": normal(5)}
+    product = node("MatMulNBits", ["x", "q", "s", "", "", "b"], ["y"], domain="com.microsoft", **attributes)
+    model = make_model([product], {"x": (3, 40)}, weights)
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    return model
+
+
+def test_matmul_n_bits_with_a_short_last_block(intel_device):
+    assert templates_of(run(n_bits(), {"x": normal(3, 40)}, intel_device)) == ["narrow_dense"]
+
+
+@pytest.mark.parametrize(("changes", "message"), [({"bits": 3}, "3 bits"), ({"K": 48}, "K and N"), ({"N": 6}, "6 x 3")])
+def test_a_bad_matmul_n_bits_names_its_fault(changes, message):
+    with pytest.raises(topi_intel.Error, match=message):
+        topi_intel.compile(n_bits(**changes), target="intel/cpu")
+
+
+def test_dynamic_quantisation_takes_two_launches(intel_device):
+    nodes = [node("DynamicQuantizeLinear", "x", "qsz"), node("MatMulInteger", "qwz", "i"), node("Cast", "i", "f", to=1)]
+    nodes += [node("Mul", "sv", "t"), node("Mul", "ft", "y")]
+    feeds, weights = {"x": normal(5, 32)}, {"w": RNG.integers(-60, 60, (32, 20)).astype(np.int8), "v": normal(20)}
+    kinds = templates_of(run(make_model(nodes, feeds, weights), feeds, intel_device))
+    assert kinds == ["byte_range", "elementwise", "dense"]

@@ -1,0 +1,19 @@
+"""For each template, seeded draws of workloads that it takes."""
+
+import topi_intel
+from topi_intel import registry
+
+NAMES = [name for name, template in registry.templates().items() if not template.requires]
+"""Those that every family has. tests/kernels/xmx has the rest."""
+
+
+def draw_workload(name, draw):
+    template = registry.templates()[name]
+    for _ in range(10_000):
+        try:
+            workload = draw.one(*template.operators).examples(draw)
+        except topi_intel.Error:  # The kernel is larger than the image.
+            continue
+        if template.declines(workload) is None:
+            return workload
+    raise AssertionError(f"{name} takes none of its operators' examples")
