@@ -41,6 +41,6 @@ def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
     elif not isinstance(source, ModelProto):
         raise Error(
             f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
-            "an ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
+            "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
     return import_model(source, input_shapes or networks.default_shapes(source), origin)
