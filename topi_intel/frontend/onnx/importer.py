@@ -14,7 +14,7 @@ from ...ir import Shape, shape_of
 from ...shapes.sizes import is_open, symbols_of
 from ..input_shapes import Declared, InputShapes, resolve_shapes
 from ..network import Network, Signature, device_dtype
-from . import structure as onnx_graph  # noqa: F401  (importing `operators` fills the table)
+from . import converters, structure  # noqa: F401  (importing `converters` fills the table)
 from .obstacles import inferred_types
 from .openness import Openness
 from .scope import IF, Scope, cause_of
@@ -40,7 +40,7 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _unknown_operators(model: onnx.ModelProto) -> Error | None:
-    if not (unknown := onnx_graph.unknown_operators(needed_nodes(model.graph), {IF, *CONVERTERS})):
+    if not (unknown := structure.unknown_operators(needed_nodes(model.graph), {IF, *CONVERTERS})):
         return None
     return Error(
         f"the model has operators that are not supported: {', '.join(sorted(unknown))}. "

@@ -11,6 +11,7 @@ from . import (
     gathers,
     indexing,
     layers,
+    low_bit,
     norms,
     ordering,
     pools,
@@ -24,7 +25,6 @@ from . import (
     selecting,
     shapes,
 )
-from . import low_bit as narrow
 
 __all__ = [
     "attention",
@@ -37,7 +37,7 @@ __all__ = [
     "gathers",
     "indexing",
     "layers",
-    "narrow",
+    "low_bit",
     "norms",
     "ordering",
     "pools",
