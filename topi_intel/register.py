@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .errors import Error
-from .target import FAMILIES, KEY, tvm_config
+from .target import KEY, TARGETS, tvm_config
 
 _OPAQUE = 8
 """The `op_pattern` that a template's function has."""
@@ -67,7 +67,7 @@ def register() -> None:
     from tvm import relax, target, tirx
     from tvm.s_tir.pipeline import default_s_tir_pipeline
 
-    for name, family in FAMILIES.items():
+    for name, family in TARGETS.items():
         target.register_tag(name, tvm_config(family), override=True)
     relax.pipeline.PIPELINE_MAP[KEY] = _relax_pipeline
     tirx.register_tir_pipeline(KEY, _tir_pipeline)

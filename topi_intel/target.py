@@ -56,10 +56,17 @@ class Family:
     """Whether a kernel may take twice the registers, and run with half the threads."""
     flops_per_refetched_byte: float = 0
     """As `flops_per_byte`, from a last cache that is too slow for arithmetic to hide it."""
+    gpu_name: str = ""
+    """The key in `GPUS`, where the target names one GPU of the family."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "lanes", tuple(self.lanes))
         object.__setattr__(self, "features", frozenset(self.features))
+
+    @property
+    def target(self) -> str:
+        """The name from which `family_of` finds it."""
+        return self.gpu_name or self.name
 
     def to_json(self) -> dict[str, Any]:
         """Plain values, from which `Family(**values)` makes it again."""
@@ -133,6 +140,59 @@ FAMILIES = {
 }
 
 
+@dataclass(frozen=True)
+class Gpu:
+    """One product, by Intel's published specifications."""
+
+    name: str
+    family: str
+    chip: str
+    """As ocloc names it."""
+    cores: int
+    """Xe-cores; sub-slices before Xe-HPG. Each has its own L1 cache."""
+    engines: int
+    """Vector engines in a core."""
+    ghz: float
+    memory_gbs: float
+    """What kernels can reach: 80 to 90% of the peak on a card, and about 75% where the processor shares the memory."""
+    l2_mb: float
+    engine_threads: int = 8
+    """Threads that an engine holds, with the fewest registers."""
+
+    @property
+    def threads(self) -> int:
+        return self.cores * self.engines * self.engine_threads
+
+
+GPUS = {
+    gpu.name: gpu
+    for gpu in (
+        Gpu("intel/uhd-630", "intel/gen9", "skl", 3, 8, 1.15, 32, 0.75, engine_threads=7),
+        Gpu("intel/iris-xe", "intel/xe-lp", "tgllp", 6, 16, 1.3, 51, 3.75, engine_threads=7),
+        Gpu("intel/meteor-lake", "intel/xe-lpg", "mtl-h", 8, 16, 2.25, 90, 4),
+        Gpu("intel/arc-a770", "intel/xe-hpg", "dg2-g10", 32, 16, 2.4, 420, 16),
+        Gpu("intel/arc-a750", "intel/xe-hpg", "dg2-g10", 28, 16, 2.4, 460, 16),
+        Gpu("intel/arc-a380", "intel/xe-hpg", "dg2-g10", 8, 16, 2.45, 167, 4),
+        Gpu("intel/arc-140t", "intel/xe-hpg", "arl-h", 8, 16, 2.35, 100, 8),
+        Gpu("intel/arc-b580", "intel/xe2", "bmg", 20, 8, 2.85, 410, 18),
+        Gpu("intel/arc-b570", "intel/xe2", "bmg", 18, 8, 2.75, 342, 13.5),
+        Gpu("intel/arc-140v", "intel/xe2", "lnl-m", 8, 8, 1.95, 100, 8),
+        Gpu("intel/arc-130v", "intel/xe2", "lnl-m", 7, 8, 1.85, 100, 8),
+        Gpu("intel/arc-b390", "intel/xe3", "ptl", 12, 8, 2.5, 115, 16, engine_threads=10),
+    )
+}
+TARGETS = FAMILIES | {
+    name: dataclasses.replace(FAMILIES[gpu.family], threads=gpu.threads, gpu_name=name) for name, gpu in GPUS.items()
+}
+"""Every name that a target may have. A GPU's is its family with its own threads, as a compile on that GPU gets."""
+
+
+def gpu_of(family: Family) -> Gpu | None:
+    """The GPU that a target names, else its family's with as many threads, else its family's first, if it has one."""
+    own = [gpu for gpu in GPUS.values() if gpu.family == family.name]
+    return min(own, key=lambda gpu: (gpu.name != family.gpu_name, gpu.threads != family.threads), default=None)
+
+
 def cpu_family(vector_floats: int, cores: int = _CPU.threads) -> Family:
     """`intel/cpu` on a processor whose vector registers hold this many floats."""
     if vector_floats >= _AVX512:
@@ -163,9 +223,9 @@ def family_of(target: str | Family | Target) -> Family:
     name = target
     if not isinstance(target, str) and KEY in getattr(target, "keys", ()):
         name = str(target.attrs.get("model", KEY))
-    if not isinstance(name, str) or name not in FAMILIES:
-        raise Error(f"unknown target {str(target)!r}; choose one of {', '.join(FAMILIES)}")
-    return cpu_family(_host_vector_floats(), _host_cores()) if name == _CPU.name else FAMILIES[name]
+    if not isinstance(name, str) or name not in TARGETS:
+        raise Error(f"unknown target {str(target)!r}; choose one of {', '.join(TARGETS)}")
+    return cpu_family(_host_vector_floats(), _host_cores()) if name == _CPU.name else TARGETS[name]
 
 
 def tvm_config(family: Family) -> dict[str, Any]:
@@ -173,7 +233,7 @@ def tvm_config(family: Family) -> dict[str, Any]:
     return {
         "kind": "opencl",
         "device": KEY,
-        "model": family.name,
+        "model": family.target,
         "keys": [KEY, "opencl", "gpu"],
         "thread_warp_size": max(family.lanes) if family.sub_groups else 1,
         "max_num_threads": family.work_group,

@@ -180,7 +180,7 @@ def _compiler_for(target: str, gpu: str | None) -> tuple[str, ocloc.Compiler]:
     """The family to count for, and its compiler."""
     if gpu is None and not family_of(target).gpu:
         raise Error(f"{target} is not a GPU's target; choose one of {KEY}, {', '.join(_CHIPS)}")
-    gpu = gpu or (target if target in _CHIPS else _USUAL)
+    gpu = gpu or (family_of(target).name if family_of(target).name in _CHIPS else _USUAL)
     if gpu in _CHIPS:
         return gpu, ocloc.find(_CHIPS[gpu][0], *filter(None, [_STAND_INS.get(gpu)]))
     chips = {chip: family for family, own in _CHIPS.items() for chip in own}
@@ -246,7 +246,7 @@ def report(source: Any, *, target: Any = None, gpu: str | None = None, **options
     compiled = isinstance(source, Model)
     if compiled and (target is not None or options):
         raise Error("the model is already compiled, so only `gpu` can be given")
-    name = source.target if compiled else family_of(KEY if target is None else target).name
+    name = source.target if compiled else family_of(KEY if target is None else target).target
     gpu, compiler = _compiler_for(name, gpu)
     model, tir = (source, {}) if compiled else _compile(source, {**options, "target": name})
     note = "" if compiler.device in _CHIPS[gpu] else " (a stand-in with the same registers: this compiler is too old)"

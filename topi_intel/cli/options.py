@@ -16,7 +16,7 @@ from ..runtime.archive import is_archive
 from ..runtime.plan import Port
 from ..runtime.sizing import dimensions, example_ports
 from ..support.files import check_writable
-from ..target import FAMILIES
+from ..target import TARGETS
 from .declared import declared_inputs
 
 Shapes = Mapping[str, tuple[int | None, ...]]
@@ -82,7 +82,7 @@ def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
     kinds = "an ONNX file, a .tpi file," if saved else "an ONNX file,"
     add = parser.add_argument
     add("source", metavar="SOURCE", help=f"{kinds} or a built-in network: resnet18, resnet50, mobilenet_v2")
-    add("--target", help=f"{', '.join(FAMILIES)} (default: the device's own)")
+    add("--target", help=f"{', '.join(TARGETS)} (default: the device's own)")
     add("--device", help="an index from `topi-intel devices`, or part of a name")
     add(
         "--input-shape",

@@ -145,4 +145,4 @@ def make_plan(
         tuple(placement.sizes),
         _needs(trace, steps, [*(need.detached() for need in needs), *index_checks.needs]),
     )
-    return Plan(family.name, extensions, buffers, placement.constants, given, results, kernels, checks, needs)
+    return Plan(family.target, extensions, buffers, placement.constants, given, results, kernels, checks, needs)

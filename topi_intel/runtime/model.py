@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import pyopencl as cl
@@ -11,6 +12,7 @@ from ..support.files import PathLike
 from .archive import read_plan, write_plan
 from .devices import Device, find_device
 from .executor import Executor
+from .launches import Launch, launches_of
 from .limits import check_limits
 from .plan import Kernel, Plan, Port
 from .ports import Inputs
@@ -32,6 +34,10 @@ class Model:
     def kernels(self) -> tuple[Kernel, ...]:
         """One entry a launch, in order."""
         return self._plan.kernels
+
+    def launches(self, sizes: Mapping[str, int] | None = None) -> tuple[Launch, ...]:
+        """The kernels that a call would run, given the sizes of the open dimensions by name. It needs no device."""
+        return launches_of(self._plan, {} if sizes is None else sizes)
 
     @property
     def inputs(self) -> tuple[Port, ...]:

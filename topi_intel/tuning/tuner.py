@@ -78,7 +78,7 @@ def tune(
         plot_format(plot)
         check_writable(plot)
         new_figure()
-    target = None if target is None else family_of(target).name
+    target = None if target is None else family_of(target).target
     where = find_device(device).index if tracker is None or key is None else Queue.parse(tracker, key)
 
     def deadline_for(workloads: int) -> float:
