@@ -70,7 +70,7 @@ def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[
     config = lookup.config_from_json(config) if isinstance(config, Mapping) else config
     if not isinstance(config, Config):
         raise Error(f"config must come from topi_intel.configs, not be a {type(config).__name__}")
-    if reason := lookup.illegal(workload, config, chooser.family):
+    if reason := lookup.declines_config(workload, config, chooser.family):
         raise Error(f"{config} cannot run {workload}: {reason}; topi_intel.configs lists those that can")
     return dataclasses.replace(chooser, given={workload: lookup.template_of(config).fit(workload, config)})
 

@@ -23,7 +23,7 @@ def test_every_record_is_chosen_on_its_device_and_on_no_other():
     here, elsewhere = Tuned(FAMILY, DEVICE), Tuned(cpu_family(16), "AMD EPYC (AVX-512)")
     for record in map(json.loads, lines):
         workload, config = Workload.from_json(record["workload"]), lookup.config_from_json(record["config"])
-        assert lookup.illegal(workload, config, FAMILY) is None
+        assert lookup.declines_config(workload, config, FAMILY) is None
         assert config in here.shipped(workload)
         assert elsewhere.shipped(workload) == []
 

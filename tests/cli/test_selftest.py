@@ -62,7 +62,7 @@ def test_a_right_device_passes(command, intel_device):
 @pytest.mark.parametrize("family", [*FAMILIES.values(), cpu_family(8)], ids=lambda family: family.table)
 def test_no_template_is_left_out(family):
     for template in registry.templates().values():
-        if template.__module__.startswith("topi_intel.") and template.lacks(family) is None:
+        if template.__module__.startswith("topi_intel.") and template.declines_family(family) is None:
             assert specimen(template, "float16" if template.requires else "float32", family), template.name
 
 

@@ -51,7 +51,7 @@ def test_awkward_workloads_have_a_choice(target, dtype):
         Softmax((1, 1)),
     ]
     for workload in (dataclasses.replace(workload, dtype=dtype) for workload in awkward):
-        assert lookup.illegal(workload, hand_written(workload, FAMILIES[target]), FAMILIES[target]) is None
+        assert lookup.declines_config(workload, hand_written(workload, FAMILIES[target]), FAMILIES[target]) is None
 
 
 @pytest.mark.parametrize("target", GPUS)

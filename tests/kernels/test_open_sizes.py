@@ -22,7 +22,7 @@ def check(name, seed, device, check=True):
     workloads = (opened(draw_workload(name, draw), draw) for _ in itertools.count())
     workload = next(each for each in workloads if each.symbols and template.declines(each) is None)
     fitted = (template.fit(workload, config) for config in template.space(workload.typical(), family))
-    config = draw.one(*([c for c in fitted if not lookup.illegal(workload, c, family)] or [None]))
+    config = draw.one(*([c for c in fitted if not lookup.declines_config(workload, c, family)] or [None]))
     model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x * 0.5 + 1, check=check)
     executor = Executor(model.plan, device, poison=True, guard=True, cache=False)
     for fixed in itertools.islice(at_drawn_sizes(workload, draw), 6):

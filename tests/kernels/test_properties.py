@@ -29,7 +29,7 @@ def draw_config(name, workload, family, draw):
         other = dataclasses.replace(
             config, share=draw.one(*SHARING), split=draw.between(1, 3), unroll=draw.between(1, 16)
         )
-        config = draw.one(config, config if lookup.illegal(workload, other, family) else other)
+        config = draw.one(config, config if lookup.declines_config(workload, other, family) else other)
     return config
 
 
@@ -82,7 +82,7 @@ def test_every_workload_has_a_legal_hand_written_config(family):
     for workload in workloads:
         for dtype in ("float32", "float16"):
             typed = workload.at_precision(dtype)
-            assert lookup.illegal(typed, hand_written(typed, family), family) is None
+            assert lookup.declines_config(typed, hand_written(typed, family), family) is None
 
 
 @pytest.mark.parametrize("steps", [1, 3, 7, 8])

@@ -6,8 +6,8 @@ from tvm import tirx
 
 import topi_intel
 from tests.support.tir import build, executor, run, seq, store, when
-from topi_intel.lowering.dpas import Engine
-from topi_intel.lowering.intrinsics import Rectangle
+from topi_intel.lowering.dpas import Dpas
+from topi_intel.lowering.intrinsics import Block2dRead
 from topi_intel.runtime import Executor, Kernel, Plan
 from topi_intel.runtime.plan import Port, View
 
@@ -39,7 +39,7 @@ def read_rectangle(access, x, y, device, width=32, height=10, pitch=40):
 @pytest.mark.parametrize("size", [2, 4])
 def test_the_first_example_of_spv_intel_2d_block_io(size, intel_device):
     """Two rows, as wide as the sub-group. The example has 4 lanes, and these are the first of the builtins' 16."""
-    assert read_rectangle(Rectangle(size, 2), 0, 0, intel_device)[:4] == [
+    assert read_rectangle(Block2dRead(size, 2), 0, 0, intel_device)[:4] == [
         [(0, 0), (1, 0)],
         [(0, 1), (1, 1)],
         [(0, 2), (1, 2)],
@@ -48,7 +48,7 @@ def test_the_first_example_of_spv_intel_2d_block_io(size, intel_device):
 
 
 def test_a_second_block_follows_the_first_and_the_outside_is_zero(intel_device):
-    access = Rectangle(2, 2, blocks=2)
+    access = Block2dRead(2, 2, blocks=2)
     assert read_rectangle(access, 4, 3, intel_device)[1] == [(3, 5), (4, 5), (3, 21), (4, 21)]
     assert read_rectangle(access, -16, -1, intel_device)[1] == [None, None, None, (0, 1)]
     assert read_rectangle(access, 4, 9, intel_device)[12] == [(9, 16), None, None, None]
@@ -58,7 +58,7 @@ def test_a_second_block_follows_the_first_and_the_outside_is_zero(intel_device):
 @pytest.mark.parametrize("dtype", ["float16", "int8", "uint8"])
 def test_dpas_is_the_product_of_its_specification(dtype, lanes, intel_device):
     """A row of A is cut in order among the lanes. Lane n has column n of B, the lowest k in the lowest bits."""
-    engine, rng = Engine(dtype, lanes), np.random.default_rng(0)
+    engine, rng = Dpas(dtype, lanes), np.random.default_rng(0)
     a = rng.integers(-128, 128, (8, engine.depth)).astype(dtype)
     b = rng.integers(-128, 128, (engine.depth, lanes)).astype("float16" if dtype == "float16" else "int8")
     item = "int" if lanes == 8 else "half" if dtype == "float16" else "short"
@@ -77,7 +77,7 @@ def rectangle(base=0, width=64, height=8, pitch=64, x=0, y=0, lanes=16):
     def body(source, result, lane):
         values = tirx.decl_buffer((8,), "uint32", "values", scope="local")
         where = [value(lane) if callable(value) else value for value in (base, width, height, pitch, x, y)]
-        call = Rectangle(4, 8).call(source.data, *(tirx.const(0, "int32") + at for at in where), values.data)
+        call = Block2dRead(4, 8).call(source.data, *(tirx.const(0, "int32") + at for at in where), values.data)
         copy = store(result, lane, tirx.call_pure_extern("float32", "as_float", values[7]))
         return seq(tirx.AllocBuffer(values), when(lane < lanes, seq(tirx.Evaluate(call), copy)))
 
@@ -88,7 +88,7 @@ def dpas(size=16, lanes=16):
     def body(_source, result, lane):
         sums = tirx.decl_buffer((8,), "int32", "sums", scope="local")
         ones = [tirx.const(1, "int32")] * 16
-        call = tirx.call_extern("void", Engine("int8", size).name, *ones, *(sums[m] for m in range(8)))
+        call = tirx.call_extern("void", Dpas("int8", size).name, *ones, *(sums[m] for m in range(8)))
         cleared = (store(sums, m, tirx.const(0, "int32")) for m in range(8))
         used = store(result, lane, sums[0].astype("float32"))
         return seq(tirx.AllocBuffer(sums), *cleared, when(lane < lanes, tirx.Evaluate(call)), used)

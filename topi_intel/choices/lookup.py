@@ -35,7 +35,7 @@ class Chooser:
         for config in self.tuned(workload):
             template = lookup.template_of(config)
             usable = constant_weights or not template.needs_constant_weights
-            if usable and lookup.illegal(workload, config, self.family) is None:
+            if usable and lookup.declines_config(workload, config, self.family) is None:
                 return Choice(workload, template.fit(workload, config), "tuned")
         if (key := (workload, constant_weights)) not in self._estimated:
             self._estimated[key] = hand_written(workload, self.family, constant_weights)

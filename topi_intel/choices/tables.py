@@ -67,7 +67,7 @@ def hand_written(workload: Workload, family: Family, constant_weights: bool = Tr
     """The listed config with the least estimated time; of equals, the earliest. `only` names a template."""
     times: dict[Config, float] = {}
     for template, refusal in lookup.candidates(workload).items():
-        if refusal or template.lacks(family) or (template.needs_constant_weights and not constant_weights):
+        if refusal or template.declines_family(family) or (template.needs_constant_weights and not constant_weights):
             continue
         if only not in (None, template.name):
             continue

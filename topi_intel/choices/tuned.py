@@ -156,7 +156,7 @@ class Tuned:
 
     def _source(self, workload: Workload) -> Place | None:
         for place, history in self._users(workload):
-            if any(lookup.illegal(workload, config, self._family) is None for config in history.ranking()):
+            if any(lookup.declines_config(workload, config, self._family) is None for config in history.ranking()):
                 return place
         return None
 

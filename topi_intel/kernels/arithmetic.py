@@ -52,7 +52,7 @@ def larger(best: Expr, new: Expr) -> Expr:
 
 
 def smaller(best: Expr, new: Expr) -> Expr:
-    """As `larger`."""
+    """NaN in `new` is passed over."""
     return _chosen(best, new, operator.gt)
 
 

@@ -89,7 +89,7 @@ class Template(Generic[W, C]):
         """Why no config of this template can run the workload."""
         return None
 
-    def lacks(self, family: Family) -> str | None:
+    def declines_family(self, family: Family) -> str | None:
         """Why no config of this template can run on the family."""
         if missing := self.requires - family.features:
             return f"{family.name} has no {', '.join(sorted(missing))}"

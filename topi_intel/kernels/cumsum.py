@@ -30,8 +30,8 @@ def running_sum(
             own = (row * pieces + piece) * inner + column
             total = code.variable(0 if starts is None else starts[own], "total", wide)
             with code.loop(tirx.min(size - piece * length, length), "step") as step:
-                place = piece * length + step
-                at = (row * size + (size - 1 - place if reverse else place)) * inner + column
+                position = piece * length + step
+                at = (row * size + (size - 1 - position if reverse else position)) * inner + column
                 before = code.let(total.value, "before")
                 total.value += data[at].astype(wide)
                 if sums is not None:

@@ -61,13 +61,13 @@ class Choice:
 
 def _split_axes(index: Sequence[Any], merged: Shape, shape: Shape) -> list[Any]:
     """Coordinates in `shape`, where each axis of `merged` covers a run of its axes."""
-    places, rest = [], list(shape)
+    coordinates, rest = [], list(shape)
     for number, (at, extent) in enumerate(zip(index, merged, strict=True)):
         count = next(n for n in range(len(rest) + 1) if math.prod(rest[:n]) == extent)
         count = len(rest) if number == len(merged) - 1 else count
-        places += unravel(at, rest[:count])
+        coordinates += unravel(at, rest[:count])
         del rest[:count]
-    return places
+    return coordinates
 
 
 def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape) -> tirx.PrimFunc:
@@ -84,13 +84,13 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
     new = tirx.decl_buffer([*map(expression, shape)], old.dtype, old.name)
     extents = template.stored_shape(choice.workload, choice.config) or choice.output_shape
 
-    def place(index: Sequence[Any]) -> Sequence[Any]:
+    def coordinates(index: Sequence[Any]) -> Sequence[Any]:
         return _split_axes(index, loops, shape) if (at := own(index)) is None else reshaped(at, extents, shape)
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
         if not node.buffer.same_as(old):
             return node
-        stored = tirx.BufferStore(new, node.value, place(list(node.indices)))
+        stored = tirx.BufferStore(new, node.value, coordinates(list(node.indices)))
         if math.prod(loops) == math.prod(shape):
             return stored
         index = own(list(node.indices))
@@ -100,7 +100,9 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
     def region(node: ir.TensorRegion) -> ir.TensorRegion:
         if not node.source.same_as(old):
             return node
-        return tirx.BufferRegion(new, [ir.Range.from_min_extent(at, 1) for at in place([r.min for r in node.region])])
+        return tirx.BufferRegion(
+            new, [ir.Range.from_min_extent(at, 1) for at in coordinates([r.min for r in node.region])]
+        )
 
     body = tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), (ir.TensorRegion, region)])
     return tirx.PrimFunc(

@@ -27,16 +27,16 @@ class Array:
     def __init__(self, routine: Routine, buffer: tirx.Var) -> None:
         self._routine, self._buffer, self.dtype = routine, buffer, str(buffer.dtype)
 
-    def _place(self, index: Expr) -> list[Expr]:
+    def _indices(self, index: Expr) -> list[Expr]:
         # TVM flattens this back to the offset.
         return [0] * (len(self._buffer.shape) - 1) + [index] if len(self._buffer.shape) else []
 
     def __getitem__(self, index: Expr) -> Expr:
-        return tirx.BufferLoad(self._buffer, self._place(index))
+        return tirx.BufferLoad(self._buffer, self._indices(index))
 
     def __setitem__(self, index: Expr, value: Expr) -> None:
         value = tirx.const(value, self.dtype) if isinstance(value, int | float) else tirx.convert(value)
-        self._routine.add(tirx.BufferStore(self._buffer, value.astype(self.dtype), self._place(index)))
+        self._routine.add(tirx.BufferStore(self._buffer, value.astype(self.dtype), self._indices(index)))
 
     @property
     def value(self) -> Expr:
@@ -110,7 +110,7 @@ class Routine:
                 yield [item // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
     def search(self, low: Expr, high: Expr, is_before: Callable[[Expr], Expr]) -> Expr:
-        """By halving: the first place from `low` that `is_before` does not hold for, or else `high`."""
+        """Binary search: the first index from `low` that `is_before` does not hold for, or else `high`."""
         first, last = self.variable(low, "low", "int32"), self.variable(high, "high", "int32")
         with self.repeat_while(first.value < last.value):
             middle = self.let(first.value + ((last.value - first.value) >> 1), "middle")

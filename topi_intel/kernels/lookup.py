@@ -29,16 +29,16 @@ def candidates(workload: Workload) -> dict[Template[Any, Any], str | None]:
 def space(workload: Workload, family: Family) -> list[Config]:
     """The search space, over all templates that take the workload."""
     willing = [template for template, reason in candidates(workload).items() if reason is None]
-    willing = [template for template in willing if template.lacks(family) is None]
+    willing = [template for template in willing if template.declines_family(family) is None]
     return [config for template in willing for config in template.space(workload, family)]
 
 
-def illegal(workload: Workload, config: Config, family: Family) -> str | None:
+def declines_config(workload: Workload, config: Config, family: Family) -> str | None:
     """Why a config, once fitted to the workload, cannot be used for it on the family."""
     template = template_of(config)
     if not isinstance(workload, template.operators):
         return f"{template.name} is not a template for {workload.operator}"
-    reason = _refusal(template, workload) or template.lacks(family)
+    reason = _refusal(template, workload) or template.declines_family(family)
     reason = reason or template.misfit(workload, template.fit(workload, config), family)
     return reason and f"{template.name} declines: {reason}"
 

@@ -88,7 +88,7 @@ def window_of(attrs: Any) -> dict[str, Any]:
 
 
 def axes_of(reduction: relax.Call) -> tuple[int, ...]:
-    """The axes that a call folds, in order and counted from the front."""
+    """The axes that a call reduces, in order and counted from the front."""
     rank, axes = reduction.args[0].ty.ndim, reduction.attrs.axis
     axes = range(rank) if axes is None else axes if isinstance(axes, Iterable) else [axes]
     return tuple(sorted({int(axis) % rank for axis in axes}))

@@ -52,14 +52,14 @@ def flat_output(shape: Sequence[int], value: Callable[..., Expr], finish: Finish
 def tiled_output(
     loops: Sequence[int],
     channels: int,
-    place: Callable[..., Sequence[Expr]],
+    coordinates: Callable[..., Sequence[Expr]],
     value: Callable[..., Expr],
     finish: Finish,
 ) -> te.Tensor:
-    """NCHW16c in the order of its tiles: `value(*index)` belongs at the packed coordinates `place(*index)`."""
+    """NCHW16c in the order of its tiles: `value(*index)` belongs at the packed coordinates `coordinates(*index)`."""
 
     def element(*index: Expr) -> Expr:
-        image, channel_block, row, column, lane = place(*index)
+        image, channel_block, row, column, lane = coordinates(*index)
         return _masked(value(*index), (image, channel_block * BLOCK + lane, row, column), channels, finish)
 
     return te.compute(tuple(loops), element, name=OUTPUT)

@@ -20,7 +20,7 @@ from .gemm.tiling import largest_divisor
 from .matching import Graph, matcher, template
 from .operand import BLOCK, Expr, Operand, ceil_div, unravel
 from .output import OUTPUT, Finish
-from .steps import Loop, bind_lanes, launch, place, unroll
+from .steps import Loop, bind_lanes, compute_at, launch, unroll
 
 WORKLOAD = "topi_intel.workload"
 """Block annotation: the block is all of this workload, so that a template may stand in for it."""
@@ -247,4 +247,4 @@ class Pad(_Ragged[PadAndUnflatten, PadConfig]):
     def schedule(self, sch: s_tir.Schedule, workload: PadAndUnflatten, config: PadConfig, family: Family) -> None:
         element = self.spread(sch, workload, config, family)
         # TE nests a sum whose length varies in a block of its own, and names the outer one so.
-        place(sch, sch.get_sblock("sums_l1"), element)
+        compute_at(sch, sch.get_sblock("sums_l1"), element)

@@ -1,7 +1,7 @@
 """Gathers and scatters by tensors of indices, for ONNX's operators and for Relax's.
 
 Kernels wrap each index around, which serves negative ones and keeps a wrong one inside the tensor; the bounds that they
-declare make it an error. A scatter is written as a gather, so that no two work-items write to one place: the updates
+declare make it an error. A scatter is written as a gather, so that no two work-items write to one element: the updates
 are sorted by their targets, and each element applies its own in the order given.
 """
 
@@ -99,8 +99,8 @@ class Indexer:
         shape, sizes, size = static_shape(data), static_shape(indices), self._along(data, indices, axis)
 
         def target(at: Sequence[Any], index: Any) -> Any:
-            places = (*at[:axis], index, *at[axis + 1 :])
-            return sum(place.astype("int32") * math.prod(shape[other + 1 :]) for other, place in enumerate(places))
+            coordinates = (*at[:axis], index, *at[axis + 1 :])
+            return sum(own.astype("int32") * math.prod(shape[other + 1 :]) for other, own in enumerate(coordinates))
 
         if (known := array_of(indices)) is not None:
             targets = constant(target(np.indices(sizes, sparse=True), from_the_front(known, [size])))
@@ -162,13 +162,13 @@ class Indexer:
             starts = np.searchsorted(known.ravel()[order], np.arange(rows + 1))
             return constant(order[None].astype(np.int32)), constant(starts.astype(np.int32))
         count = math.prod(static_shape(targets))
-        places = sort_order(self.builder, self.builder.emit(relax.op.reshape(targets, (count,))), 0)
+        order = sort_order(self.builder, self.builder.emit(relax.op.reshape(targets, (count,))), 0)
 
         def find_updates(code: Routine, targets: Array, order: Array, starts: Array) -> None:
             with code.items(rows + 1) as (row,):
                 starts[row] = code.search(0, count, lambda at: targets[order[at]] < row)
 
-        return places, call_routine(self.builder, find_updates, [targets, places], [((rows + 1,), "int32")])[0]
+        return order, call_routine(self.builder, find_updates, [targets, order], [((rows + 1,), "int32")])[0]
 
     def _scatter(
         self, data: relax.Expr, targets: relax.Expr, updates: relax.Expr, rows: int, reduction: str

@@ -41,26 +41,26 @@ def _key(x: Expr, dtype: str, descending: bool) -> Expr:
 def sort_order(
     builder: relax.BlockBuilder, x: relax.Expr, axis: int, descending: bool = False, count: int | None = None
 ) -> relax.Expr:
-    """A stable merge sort: int32 places along the axis, as (other axes, axis). Only the first `count` are written."""
+    """A stable merge sort: int32 indices along the axis, as (other axes, axis). Only the first `count` are written."""
     (outer, size, inner), dtype = around_axis(static_shape(x), axis), dtype_of(x)
     rows, count = outer * inner, size if count is None else count
     results = [((rows, size), _key_type(dtype)), ((rows, size), "int32")]
 
-    def sort_runs(code: Routine, data: Array, keys: Array, places: Array) -> None:
-        with code.items(rows, size) as (row, place):
+    def sort_runs(code: Routine, data: Array, keys: Array, indices: Array) -> None:
+        with code.items(rows, size) as (row, index):
 
             def key_at(at: Expr) -> Expr:
                 return _key(data[(row // inner * size + at) * inner + row % inner], dtype, descending)
 
-            start, own, rank = place // _RUN * _RUN, code.let(key_at(place), "own"), code.variable(0, "rank")
+            start, own, rank = index // _RUN * _RUN, code.let(key_at(index), "own"), code.variable(0, "rank")
             with code.loop(min(_RUN, size), "step") as step:
                 other = code.let(key_at(tirx.min(start + step, size - 1)), "other")
-                ahead = tirx.any(other < own, tirx.all(other == own, start + step < place))
+                ahead = tirx.any(other < own, tirx.all(other == own, start + step < index))
                 rank.value += tirx.all(ahead, start + step < size).astype("int32")
             keys[row * size + start + rank.value] = own
-            places[row * size + start + rank.value] = place
+            indices[row * size + start + rank.value] = index
 
-    def merge_runs(code: Routine, keys: Array, places: Array, width: Array, merged: Array, moved: Array) -> None:
+    def merge_runs(code: Routine, keys: Array, indices: Array, width: Array, merged: Array, moved: Array) -> None:
         """Each work-item finds where its piece of the result starts in the two runs, and merges from there."""
         with code.items(rows, ceil_div(size, _RUN)) as (row, piece):
             run = code.let(width[0], "run")
@@ -79,7 +79,7 @@ def sort_order(
                         first.value = keys[left + i.value] <= keys[right + j.value]
                     source = code.let(tirx.Select(first.value, left + i.value, right + j.value), "source")
                     merged[left + skipped + step] = keys[source]
-                    moved[left + skipped + step] = places[source]
+                    moved[left + skipped + step] = indices[source]
                     i.value += first.value.astype("int32")
                     j.value += 1 - first.value.astype("int32")
 
@@ -94,18 +94,18 @@ def sort_order(
 
 
 def top_k(builder: relax.BlockBuilder, x: relax.Expr, axis: int, count: int, largest: bool) -> list[relax.Expr]:
-    """The first `count` values in sorted order, and their int32 places."""
+    """The first `count` values in sorted order, and their int32 indices."""
     shape = static_shape(x)
     others, result = (*shape[:axis], *shape[axis + 1 :]), (*shape[:axis], count, *shape[axis + 1 :])
     order = builder.emit(relax.op.reshape(sort_order(builder, x, axis, largest, count), (*others, shape[axis])))
 
-    def place(order: te.Tensor, at: Sequence[Expr]) -> Expr:
+    def index(order: te.Tensor, at: Sequence[Expr]) -> Expr:
         return order(*at[:axis], *at[axis + 1 :], at[axis])
 
     def values(x: te.Tensor, order: te.Tensor) -> te.Tensor:
-        return te.compute(result, lambda *at: x(*at[:axis], place(order, at), *at[axis + 1 :]), "values")
+        return te.compute(result, lambda *at: x(*at[:axis], index(order, at), *at[axis + 1 :]), "values")
 
-    def places(order: te.Tensor) -> te.Tensor:
-        return te.compute(result, lambda *at: place(order, at), "places")
+    def indices(order: te.Tensor) -> te.Tensor:
+        return te.compute(result, lambda *at: index(order, at), "indices")
 
-    return [builder.emit_te(values, x, order), builder.emit_te(places, order)]
+    return [builder.emit_te(values, x, order), builder.emit_te(indices, order)]

@@ -34,7 +34,7 @@ def stages_before(sch: s_tir.Schedule, last: str) -> dict[str, Block]:
     return dict(itertools.takewhile(lambda item: item[0] != last, blocks.items()))
 
 
-def place(sch: s_tir.Schedule, block: Block, loop: Loop, scope: str = "local") -> list[Loop]:
+def compute_at(sch: s_tir.Schedule, block: Block, loop: Loop, scope: str = "local") -> list[Loop]:
     """Compute a stage inside a loop, in registers or shared by the lanes. Returns its own loops, one for each axis."""
     count = len(sch.get(block).iter_vars)
     sch.set_scope(block, 0, scope)

@@ -19,7 +19,7 @@ from .gemm.tiling import Span
 from .gemm.weights import per_word
 from .operand import BLOCK, Expr, Shape, ceil_div, packed_shape
 from .output import OUTPUT
-from .steps import bind_lanes, launch, place, unroll
+from .steps import bind_lanes, compute_at, launch, unroll
 
 Windowed = Conv2d | Conv2dTranspose | Pool2d
 
@@ -51,18 +51,20 @@ def line_length(window: Windowed, pixels: int) -> int:
     return int((pixels - 1) * _stride(window)[1] + (walked(window)[1] - 1) * window.dilation[1] + 1)
 
 
-def slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr], fold: Callable[..., Expr]) -> Expr:
-    """A reader of `fold(input, channel_block, step, kernel_row, tap, lane, axes)`, from `read(n, c, step, y, x)`."""
+def slide(
+    window: Windowed, pixels: int, depth: int, read: Callable[..., Expr], accumulate: Callable[..., Expr]
+) -> Expr:
+    """A reader of `accumulate(input, block, step, kernel_row, tap, lane, axes)`, from `read(n, c, step, y, x)`."""
     batch, blocks, height, width, _ = packed_shape(window.output)
     columns, stride = Span(width, pixels), _stride(window)
-    places, rows = (batch, blocks, height, columns.count), ceil_div(walked(window)[0], per_word(window.dtype))
+    grid, rows = (batch, blocks, height, columns.count), ceil_div(walked(window)[0], per_word(window.dtype))
 
     def line(*index: Expr) -> Expr:
         image, block, row, column_tile, step, kernel_row, position, lane = index
         y = row * stride[0] + kernel_row * (per_word(window.dtype) * window.dilation[0])
         return read(image, block * BLOCK + lane, step, y, columns.start(column_tile) * stride[1] + position)
 
-    lines = te.compute((*places, depth, rows, line_length(window, pixels), BLOCK), line, name="line")
+    lines = te.compute((*grid, depth, rows, line_length(window, pixels), BLOCK), line, name="line")
 
     def add_up(image: Expr, block: Expr, row: Expr, column_tile: Expr, pixel: Expr, lane: Expr) -> Expr:
         axes = dict(step=depth, kernel_row=rows, tap=walked(window)[1])
@@ -70,9 +72,9 @@ def slide(window: Windowed, pixels: int, depth: int, read: Callable[..., Expr], 
         value = lines(
             image, block, row, column_tile, step, kernel_row, pixel * stride[1] + tap * window.dilation[1], lane
         )
-        return fold(value, block, step, kernel_row, tap, lane, over)
+        return accumulate(value, block, step, kernel_row, tap, lane, over)
 
-    sums = te.compute((*places, pixels, BLOCK), add_up, name="sums")
+    sums = te.compute((*grid, pixels, BLOCK), add_up, name="sums")
     return lambda n, block, y, x, lane: columns.find(x, lambda tile, pixel: sums(n, block, y, tile, pixel, lane))
 
 
@@ -129,15 +131,15 @@ class Window(Template[V, K]):
         )
 
     def schedule(self, sch: s_tir.Schedule, workload: V, config: K, family: Family) -> None:
-        *places, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
+        *grid, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
         column_tile, store = sch.split(column, [None, config.pixels])
         sch.reorder(lane, store)
 
         sums, line = sch.get_sblock("sums"), sch.get_sblock("line")
-        *_, pixel, _, step, kernel_row, tap = place(sch, sums, lane)
+        *_, pixel, _, step, kernel_row, tap = compute_at(sch, sums, lane)
         sch.reorder(step, kernel_row, tap, pixel)
         if line_length(workload, config.pixels) <= LONGEST_LINE:
-            unroll(sch, place(sch, line, kernel_row)[-2], tap)
+            unroll(sch, compute_at(sch, line, kernel_row)[-2], tap)
         else:
             sch.compute_inline(line)
         if math.prod(walked(workload)) <= 9:
@@ -145,5 +147,5 @@ class Window(Template[V, K]):
 
         unroll(sch, pixel, store)
         bind_lanes(sch, lane)
-        launch(sch, [*places, column_tile], config.repeat)
+        launch(sch, [*grid, column_tile], config.repeat)
         sch.decompose_reduction(sums, step)

@@ -1,6 +1,6 @@
 """2-D block reads (cl_intel_subgroup_2d_block_io), for the copies that provably meet the extension's conditions.
 
-One read brings a rectangle of a *surface*, and zeros for what lies outside it. So the guards of a copy, where they are
+One read brings a 2-D block of a *surface*, and zeros for what lies outside it. So the guards of a copy, where they are
 bounds on its rows and columns, become the surface's edges and cost nothing.
 """
 
@@ -16,14 +16,14 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..target import BLOCK_2D, family_of
-from .intrinsics import ELEMENTS, Rectangle
+from .intrinsics import ELEMENTS, Block2dRead
 from .lanes import LaneRewriter, is_call, lanes_of, map_kernels
 
-RECTANGLE = "topi_intel.rectangle"
+COPY_2D = "topi_intel.rectangle"
 """Loop annotation: the loop copies rows to registers, an element to a lane. It may be in a loop over such blocks."""
 
 _OUTSIDE = -64
-"""A row from which no rectangle reaches the surface."""
+"""A row from which no block reaches the surface."""
 
 
 def _margins(condition: ir.Expr) -> list[ir.Expr] | None:
@@ -46,7 +46,7 @@ class _Linear:
     rest: ir.Expr
 
 
-class _Rectangles(LaneRewriter):
+class _Copies(LaneRewriter):
     def _linear(self, expr: ir.Expr, row: tirx.For, block: tirx.For | None) -> _Linear | None:
         variables = [self.lane, row.loop_var, tirx.Var("block", "int32") if block is None else block.loop_var]
         *factors, rest = sym.detect_linear_equation(expr, variables) or [None]
@@ -56,11 +56,11 @@ class _Rectangles(LaneRewriter):
         return _Linear(lanes, rows, blocks, rest)
 
     def _edges(self, margins: Sequence[tuple[int, ir.Expr]], extent: int) -> tuple[ir.Expr, ir.Expr]:
-        """Along one axis, where the rectangle starts in the surface and where that ends, from (factor, rest)."""
+        """Along one axis, where the block starts in the surface and where that ends, from (factor, rest)."""
         starts = [rest // factor for factor, rest in margins if factor > 0]
         ends = [rest // -factor + 1 for factor, rest in margins if factor < 0]
         start = functools.reduce(tirx.min, starts) if starts else tirx.const(0, "int32")
-        # Without a guard there, the surface ends where the furthest rectangle does.
+        # Without a guard there, the surface ends where the furthest block does.
         furthest = tirx.const(min(self.analyzer.const_int_bound(start + extent).max_value, 2**31 - 1), "int32")
         end = start + functools.reduce(tirx.min, ends) if ends else furthest
         return self.analyzer.simplify(start), self.analyzer.simplify(end)
@@ -94,18 +94,18 @@ class _Rectangles(LaneRewriter):
         index: _Linear,
         guards: Sequence[_Linear],
     ) -> tirx.Stmt | None:
-        pitch, line, columns = index.rows, Rectangle.ALIGNMENT // size, Rectangle.COLUMNS
-        lawful = index.lanes == 1 and line <= pitch <= Rectangle.LARGEST // size and pitch * size % 16 == 0
+        pitch, line, columns = index.rows, Block2dRead.ALIGNMENT // size, Block2dRead.COLUMNS
+        lawful = index.lanes == 1 and line <= pitch <= Block2dRead.LARGEST // size and pitch * size % 16 == 0
         if not lawful or any(guard.lanes or (guard.rows and guard.blocks) for guard in guards):
             return None
         y, height = self._edges([(guard.rows, guard.rest) for guard in guards], int(row.extent))
-        if self.analyzer.const_int_bound(height).max_value > Rectangle.LARGEST:
+        if self.analyzer.const_int_bound(height).max_value > Block2dRead.LARGEST:
             height = tirx.min(height, y + int(row.extent))
-        if self.analyzer.const_int_bound(height).max_value > Rectangle.LARGEST:
+        if self.analyzer.const_int_bound(height).max_value > Block2dRead.LARGEST:
             return None
         start = self.analyzer.simplify(index.rest - y * pitch)
         if block is None:
-            # The surface starts at the cache line that holds the rectangle's first column.
+            # The surface starts at the cache line that holds the block's first column.
             x, width = self.analyzer.simplify(start % line), line
             if not self.multiple(start, columns):
                 return None
@@ -122,7 +122,7 @@ class _Rectangles(LaneRewriter):
         rows = next(count for count in (32, 16, 8) if int(row.extent) % count == 0)
         statements: list[tirx.Stmt] = []
         for first in range(0, blocks, 4 // size):
-            access = Rectangle(size, rows, min(4 // size, blocks - first))
+            access = Block2dRead(size, rows, min(4 // size, blocks - first))
             for top in range(0, int(row.extent), rows):
                 values = tirx.decl_buffer((access.count,), f"uint{8 * size}", "rectangle", scope="local")
                 surface = base, int(width) * size, tirx.max(height, 1), pitch * size
@@ -136,9 +136,9 @@ class _Rectangles(LaneRewriter):
 
     def _loop(self, loop: tirx.For, mutator: Any) -> tirx.Stmt:
         whole = None
-        if RECTANGLE in loop.annotations:
+        if COPY_2D in loop.annotations:
             whole = self._copy(loop, None)
-        elif isinstance(loop.body, tirx.For) and RECTANGLE in loop.body.annotations:
+        elif isinstance(loop.body, tirx.For) and COPY_2D in loop.body.annotations:
             whole = self._copy(loop.body, loop) if loop.kind == tirx.ForKind.UNROLLED else None
         return super()._loop(loop, mutator) if whole is None else whole
 
@@ -152,7 +152,7 @@ def _stored(store: tirx.BufferStore, at: dict[tirx.Var, int], bits: ir.Expr) -> 
     return tirx.BufferStore(store.buffer, tirx.call_pure_extern(dtype, f"as_{ELEMENTS[dtype].name}", bits), [index])
 
 
-def LowerRectangles() -> tvm.transform.Pass:
+def LowerBlock2d() -> tvm.transform.Pass:
     """Turn the annotated copies that qualify into 2-D block reads. The others stay as they are, and are still right."""
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
@@ -161,11 +161,11 @@ def LowerRectangles() -> tvm.transform.Pass:
         def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
             marked: list[bool] = []
             skip = tirx.BufferStore, lambda _: tvm_ffi.WalkResult.SKIP
-            note = tirx.For, lambda loop: marked.append(RECTANGLE in loop.annotations)
+            note = tirx.For, lambda loop: marked.append(COPY_2D in loop.annotations)
             tvm_ffi.structural_walk(kernel, [note, skip], order="pre")
             lanes = lanes_of(kernel, family)
-            return _Rectangles(kernel, lanes).run() if any(marked) and lanes and lanes.size == 16 else kernel
+            return _Copies(kernel, lanes).run() if any(marked) and lanes and lanes.size == 16 else kernel
 
         return map_kernels(func, rewrite) if BLOCK_2D in family.features else func
 
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.LowerRectangles")
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.LowerBlock2d")

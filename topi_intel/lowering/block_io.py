@@ -10,7 +10,7 @@ from tvm import ir, tirx
 from ..target import family_of
 from .intrinsics import ELEMENTS, READ_ALIGNMENT, WRITE_ALIGNMENT, BlockAccess
 from .lanes import GENERIC, LaneRewriter, lanes_of, map_kernels
-from .vectorize import widen
+from .vectorize import vectorize
 
 BLOCK_IO = "topi_intel.block_io"
 """Function attribute, for users: False keeps the function's accesses plain."""
@@ -47,7 +47,7 @@ def LowerBlockIO(enabled: bool = True) -> tvm.transform.Pass:
             if lanes is None:
                 return kernel
             kernel = _Blocks(kernel, lanes).run()
-            return widen(kernel, lanes.size, family) if family.gpu else kernel
+            return vectorize(kernel, lanes.size, family) if family.gpu else kernel
 
         wanted = enabled and func.attrs.get(BLOCK_IO, True)
         return map_kernels(func, rewrite) if wanted and family.sub_groups and GENERIC not in func.attrs else func

@@ -15,8 +15,8 @@ from tvm import ir, tirx
 
 from ..target import family_of
 from . import intrinsics
-from .dpas import Engine
-from .intrinsics import BlockAccess, Rectangle
+from .dpas import Dpas
+from .intrinsics import Block2dRead, BlockAccess
 from .lanes import is_call, lanes_of
 
 _PARTIAL = "is not reached by the full sub-group"
@@ -60,7 +60,7 @@ int ti_owner(int* fault, int code, int lane, int uniform) {{
   holds &= ti_note(fault, code + 2, !uniform | (sub_group_all(lane == sub_group_broadcast(lane, 0)) != 0));
   return holds ? lane : 0;
 }}"""
-_RECTANGLE = """\
+_READ_2D = """\
 #define ti_same(value) (sub_group_all((value) == sub_group_broadcast(value, 0)) != 0)
 int ti_surface(int* fault, int code, __global const void* start, long offset, int width, int height, int pitch,
     int x, int y, int columns, int rows, long size) {
@@ -169,12 +169,12 @@ class _Checker:
         node = mutator.default_mutate(node)
         if access := BlockAccess.of(node):
             return self._block(access, node)
-        if rectangle := Rectangle.of(node):
+        if rectangle := Block2dRead.of(node):
             return self._rectangle(rectangle, node)
-        if (engine := Engine.of(node)) and not self.known_full:
-            self.known_full = engine.lanes == self.lanes
+        if (dpas := Dpas.of(node)) and not self.known_full:
+            self.known_full = dpas.lanes == self.lanes
             self.helpers[_IF] = None
-            holds = self._test(self.sub_group, "ti_engine", "int32", [f"a dpas {_PARTIAL} of its size"], engine.lanes)
+            holds = self._test(self.sub_group, "ti_engine", "int32", [f"a dpas {_PARTIAL} of its size"], dpas.lanes)
             return tirx.call_extern("void", "ti_if", holds, node)
         if is_call(node, "call_extern") and node.args[0].value in (intrinsics.BROADCAST, intrinsics.SHUFFLE):
             return self._from_lane(node)
@@ -196,7 +196,7 @@ class _Checker:
         zero = tirx.const(0, access.dtype)
         return tirx.if_then_else(holds != 0, call, zero if access.width == 1 else tirx.Broadcast(zero, access.width))
 
-    def _rectangle(self, access: Rectangle, call: ir.Call) -> ir.Expr:
+    def _rectangle(self, access: Block2dRead, call: ir.Call) -> ir.Expr:
         _, data, base, width, height, pitch, x, y, _ = call.args
         buffer = _variable(data)
         assert buffer is not None
@@ -204,7 +204,7 @@ class _Checker:
         surface = data, base.astype("int64") * access.size, width, height, pitch
         read = x * access.size, y, access.blocks * access.COLUMNS * access.size, access.rows
         self.helpers[_IF] = None
-        holds = self._test(_RECTANGLE, "ti_surface", "int32", causes, *surface, *read, self.sizes[buffer])
+        holds = self._test(_READ_2D, "ti_surface", "int32", causes, *surface, *read, self.sizes[buffer])
         return tirx.call_extern("void", "ti_if", holds, call)
 
     def _from_lane(self, call: ir.Call) -> ir.Expr:

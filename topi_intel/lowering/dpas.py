@@ -1,4 +1,4 @@
-"""The matrix engines' one instruction, `dpas`: as a tensor intrinsic, and as OpenCL that runs on any device.
+"""XMX's one instruction, `dpas`: as a tensor intrinsic, and as OpenCL that runs on any device.
 
 It adds the product of 8 rows of 32 bytes and a column for each lane to 8 sums a lane. A row is cut in order among the
 lanes, an *item* each. A lane holds its column as 8 words, with the lowest terms in the lowest bits.
@@ -24,7 +24,7 @@ LARGE_REGISTERS = "pragma_topi_intel_large_registers"
 """Loop annotation: the kernel takes 256 registers a thread, and so runs with half as many threads."""
 
 _EXTENSION = "defined(cl_intel_subgroup_matrix_multiply_accumulate)"
-# A device with 8-lane engines compiles the 16-lane overloads too, and gets them wrong. It has neither of these.
+# A device with 8-lane XMX compiles the 16-lane overloads too, and gets them wrong. It has neither of these.
 _WIDE = "(defined(cl_intel_subgroup_matrix_multiply_accumulate_tf32) || defined(cl_intel_subgroup_2d_block_io))"
 _BUILTINS = {"float16": "f16_f16_matrix_mad_k16", "int8": "i8_i8_matrix_mad_k32", "uint8": "u8_i8_matrix_mad_k32"}
 
@@ -52,7 +52,7 @@ static inline {sum}8 {name}_emulated(uint8 a, int8 b, {sum}8 c) {{
 
 
 @dataclass(frozen=True)
-class Engine:
+class Dpas:
     """One form of the instruction."""
 
     dtype: str
@@ -64,12 +64,12 @@ class Engine:
         return f"{PREFIX}dpas_{self.dtype}_{self.lanes}"
 
     @staticmethod
-    def of(node: Any) -> "Engine | None":
+    def of(node: Any) -> "Dpas | None":
         """The form that a node calls, if it calls one."""
         if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "dpas_")):
             return None
         *_, dtype, lanes = node.args[0].value.split("_")
-        return Engine(dtype, int(lanes))
+        return Dpas(dtype, int(lanes))
 
     @property
     def per_word(self) -> int:
@@ -102,11 +102,11 @@ class Engine:
     def term(self, item: Any, column: ir.Expr, word: Any, part: Any) -> ir.Expr:
         """One product: of a part of a column's word, and of the row whose items are `item(lane)`."""
         if self.per_item == self.per_word:
-            owner, place = word, part
+            owner, element = word, part
         else:
-            owner, place = word * 2 + (part if self.per_item == 1 else part // 2), part % 2
+            owner, element = word * 2 + (part if self.per_item == 1 else part // 2), part % 2
         weight = self._part(column, part, "float16" if self.dtype == "float16" else "int8")
-        return self._part(item(owner), place, self.dtype) * weight
+        return self._part(item(owner), element, self.dtype) * weight
 
     def wrapper(self) -> str:
         """The builtin where the device has it, else the same sums from broadcasts."""
@@ -114,9 +114,9 @@ class Engine:
         row, column = ELEMENTS[self.dtype].name, "half" if half else "char"
         terms = []
         for part in range(self.per_word):
-            owner, place = divmod(part, self.per_item)
+            owner, element = divmod(part, self.per_item)
             values = (f"sub_group_broadcast(a.s{m}, word * {self.lanes // WORDS} + {owner})" for m in range(ROWS))
-            rows = ", ".join(f"as_{row}{self.per_word}({value}).s{place}" for value in values)
+            rows = ", ".join(f"as_{row}{self.per_word}({value}).s{element}" for value in values)
             weight = f"({total})as_{column}{self.per_word}(b.s0).s{part}"
             terms.append(f"    c += convert_{total}8(({row}8)({rows})) * {weight};")
         item = ELEMENTS[self.item_dtype]
@@ -133,21 +133,21 @@ class Engine:
         )
 
 
-def _call(engine: Engine, lane: ir.Expr, *buffers: Any) -> ir.Expr:
-    return tirx.call_extern("void", engine.name, *(buffer[index, lane] for buffer in buffers for index in range(8)))
+def _call(dpas: Dpas, lane: ir.Expr, *buffers: Any) -> ir.Expr:
+    return tirx.call_extern("void", dpas.name, *(buffer[index, lane] for buffer in buffers for index in range(8)))
 
 
-def _term(engine: Engine, rows: Any, columns: Any, row: Any, lane: Any, word: Any, part: Any) -> ir.Expr:
-    return engine.term(lambda owner: rows[row, owner], columns[word, lane], word, part)
+def _term(dpas: Dpas, rows: Any, columns: Any, row: Any, lane: Any, word: Any, part: Any) -> ir.Expr:
+    return dpas.term(lambda owner: rows[row, owner], columns[word, lane], word, part)
 
 
 @functools.cache
-def intrinsic(engine: Engine) -> str:
+def intrinsic(dpas: Dpas) -> str:
     """The name to `tensorize` with. The loops are row, lane, word and part, over stages in `local` scope."""
-    lanes, parts = engine.lanes, engine.per_word
+    lanes, parts = dpas.lanes, dpas.per_word
     Rows, Columns, Sums = (
         functools.partial(T.Buffer, (8, lanes), dtype, offset_factor=1, scope="local")
-        for dtype in (engine.item_dtype, "int32", engine.sum_dtype)
+        for dtype in (dpas.item_dtype, "int32", dpas.sum_dtype)
     )
 
     @T.prim_func(s_tir=True)
@@ -158,7 +158,7 @@ def intrinsic(engine: Engine) -> str:
             for m, n, w, p in T.grid(ROWS, lanes, WORDS, parts):
                 with T.sblock("update"):
                     row, lane, word, part = T.axis.remap("SSRR", [m, n, w, p])
-                    sums[row, lane] = sums[row, lane] + _term(engine, rows, columns, row, lane, word, part)
+                    sums[row, lane] = sums[row, lane] + _term(dpas, rows, columns, row, lane, word, part)
 
     @T.prim_func(s_tir=True)
     def implementation(rows: Rows(), columns: Columns(), sums: Sums()):  # type: ignore[no-untyped-def,valid-type]
@@ -166,14 +166,14 @@ def intrinsic(engine: Engine) -> str:
             T.reads(sums[0:8, 0:lanes], rows[0:8, 0:lanes], columns[0:8, 0:lanes])
             T.writes(sums[0:8, 0:lanes])
             for lane in T.thread_binding(lanes, "threadIdx.x"):
-                T.evaluate(_call(engine, lane, rows, columns, sums))
+                T.evaluate(_call(dpas, lane, rows, columns, sums))
 
-    s_tir.TensorIntrin.register(engine.name, description, implementation, override=True)
-    return engine.name
+    s_tir.TensorIntrin.register(dpas.name, description, implementation, override=True)
+    return dpas.name
 
 
 def _require_vector(call: ir.Call) -> None:
-    if Engine.of(call) is None:
+    if Dpas.of(call) is None:
         return
     sums, analyzer = call.args[-ROWS:], sym.Analyzer()
     if not all(analyzer.can_prove_equal(value.indices[0], sums[0].indices[0] + n) for n, value in enumerate(sums)):

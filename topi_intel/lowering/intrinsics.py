@@ -91,7 +91,7 @@ class BlockAccess:
         return f"#define {self.name}(p, i, {values}) {marker}{intrinsic}({pointer}, {vector})"
 
 
-_RECTANGLE = """\
+_READ_2D = """\
 #ifdef cl_intel_subgroup_2d_block_io
 #define {name}(p, i, width, height, pitch, x, y, to) \\
   intel_sub_group_2d_block_read_{bits}b_{rows}r16x{blocks}c((__global void*)((p) + (i)), width, height, pitch, \\
@@ -110,7 +110,7 @@ static inline void {name}_emulated(__global const char* base, int width, int hei
 
 
 @dataclass(frozen=True)
-class Rectangle:
+class Block2dRead:
     """A 2-D block read of blocks that lie side by side. Lane l gets column l of each row, one block after another."""
 
     size: int
@@ -134,11 +134,11 @@ class Rectangle:
         return self.rows * self.blocks
 
     @staticmethod
-    def of(node: Any) -> Rectangle | None:
+    def of(node: Any) -> Block2dRead | None:
         """The read that a node calls, if it calls one."""
         if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "rectangle_")):
             return None
-        return Rectangle(*map(int, node.args[0].value.split("_")[-3:]))
+        return Block2dRead(*map(int, node.args[0].value.split("_")[-3:]))
 
     def call(self, buffer: ir.Expr, base: ir.Expr, *rest: Any) -> ir.Expr:
         """The rest: the surface's width in bytes, height, and pitch in bytes; x and y; and a private array's data."""
@@ -147,7 +147,7 @@ class Rectangle:
     def wrapper(self) -> str:
         """The builtin where the device has it, else the same from plain reads."""
         carrier = {2: "ushort", 4: "uint"}[self.size]
-        return _RECTANGLE.format(name=self.name, bits=8 * self.size, carrier=carrier, **vars(self))
+        return _READ_2D.format(name=self.name, bits=8 * self.size, carrier=carrier, **vars(self))
 
 
 @dataclass(frozen=True)

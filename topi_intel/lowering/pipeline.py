@@ -9,7 +9,7 @@ from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
 from .addresses import ReadThreadsOnce, SplitAddresses
-from .block_2d import LowerRectangles
+from .block_2d import LowerBlock2d
 from .block_io import LowerBlockIO
 from .compacting import CompactBuffers
 from .dpas import VerifySums
@@ -23,8 +23,8 @@ from .prelude import AttachPrelude
 from .private import ShrinkPrivateArrays
 from .rolling import RollEpilogues
 from .scalars import CountToEnd, DescribeThreads, UnbranchReads
-from .sharing import LowerLaneSharing, NarrowBarriers
-from .small_integers import KeepNarrow
+from .sharing import LowerLaneSharing, SubGroupBarriers
+from .small_integers import KeepSmallIntegers
 from .spreading import SpreadLoops
 from .unrolling import LeaveLoopsToDriver
 from .words import LowerWords
@@ -91,9 +91,9 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.ThreadSync("shared"),
         _for_device(_LowerAllreduce()),
         StartAtInfinity(),
-        _for_device(NarrowBarriers()),
+        _for_device(SubGroupBarriers()),
         InsertPrefetches(),
-        _for_device(LowerRectangles()),
+        _for_device(LowerBlock2d()),
         # Unrolling comes late, so that the passes above see short functions.
         _for_device(RollEpilogues()),
         _for_device(LeaveLoopsToDriver()),
@@ -119,7 +119,7 @@ def finish_kernels() -> Pass:
         tirx.transform.LowerIntrin(),
         ReadThreadsOnce(),
         DescribeThreads(),
-        KeepNarrow(),
+        KeepSmallIntegers(),
         CountToEnd(),
         AttachPrelude(),
     ]

@@ -10,8 +10,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import family_of
-from . import addresses, functions, intrinsics, prefetch, unrolling, words
-from . import dpas as engines
+from . import addresses, dpas, functions, intrinsics, prefetch, unrolling, words
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lanes_of, threads_of
 
@@ -47,7 +46,7 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if access := BlockAccess.of(node):
             lines[access.wrapper()] = None
             extensions.add(ELEMENTS[access.dtype].extension)
-        elif wrapped := intrinsics.Blend.of(node) or intrinsics.Rectangle.of(node) or engines.Engine.of(node):
+        elif wrapped := intrinsics.Blend.of(node) or intrinsics.Block2dRead.of(node) or dpas.Dpas.of(node):
             lines[wrapped.wrapper()] = None
             extensions.update(["cl_khr_fp16"] * (getattr(wrapped, "dtype", "") == "float16"))
         elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
@@ -66,7 +65,7 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     large: list[bool] = []
 
     def pragma(node: tirx.AttrStmt) -> tirx.Stmt:
-        large.append(node.attr_key == engines.LARGE_REGISTERS)
+        large.append(node.attr_key == dpas.LARGE_REGISTERS)
         return node.body if large[-1] else node
 
     typed = (tirx.DeclBuffer, tirx.AllocBuffer, tirx.Cast)

@@ -51,16 +51,16 @@ class _Shrink(LaneRewriter):
         super().__init__(kernel, lanes)
         self.homes = homes
 
-    def _place(self, index: ir.Expr) -> list[ir.Expr]:
+    def _register(self, index: ir.Expr) -> list[ir.Expr]:
         return [self.analyzer.simplify(index // self.size)]
 
     def load(self, node: ir.TensorLoad) -> ir.Expr:
         home = self.homes.get(node.source)
-        return node if home is None else tirx.BufferLoad(home, self._place(node.indices[0]))
+        return node if home is None else tirx.BufferLoad(home, self._register(node.indices[0]))
 
     def store(self, node: tirx.BufferStore) -> tirx.Stmt:
         home = self.homes.get(node.buffer)
-        return node if home is None else tirx.BufferStore(home, node.value, self._place(node.indices[0]))
+        return node if home is None else tirx.BufferStore(home, node.value, self._register(node.indices[0]))
 
 
 def _candidates(kernel: tirx.Stmt, lanes: int) -> set[tirx.Var]:

@@ -87,16 +87,16 @@ def _share(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
         buffer: _rehome(buffer, "shared", lambda size: size * rows) for buffer in buffers if buffer not in registers
     }
 
-    def place(buffer: tirx.Var, index: ir.Expr) -> list[ir.Expr]:
+    def in_slice(buffer: tirx.Var, index: ir.Expr) -> list[ir.Expr]:
         return [index + row * int(buffer.shape[0])]
 
     def load(node: ir.TensorLoad) -> ir.Expr:
         home = memory.get(node.source)
-        return node if home is None else tirx.BufferLoad(home, place(node.source, node.indices[0]))
+        return node if home is None else tirx.BufferLoad(home, in_slice(node.source, node.indices[0]))
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
         home = memory.get(node.buffer)
-        return node if home is None else tirx.BufferStore(home, node.value, place(node.buffer, node.indices[0]))
+        return node if home is None else tirx.BufferStore(home, node.value, in_slice(node.buffer, node.indices[0]))
 
     def allocate(node: tirx.AllocBuffer) -> tirx.Stmt:
         home = registers.get(node.buffer, memory.get(node.buffer))
@@ -117,21 +117,21 @@ def LowerLaneSharing() -> tvm.transform.Pass:
     return tirx.transform.prim_func_pass(lower, opt_level=0, name="topi_intel.LowerLaneSharing")
 
 
-def NarrowBarriers() -> tvm.transform.Pass:
+def SubGroupBarriers() -> tvm.transform.Pass:
     """Where the work-group is a single sub-group, wait for the sub-group only."""
 
-    def narrow(node: ir.Call) -> ir.Expr:
+    def relaxed(node: ir.Call) -> ir.Expr:
         return tirx.call_extern("void", intrinsics.SYNC) if is_call(node, "tvm_storage_sync") else node
 
     def rewrite(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
         sizes = [extent for tag, (_, extent) in threads_of(kernel).items() if tag in ("threadIdx.y", "threadIdx.z")]
         if lanes_of(kernel, family) is None or max(sizes, default=1) > 1:
             return kernel
-        return tvm_ffi.structural_map(kernel, [(ir.Call, narrow)])
+        return tvm_ffi.structural_map(kernel, [(ir.Call, relaxed)])
 
     def lower(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         family = family_of(func.attrs["target"])
         applies = GENERIC not in func.attrs and family.sub_groups
         return map_kernels(func, lambda kernel: rewrite(kernel, family)) if applies else func
 
-    return tirx.transform.prim_func_pass(lower, opt_level=0, name="topi_intel.NarrowBarriers")
+    return tirx.transform.prim_func_pass(lower, opt_level=0, name="topi_intel.SubGroupBarriers")

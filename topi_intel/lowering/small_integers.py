@@ -24,10 +24,10 @@ def _literal(node: tirx.IntImm) -> ir.Expr:
     return tirx.Cast("int32", tirx.IntImm("int64", node.value)) if least else node
 
 
-def KeepNarrow() -> tvm.transform.Pass:
+def KeepSmallIntegers() -> tvm.transform.Pass:
     """Convert each result back. Else it would not wrap around, and `select`, `min` and `max` would be ambiguous."""
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         return func.with_body(tvm_ffi.structural_map(func.body, [(_OPERATORS, _narrowed), (tirx.IntImm, _literal)]))
 
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.KeepNarrow")
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.KeepSmallIntegers")

@@ -40,7 +40,7 @@ def _spread(kernel: tirx.AttrStmt) -> tirx.Stmt:
         shares[loop.loop_var], rest, total = (number * share, share), after, total * count
         room = room if _is_one(room) else tirx.max(room // tirx.max(extent, 1), 1)
 
-    def narrowed(loop: tirx.For) -> tirx.Stmt:
+    def own_share(loop: tirx.For) -> tirx.Stmt:
         if loop.loop_var not in shares:
             return loop
         (start, share), turn = shares[loop.loop_var], tirx.Var("turn", "int32")
@@ -55,7 +55,7 @@ def _spread(kernel: tirx.AttrStmt) -> tirx.Stmt:
         thread = tirx.IterVar(ir.Range(0, total), work_group, attr.node.iter_type, attr.node.thread_tag)
         return tirx.AttrStmt(thread, attr.attr_key, total, tirx.SeqStmt([*binds, attr.body]))
 
-    return tvm_ffi.structural_map(kernel, [(tirx.For, narrowed), (tirx.AttrStmt, numbered)])
+    return tvm_ffi.structural_map(kernel, [(tirx.For, own_share), (tirx.AttrStmt, numbered)])
 
 
 def _is_one(value: ir.Expr) -> bool:

@@ -145,7 +145,7 @@ def _merged(moves: Sequence[_Move], lanes: int, family: Family) -> Iterator[tirx
             yield tirx.BufferStore(move.statement.buffer, tirx.Shuffle([vector], [index]), move.statement.indices)
 
 
-def widen(kernel: tirx.Stmt, lanes: int, family: Family) -> tirx.Stmt:
+def vectorize(kernel: tirx.Stmt, lanes: int, family: Family) -> tirx.Stmt:
     """Merge runs of moves of consecutive blocks into the 2, 4 and 8 wide forms."""
     analyzer = sym.Analyzer()
 

@@ -125,6 +125,6 @@ def _deciding_trials(workload: Workload, history: History) -> list[Record]:
     kept += ranked[:1]
     for family in (*FAMILIES.values(), cpu_family(8), cpu_family(16)):
         for records in (ranked, plain):
-            legal = (record for record in records if lookup.illegal(workload, record.config, family) is None)
+            legal = (record for record in records if lookup.declines_config(workload, record.config, family) is None)
             kept += itertools.islice(legal, 1)
     return [record for record in dict.fromkeys(kept) if not record.final]

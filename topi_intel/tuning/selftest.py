@@ -121,7 +121,7 @@ def _rows(device: Device, family: Family, names: Sequence[str] | None) -> Iterat
         raise Error(f"unknown template {unknown[0]!r}; there are {', '.join(known)}")
     dtypes = ["float32", *["float16"] * ("cl_khr_fp16" in device.extensions), "int8"]
     for name in dict.fromkeys(names or known):
-        if (reason := known[name].lacks(family)) and names:
+        if (reason := known[name].declines_family(family)) and names:
             raise Error(f"{name} cannot run here: {reason}; give a target that has them")
         for dtype in () if reason else dtypes:
             if found := specimen(known[name], dtype, family):

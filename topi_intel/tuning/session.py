@@ -72,7 +72,7 @@ class Session:
         self._heats = self._clock.heats(least, _NETWORK_HEATS if subject.is_network else _OPERATOR_HEATS)
 
     def _usable(self, workload: Workload, configs: Iterable[Config]) -> list[Config]:
-        legal = [config for config in configs if lookup.illegal(workload, config, self._family) is None]
+        legal = [config for config in configs if lookup.declines_config(workload, config, self._family) is None]
         return [lookup.template_of(config).fit(workload, config) for config in legal]
 
     def _write(self, records: list[Record]) -> None:

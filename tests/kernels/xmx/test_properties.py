@@ -20,7 +20,7 @@ FORMS = [
     pytest.param(template, FAMILIES[target], id=f"{template.name}-{min(FAMILIES[target].lanes)}")
     for template in TEMPLATES
     for target in ("intel/xe-hpg", "intel/xe2")
-    if template.lacks(FAMILIES[target]) is None
+    if template.declines_family(FAMILIES[target]) is None
 ]
 
 
@@ -45,7 +45,7 @@ def check(template, family, seed, device):
     config = draw.one(*template.space(workload, family))
     # A log from another release may hold a legal config that is not in the space.
     other = dataclasses.replace(config, **{k: draw.between(1, 3) for k in ("split", "depth") if hasattr(config, k)})
-    config = draw.one(config, config if lookup.illegal(workload, other, family) else other)
+    config = draw.one(config, config if lookup.declines_config(workload, other, family) else other)
     # The epilogue is not zero at zero, so it shows a lane or a pixel that should have been left alone.
     model = topi_intel.compile(workload, config=config, target=family, epilogue=lambda x: x + 1, check=seed % 2 == 0)
     assert any("matrix_mad" in kernel.source for kernel in model.kernels)
@@ -57,7 +57,7 @@ def check_open(template, family, seed, device):
     workloads = (opened(draw_workload(template, draw), draw) for _ in itertools.count())
     workload = next(each for each in workloads if each.symbols and template.declines(each) is None)
     fitted = (template.fit(workload, config) for config in template.space(workload.typical(), family))
-    legal = [config for config in fitted if not lookup.illegal(workload, config, family)]
+    legal = [config for config in fitted if not lookup.declines_config(workload, config, family)]
     # An open axis cuts no tile down, and the driver takes minutes to build the emulation of a large one.
     registers = {config: template.effort(workload.typical(), config).registers for config in legal}
     config = draw.one(*(config for config in legal if registers[config] <= 1.6 * min(registers.values())))

@@ -63,11 +63,11 @@ def _ordered(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:
         return running_sum(builder, x, axis, dtype_of(call), bool(attrs.exclusive))
     size = static_shape(x)[axis]
     count = min(int(attrs.k), size) if name == "topk" and int(attrs.k) > 0 else size
-    values, places = top_k(builder, x, axis, count, bool(attrs.largest if name == "topk" else attrs.descending))
+    values, indices = top_k(builder, x, axis, count, bool(attrs.largest if name == "topk" else attrs.descending))
     if name == "sort" or (name == "topk" and attrs.ret_type == "values"):
         return values
-    places = builder.emit(relax.op.astype(places, dtype_of(leaf_types(call.ty)[-1])))
-    return relax.Tuple([values, places]) if isinstance(call.ty, relax.TupleType) else places
+    indices = builder.emit(relax.op.astype(indices, dtype_of(leaf_types(call.ty)[-1])))
+    return relax.Tuple([values, indices]) if isinstance(call.ty, relax.TupleType) else indices
 
 
 _OWN = {

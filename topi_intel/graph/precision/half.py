@@ -23,7 +23,7 @@ from ...workloads import FLOATS, Workload
 from ..fusion.groups import Group, group_nodes
 from ..fusion.nodes import Node, read_nodes
 from .fragile import Values, fragile
-from .half_range import narrowed_weight
+from .half_range import half_weight
 from .roles import read_steps
 
 WIDE, HALF = FLOATS
@@ -40,10 +40,10 @@ def _aliases(node: Node) -> bool:
 def _in_half(workload: Workload) -> Workload:
     """The workload in float16, if it has that form and a template takes it."""
     try:
-        narrow = workload.at_precision(HALF)
+        half = workload.at_precision(HALF)
     except (Error, TypeError):
         return workload
-    return narrow if None in candidates(narrow).values() else workload
+    return half if None in candidates(half).values() else workload
 
 
 def _kept_wide(groups: Sequence[Group]) -> set[relax.Expr]:
@@ -87,14 +87,14 @@ def _retyped(func: tirx.PrimFunc, dtypes: Sequence[str]) -> tirx.PrimFunc:
     return func if len(set(dtypes)) == 1 else func.without_attr(JOINS_CHANNELS).without_attr(CUTS_CHANNELS)
 
 
-class _Narrower:
+class _HalfBuilder:
     """Rebuilds a function group by group."""
 
     def __init__(self, builder: relax.BlockBuilder, module: tvm.IRModule, wide: Values, fragile: Values) -> None:
         self.builder, self.module, self.wide, self.fragile = builder, module, wide | fragile, fragile
         self.bindings: list[relax.Binding] = []
         self.new: dict[relax.Expr, relax.Expr] = {}
-        self.narrowed: dict[relax.Expr, relax.Expr] = {}
+        self.half_constants: dict[relax.Expr, relax.Expr] = {}
 
     def parameter(self, old: relax.Var) -> relax.Var:
         if _is(old, WIDE) and old not in self.wide:
@@ -157,9 +157,9 @@ class _Narrower:
             slot.narrows or (slot.role == "data" and _is(arg, HALF))
             for slot, arg in zip(workload.slots, args, strict=True)
         ):
-            narrow = _in_half(workload)
-            rounded = (value for slot, value in zip(narrow.slots, node.inputs, strict=True) if slot.dtype == HALF)
-            workload = narrow if self.fragile.isdisjoint((node.var, *rounded)) else workload
+            half = _in_half(workload)
+            rounded = (value for slot, value in zip(half.slots, node.inputs, strict=True) if slot.dtype == HALF)
+            workload = half if self.fragile.isdisjoint((node.var, *rounded)) else workload
         for index, (slot, arg) in enumerate(zip(workload.slots, args, strict=True)):
             if dtype_of(arg) == slot.dtype:
                 continue
@@ -167,9 +167,9 @@ class _Narrower:
             if array is None:
                 args[index] = self._bind(self._cast(arg, slot.dtype))
                 continue
-            if arg not in self.narrowed:
-                self.narrowed[arg] = constant(narrowed_weight(array, workload.operator))
-            args[index] = self.narrowed[arg]
+            if arg not in self.half_constants:
+                self.half_constants[arg] = constant(half_weight(array, workload.operator))
+            args[index] = self.half_constants[arg]
         call = anchor(workload, *args, shape=static_shape(node.var), swapped=node.swapped)
         if not node.others:
             self._replace(node.var, call)
@@ -178,9 +178,9 @@ class _Narrower:
         for index, var in enumerate(node.results):
             self._replace(var, relax.TupleGetItem(results, index))
 
-    def _formula(self, node: Node, narrow: bool) -> None:
+    def _formula(self, node: Node, half: bool) -> None:
         symbol, args = node.binding.value.args[0], [self.value(arg) for arg in node.inputs]
-        dtype = HALF if narrow and _is(node.var, WIDE) else dtype_of(node.var)
+        dtype = HALF if half and _is(node.var, WIDE) else dtype_of(node.var)
         dtypes = [*map(dtype_of, args), dtype]
         if dtypes != [*map(dtype_of, node.inputs), dtype_of(node.var)]:
             symbol = self.builder.add_func(_retyped(self.module[symbol], dtypes), symbol.name_hint)
@@ -189,18 +189,18 @@ class _Narrower:
 
 
 def ToHalf() -> tvm.transform.Pass:
-    """Narrow what `Legalize` left. `main`'s inputs and outputs narrow too, and the host converts them."""
+    """Cast what `Legalize` left to half. So are `main`'s inputs and outputs, and the host converts them."""
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         module = relax.transform.ToNonDataflow()(module)
         main, builder = module["main"], relax.BlockBuilder(module)
         nodes = read_nodes(module, bindings_of(main), relax.analysis.free_vars(main.body.body))
         groups = group_nodes(nodes, relax.analysis.free_vars(main.body.body))
-        narrower = _Narrower(builder, module, _kept_wide(groups), fragile(read_steps(module, bindings_of(main))))
-        params = [narrower.parameter(param) for param in main.params]
+        halver = _HalfBuilder(builder, module, _kept_wide(groups), fragile(read_steps(module, bindings_of(main))))
+        params = [halver.parameter(param) for param in main.params]
         for group in groups:
-            narrower.group(group)
-        body = builder.normalize(relax.SeqExpr([relax.BindingBlock(narrower.bindings)], narrower.value(main.body.body)))
+            halver.group(group)
+        body = builder.normalize(relax.SeqExpr([relax.BindingBlock(halver.bindings)], halver.value(main.body.body)))
         builder.update_func(module.get_global_var("main"), relax.Function(params, body, None, main.is_pure, main.attrs))
         return builder.get()
 

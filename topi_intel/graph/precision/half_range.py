@@ -27,7 +27,7 @@ def _checked_peak(array: np.ndarray, what: str) -> float:
     return peak
 
 
-def narrowed_weight(weight: np.ndarray, operator: str) -> np.ndarray:
+def half_weight(weight: np.ndarray, operator: str) -> np.ndarray:
     """Weights in float16, unless that would make them infinite or leave little of them."""
     what = f"the weight of shape {weight.shape} of a {operator}, with any BatchNorm folded in,"
     peak = _checked_peak(weight, what)
@@ -45,10 +45,10 @@ def CheckConstants() -> tvm.transform.Pass:
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         calls = {binding.var: binding.value for binding in bindings_of(module["main"])}
         steps = read_steps(module, bindings_of(module["main"]))
-        narrowed = {value for step in steps if step.role is Role.LAYER for value in step.inputs}
+        in_half = {value for step in steps if step.role is Role.LAYER for value in step.inputs}
         for step in (step for step in steps if step.role is Role.MASK):
             call, others = calls[step.var], [other for other in steps if other.role is not Role.MASK]
-            reaches = not narrowed.isdisjoint(masked(others, [step.var]))
+            reaches = not in_half.isdisjoint(masked(others, [step.var]))
             for array in map(array_of, step.inputs):
                 if array is None or array.dtype != np.float32:
                     continue

@@ -39,8 +39,8 @@ def _moved_axis(move: relax.Call, axis: int) -> int | None:
     if op_name(move) == "permute_dims":
         order = reversed(range(len(before))) if move.attrs.axes is None else move.attrs.axes
         return [int(each) % len(before) for each in order].index(axis)
-    place = before[axis], math.prod(before[:axis])
-    found = (index for index, size in enumerate(after) if (size, math.prod(after[:index])) == place)
+    wanted = before[axis], math.prod(before[:axis])
+    found = (index for index, size in enumerate(after) if (size, math.prod(after[:index])) == wanted)
     return next(found, None) if op_name(move) in RESHAPES else None
 
 

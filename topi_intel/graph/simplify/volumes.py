@@ -145,12 +145,12 @@ def _phase_weights(
     inputs, outputs, *kernel = static_shape(weight)
     count, spans = math.prod(kernel), [*map(span, kernel, dilation)]
     taps = [*map(ceil_div, spans, strides)]
-    places = np.full(np.multiply(taps, strides), count, np.int32)
-    places[tuple(map(slice, [0] * 3, spans, dilation))] = np.arange(count).reshape(kernel)
-    places = places.reshape(np.ravel([taps, strides], "F")).transpose(1, 3, 5, 0, 2, 4)[..., ::-1, ::-1, ::-1]
+    sources = np.full(np.multiply(taps, strides), count, np.int32)
+    sources[tuple(map(slice, [0] * 3, spans, dilation))] = np.arange(count).reshape(kernel)
+    sources = sources.reshape(np.ravel([taps, strides], "F")).transpose(1, 3, 5, 0, 2, 4)[..., ::-1, ::-1, ::-1]
     zeros = constant(np.zeros((inputs, outputs, 1), dtype_of(weight)))
     padded = graph.emit(op.concat([graph.reshape(weight, (inputs, outputs, count)), zeros], 2))
-    taken = graph.emit(op.take(padded, constant(places.ravel()), 2))
+    taken = graph.emit(op.take(padded, constant(sources.ravel()), 2))
     grouped = graph.reshape(taken, (groups, inputs // groups, outputs * math.prod(strides), math.prod(taps)))
     turned = graph.emit(op.permute_dims(grouped, [0, 2, 1, 3]))
     return graph.reshape(turned, (groups * outputs * math.prod(strides), inputs // groups, *taps))

@@ -26,7 +26,7 @@ from ..gemm.tiling import Span, largest_divisor
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, let, round_up, unravel
 from ..output import OUTPUT, Finish
-from ..steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
+from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, extent, launch, stage, unroll
 
 LEAST = tirx.const(float(np.finfo(np.float32).min), "float32")
 """Where a maximum starts. From minus infinity, a chunk whose keys are all masked would give NaN."""
@@ -354,7 +354,7 @@ class AttentionTemplate(Template[Attention, AttentionConfig]):
             scope = "shared" if _runs_in_memory(tiling) else "local"
             for position in (1, 2):
                 sch.set_scope(running, position, scope)
-            _, *task, chunk = place(sch, running, places, scope)
+            _, *task, chunk = compute_at(sch, running, places, scope)
             sch.reorder(chunk, *task)
             lane = nest.task(*task)
             nest.reductions.append((running, chunk))
@@ -384,7 +384,7 @@ class _Nest:
         self.reductions: list[tuple[Block, Loop]] = []
 
     def _place(self, name: str, loop: Loop, scope: str = "local") -> list[Loop]:
-        return place(self.sch, self.sch.get_sblock(name), loop, scope)
+        return compute_at(self.sch, self.sch.get_sblock(name), loop, scope)
 
     def _threads(self, part: Loop | None, lane: Loop) -> None:
         self.parts += [] if part is None else [part]

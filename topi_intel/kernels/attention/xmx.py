@@ -1,4 +1,4 @@
-"""Attention on the matrix engines. In both products a lane is a query, so no value ever changes lanes.
+"""Attention on XMX. In both products a lane is a query, so no value ever changes lanes.
 
     scores[key, query] = keys[key] . queries[query]
     sums[column, query] = values.T[column] . powers.T[query]
@@ -19,7 +19,7 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
-from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Engine
+from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Dpas
 from ...lowering.words import word
 from ...shapes.sizes import capped, is_open
 from ...target import MATRIX_ENGINES, Family
@@ -34,8 +34,8 @@ from ..gemm.xmx import (
     SPEEDUP,
     STEP_BYTES,
     THREADS_TO_FILL,
-    beyond,
     copy,
+    declines_resources,
     joined,
     load,
     read_item,
@@ -45,7 +45,7 @@ from ..gemm.xmx import (
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, unravel
 from ..output import OUTPUT, Finish
-from ..steps import Loop, bind_lanes, bind_parts, launch, place, unroll
+from ..steps import Loop, bind_lanes, bind_parts, compute_at, launch, unroll
 from .simd import LEAST, masked
 
 COPY = "chunks"
@@ -61,7 +61,7 @@ class EngineTiling:
     """A work-group's *place* is a head, a tile of its queries and a tile of the values' columns."""
 
     attention: Attention
-    engine: Engine
+    dpas: Dpas
     slices: int
     """Of as many queries as there are lanes."""
     columns: int
@@ -70,7 +70,7 @@ class EngineTiling:
 
     @property
     def queries(self) -> int:
-        return self.slices * self.engine.lanes
+        return self.slices * self.dpas.lanes
 
     @property
     def width(self) -> int:
@@ -84,7 +84,7 @@ class EngineTiling:
     @property
     def steps(self) -> int:
         """Of the first product."""
-        return ceil_div(self.attention.query[3], self.engine.depth)
+        return ceil_div(self.attention.query[3], self.dpas.depth)
 
     @property
     def turns(self) -> int:
@@ -100,7 +100,7 @@ class EngineTiling:
     def copy_shape(self) -> Shape:
         """For each chunk, the rows of its keys step by step, then those of its values tile by tile."""
         rows = self.steps * KEYS + self.places[3] * self.fragments * ROWS
-        return *self.attention.key[:2], self.turns * self.split, rows, self.engine.lanes
+        return *self.attention.key[:2], self.turns * self.split, rows, self.dpas.lanes
 
     def key_at(self, chunk: Expr, key: Expr) -> Expr:
         """A key that comes again changes no maximum, and gets zeros for values."""
@@ -113,7 +113,7 @@ class EngineTiling:
     def query_at(self, place: Expr, piece: Expr, lane: Expr) -> tuple[Expr, Expr, Expr]:
         """The batch, head and query."""
         image, head, tile, _ = unravel(place, self.places)
-        return image, head, _nth(tile, self.queries, piece * self.engine.lanes + lane, self.attention.query[2])
+        return image, head, _nth(tile, self.queries, piece * self.dpas.lanes + lane, self.attention.query[2])
 
     def result_at(self, place: Expr, query: Expr, column: Expr) -> list[Expr]:
         image, head, row = self.query_at(place, 0, query)
@@ -145,19 +145,19 @@ def _may_overhang(size: int, extent: int) -> bool:
 
 def _copy(tiling: EngineTiling, inputs: Inputs) -> Callable[..., Expr]:
     """Keys and transposed values in the order of reading, and a reader `(place, chunk, row, lane)`."""
-    attention, engine, key_rows = tiling.attention, tiling.engine, tiling.steps * KEYS
+    attention, dpas, key_rows = tiling.attention, tiling.dpas, tiling.steps * KEYS
 
     def value(image: Expr, head: Expr, chunk: Expr, key: Expr, row: Expr) -> Expr:
         tile, column = unravel(row, (tiling.places[3], tiling.fragments * ROWS))
         at, new = (image, head, tiling.key_at(chunk, key), tile * tiling.width + column), tiling.is_new(chunk, key)
         own = inputs["value"].guarded(*at, fill=0, where=[new])
-        return tirx.if_then_else(column < tiling.width, own, new.astype(engine.dtype))
+        return tirx.if_then_else(column < tiling.width, own, new.astype(dpas.dtype))
 
     def element(image: Expr, head: Expr, chunk: Expr, row: Expr, lane: Expr) -> Expr:
-        at = image, head, tiling.key_at(chunk, row % KEYS), row // KEYS * engine.lanes + lane
-        keys = (lane * engine.per_item + part for part in range(engine.per_item))
+        at = image, head, tiling.key_at(chunk, row % KEYS), row // KEYS * dpas.lanes + lane
+        keys = (lane * dpas.per_item + part for part in range(dpas.per_item))
         values = joined([value(image, head, chunk, key, row - key_rows) for key in keys])
-        return tirx.if_then_else(row < key_rows, read_item(engine, inputs["key"], 3, at), values)
+        return tirx.if_then_else(row < key_rows, read_item(dpas, inputs["key"], 3, at), values)
 
     copy = staged(COPY, tiling.copy_shape, element)
 
@@ -177,13 +177,13 @@ def _scores(
     tiling: EngineTiling, inputs: Inputs, queries: te.Tensor, copy: Callable[..., Expr], name: str
 ) -> Callable[..., Expr]:
     """One pass's stages, and a reader `(place, chunk, slice, key, lane)`."""
-    attention, engine = tiling.attention, tiling.engine
+    attention, dpas = tiling.attention, tiling.dpas
     chunks = math.prod(tiling.places), tiling.turns * tiling.split
 
     def product(place: Expr, chunk: Expr, piece: Expr, fragment: Expr, row: Expr, lane: Expr) -> Expr:
-        step, at, k = over = _axes(step=tiling.steps, word=WORDS, k=engine.per_word)
+        step, at, k = over = _axes(step=tiling.steps, word=WORDS, k=dpas.per_word)
         items = functools.partial(keys, place, chunk, step, fragment * ROWS + row)
-        return te.sum(engine.term(items, queries(place, step, piece, at, lane), at, k), axis=over)
+        return te.sum(dpas.term(items, queries(place, step, piece, at, lane), at, k), axis=over)
 
     def score(place: Expr, chunk: Expr, piece: Expr, key: Expr, lane: Expr) -> Expr:
         image, head, query = tiling.query_at(place, piece, lane)
@@ -192,11 +192,11 @@ def _scores(
         return masked(attention, inputs, value, (image, head, tiling.key_at(chunk, key), query))
 
     keys = te.compute(
-        (*chunks, tiling.steps, KEYS, engine.lanes),
+        (*chunks, tiling.steps, KEYS, dpas.lanes),
         lambda place, chunk, step, key, lane: copy(place, chunk, step * KEYS + key, lane),
         f"{name}_keys",
     )
-    products = te.compute((*chunks, tiling.slices, KEYS // ROWS, ROWS, engine.lanes), product, f"{name}_products")
+    products = te.compute((*chunks, tiling.slices, KEYS // ROWS, ROWS, dpas.lanes), product, f"{name}_products")
     return score
 
 
@@ -219,7 +219,7 @@ def _peak(tiling: EngineTiling, score: Callable[..., Expr]) -> te.Tensor:
     def of_all(place: Expr, *query: Expr) -> Expr:
         return tree(_larger, [peaks(place, part, *query) for part in range(tiling.split)])
 
-    places, queries = math.prod(tiling.places), (tiling.slices, tiling.engine.lanes)
+    places, queries = math.prod(tiling.places), (tiling.slices, tiling.dpas.lanes)
     own_peaks = te.compute((places, tiling.split, *queries), own, "own_peaks")
     peaks = te.compute(own_peaks.shape, lambda *index: own_peaks(*index), "peaks")
     return te.compute((places, *queries), lambda *index: of_all(*index), "peak")
@@ -227,28 +227,28 @@ def _peak(tiling: EngineTiling, score: Callable[..., Expr]) -> te.Tensor:
 
 def attend(tiling: EngineTiling, inputs: Inputs, finish: Finish) -> te.Tensor:
     """The result by place, query and column; see `EngineTiling.stored_at`."""
-    attention, engine, lanes = tiling.attention, tiling.engine, tiling.engine.lanes
+    attention, dpas, lanes = tiling.attention, tiling.dpas, tiling.dpas.lanes
     places, chunks, rows = math.prod(tiling.places), tiling.turns * tiling.split, tiling.fragments * ROWS
     factor = tirx.const(math.log2(math.e) * (attention.scale if _scales_late(attention) else 1), "float32")
 
     def query(place: Expr, step: Expr, piece: Expr, at: Expr, lane: Expr) -> Expr:
         # A word of a column is two halves, as is an item of the narrow engines.
         index = *tiling.query_at(place, piece, lane), step * WORDS + at
-        return read_item(Engine(engine.dtype, WORDS), inputs["query"], 3, index)
+        return read_item(Dpas(dpas.dtype, WORDS), inputs["query"], 3, index)
 
     def power(place: Expr, chunk: Expr, piece: Expr, at: Expr, lane: Expr) -> Expr:
         # They are rounded to half, which hides the error of the hardware's exponential.
         below = (second(place, chunk, piece, at * 2 + k, lane) - peak(place, piece, lane) for k in range(2))
-        return word([tirx.call_pure_extern("float32", "native_exp2", x * factor).astype(engine.dtype) for x in below])
+        return word([tirx.call_pure_extern("float32", "native_exp2", x * factor).astype(dpas.dtype) for x in below])
 
     def value(place: Expr, chunk: Expr, row: Expr, lane: Expr) -> Expr:
         return copy(place, chunk, tiling.steps * KEYS + place % tiling.places[3] * rows + row, lane)
 
     def product(place: Expr, part: Expr, piece: Expr, fragment: Expr, row: Expr, lane: Expr) -> Expr:
-        turn, at, k = over = _axes(turn=tiling.turns, word=WORDS, k=engine.per_word)
+        turn, at, k = over = _axes(turn=tiling.turns, word=WORDS, k=dpas.per_word)
         chunk = part * tiling.turns + turn
         items = functools.partial(values, place, chunk, fragment * ROWS + row)
-        return te.sum(engine.term(items, powers(place, chunk, piece, at, lane), at, k), axis=over)
+        return te.sum(dpas.term(items, powers(place, chunk, piece, at, lane), at, k), axis=over)
 
     def element(place: Expr, query: Expr, column: Expr) -> Expr:
         def added(row: Expr) -> Expr:
@@ -287,14 +287,14 @@ class EngineAttentionConfig(Config):
 
 
 def _tiling(workload: Attention, config: EngineAttentionConfig) -> EngineTiling:
-    return EngineTiling(workload, Engine("float16", config.lanes), config.slices, config.columns, config.split)
+    return EngineTiling(workload, Dpas("float16", config.lanes), config.slices, config.columns, config.split)
 
 
 def _registers(tiling: EngineTiling) -> int:
     """For each slice the sums, the queries, and a chunk's scores, masks and powers; and the chunk's values."""
     masks = KEYS // 2 * (bool(tiling.attention.bias) + bool(tiling.attention.mask))
     each = tiling.fragments * ROWS + tiling.steps * WORDS + KEYS + masks + WORDS
-    return tiling.slices * each + tiling.fragments * ROWS * WORDS // tiling.engine.lanes + SPARE
+    return tiling.slices * each + tiling.fragments * ROWS * WORDS // tiling.dpas.lanes + SPARE
 
 
 def _part_bytes(tiling: EngineTiling) -> int:
@@ -334,7 +334,7 @@ class AttentionOnEngines(Template[Attention, EngineAttentionConfig]):
 
     def misfit(self, workload: Attention, config: EngineAttentionConfig, family: Family) -> str | None:
         tiling = _tiling(workload, config)
-        return beyond(family, config.lanes, config.split, _part_bytes(tiling), _registers(tiling))
+        return declines_resources(family, config.lanes, config.split, _part_bytes(tiling), _registers(tiling))
 
     def effort(self, workload: Attention, config: EngineAttentionConfig) -> Effort:
         tiling = _tiling(workload, config)
@@ -364,7 +364,7 @@ class AttentionOnEngines(Template[Attention, EngineAttentionConfig]):
         second_step = _score(sch, second, PASSES[1])
         searching, first = _find_peaks(sch, places)
         first_step = _score(sch, first, PASSES[0])
-        _by_lanes(sch, *place(sch, sch.get_sblock("queries"), places)[1:])
+        _by_lanes(sch, *compute_at(sch, sch.get_sblock("queries"), places)[1:])
 
         bind_lanes(sch, lane)
         for part in (storing, weighing, searching):
@@ -372,7 +372,7 @@ class AttentionOnEngines(Template[Attention, EngineAttentionConfig]):
         launch(sch, [places])
         _by_lanes(sch, *sch.get_loops(sch.decompose_reduction(sch.get_sblock("own_peaks"), first))[-2:])
         for name, loop in (("first_products", first_step), ("second_products", second_step), ("sums", second)):
-            tensorize(sch, sch.get_sblock(name), loop, tiling.engine)
+            tensorize(sch, sch.get_sblock(name), loop, tiling.dpas)
         if _registers(tiling) > REGISTERS:
             sch.annotate(second, LARGE_REGISTERS, 1)
         copy(sch, COPY)
@@ -387,24 +387,24 @@ def _by_lanes(sch: s_tir.Schedule, *loops: Loop) -> None:
 def _weigh(sch: s_tir.Schedule, places: Loop, tiling: EngineTiling) -> tuple[Loop, Loop]:
     """The second product, whose sums turn in local memory so that a lane stores a column. Returns parts and turns."""
     parts = sch.get_sblock("parts")
-    _, part, row, query = place(sch, parts, places, "shared")
+    _, part, row, query = compute_at(sch, parts, places, "shared")
     # An odd pitch spreads a column over the banks.
     sch.storage_align(parts, 0, -2, 2, 1)
-    _by_lanes(sch, row, *sch.split(query, [None, tiling.engine.lanes]))
-    *_, piece, fragment, row, lane, turn, word, k = place(sch, sch.get_sblock("sums"), part)
+    _by_lanes(sch, row, *sch.split(query, [None, tiling.dpas.lanes]))
+    *_, piece, fragment, row, lane, turn, word, k = compute_at(sch, sch.get_sblock("sums"), part)
     sch.reorder(turn, fragment, piece, row, lane, word, k)
     unroll(sch, fragment, piece)
-    load(sch, *place(sch, sch.get_sblock("values"), turn)[-2:])
-    _by_lanes(sch, *place(sch, sch.get_sblock("powers"), turn)[-3:])
+    load(sch, *compute_at(sch, sch.get_sblock("values"), turn)[-2:])
+    _by_lanes(sch, *compute_at(sch, sch.get_sblock("powers"), turn)[-3:])
     return part, turn
 
 
 def _find_peaks(sch: s_tir.Schedule, places: Loop) -> tuple[Loop, Loop]:
     """Each sub-group finds the greatest of its scores, and reads the others'. Returns parts and turns."""
-    _by_lanes(sch, *place(sch, sch.get_sblock("peak"), places)[-2:])
-    _, part, *queries = place(sch, sch.get_sblock("peaks"), places, "shared")
+    _by_lanes(sch, *compute_at(sch, sch.get_sblock("peak"), places)[-2:])
+    _, part, *queries = compute_at(sch, sch.get_sblock("peaks"), places, "shared")
     _by_lanes(sch, *queries)
-    *_, piece, lane, turn, key = place(sch, sch.get_sblock("own_peaks"), part)
+    *_, piece, lane, turn, key = compute_at(sch, sch.get_sblock("own_peaks"), part)
     sch.reorder(turn, piece, key, lane)
     _by_lanes(sch, piece, key, lane)
     return part, turn
@@ -412,8 +412,8 @@ def _find_peaks(sch: s_tir.Schedule, places: Loop) -> tuple[Loop, Loop]:
 
 def _score(sch: s_tir.Schedule, turn: Loop, name: str) -> Loop:
     """The first product of one chunk. Returns its loop over steps."""
-    *_, piece, fragment, row, lane, step, word, k = place(sch, sch.get_sblock(f"{name}_products"), turn)
+    *_, piece, fragment, row, lane, step, word, k = compute_at(sch, sch.get_sblock(f"{name}_products"), turn)
     sch.reorder(step, piece, fragment, row, lane, word, k)
     unroll(sch, step, piece, fragment)
-    load(sch, *place(sch, sch.get_sblock(f"{name}_keys"), step)[-2:])
+    load(sch, *compute_at(sch, sch.get_sblock(f"{name}_keys"), step)[-2:])
     return step

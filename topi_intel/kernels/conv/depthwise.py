@@ -52,11 +52,11 @@ def lanewise_conv(
         real = [y % conv.stride[0] == 0, x % conv.stride[1] == 0]
         return data.guarded(image, source, y // conv.stride[0], x // conv.stride[1], where=real)
 
-    def fold(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
+    def accumulate(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
         row, tap = (height - 1 - row, width - 1 - tap) if transposed else (row, tap)
         return te.sum(value.astype(accumulator) * weight(block, step, row, tap, lane).astype(accumulator), axis=over)
 
-    result = slide(conv, pixels, conv.group_inputs, read, fold)
+    result = slide(conv, pixels, conv.group_inputs, read, accumulate)
     return packed_output(conv.output, lambda *index: result(*index).astype(conv.dtype), finish)
 
 
@@ -72,14 +72,14 @@ def _lanewise_bytes(
         column = [data.guarded(image, source, row, x - conv.padding[1], fill=conv.pad_value) for row in rows]
         return word([*column, *[0] * (WORD - len(column))])
 
-    def fold(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
+    def accumulate(value: Expr, block: Expr, step: Expr, row: Expr, tap: Expr, lane: Expr, over: list[Expr]) -> Expr:
         term = dot(value, weight(block, step, row, tap, lane))
         if zero_points is not None:
             ones = word([(row * WORD + byte < height).astype("int8") for byte in range(WORD)])
             term -= dot(value, ones) * zero_points.clamped(block * BLOCK + lane).astype("int32")
         return te.sum(term, axis=over)
 
-    return packed_output(conv.output, slide(conv, pixels, conv.group_inputs, read, fold), finish)
+    return packed_output(conv.output, slide(conv, pixels, conv.group_inputs, read, accumulate), finish)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class LanewiseConfig(WindowConfig):
 
 @template
 class Lanewise(Window[Conv2d | Conv2dTranspose, LanewiseConfig]):
-    """Depthwise convolution, and any whose groups are too narrow for the lanes to share inputs."""
+    """Depthwise convolution, and any whose groups are too small for the lanes to share inputs."""
 
     config = LanewiseConfig
     operators = (Conv2d, Conv2dTranspose)

@@ -52,7 +52,7 @@ def _line_pixels(conv: Conv2d, tile: Tile) -> int:
     return int((tile.pixels - 1) * conv.stride[1] + (conv.kernel[1] - 1) * conv.dilation[1] + 1)
 
 
-def _row_places(conv: Conv2d, tile: Tile) -> tuple[int, int, int]:
+def _row_grid(conv: Conv2d, tile: Tile) -> tuple[int, int, int]:
     batch, _, height, width = conv.output
     return batch, height, Span(width, tile.pixels).count
 
@@ -69,8 +69,8 @@ def rows_product(conv: Conv2d, tile: Tile) -> Product:
     """A tile lies in one output row. A line is a stretch of one input row, which all kernel columns reuse."""
     steps, depth = block_depth(_inputs(conv), pitch_of(conv))
     line = (_line_pixels(conv, tile) - 1) * pitch_of(conv) + depth
-    places, (rows, taps) = _row_places(conv, tile), conv.kernel
-    return Product(tile, places, conv.output[1], steps, rows, taps, depth, line, conv.groups, Dot.of(conv))
+    grid, (rows, taps) = _row_grid(conv, tile), conv.kernel
+    return Product(tile, grid, conv.output[1], steps, rows, taps, depth, line, conv.groups, Dot.of(conv))
 
 
 def by_rows(
@@ -79,8 +79,8 @@ def by_rows(
     """The convolution as `rows_product`."""
     columns, pitch = Span(conv.output[3], tile.pixels), pitch_of(conv)
 
-    def line(place: Sequence[Expr], group: Expr, step: Expr, kernel_row: Expr, position: Expr) -> Expr:
-        image, row, column_tile = place
+    def line(tile_index: Sequence[Expr], group: Expr, step: Expr, kernel_row: Expr, position: Expr) -> Expr:
+        image, row, column_tile = tile_index
         y = row * conv.stride[0] + kernel_row * conv.dilation[0]
         x = columns.start(column_tile) * conv.stride[1] + position // pitch
         return read_input(conv, data, image, group, step * pitch + position % pitch, y, x, inside=_unpadded(conv, 2))
@@ -99,9 +99,9 @@ def pixels_product(conv: Conv2d, tile: Tile) -> Product:
     """A tile is consecutive pixels, across rows. A line holds what each of them reads for one kernel position."""
     batch, channels, height, width = conv.output
     steps, depth = block_depth(_inputs(conv), pitch_of(conv))
-    places, rows = (batch, Span(height * width, tile.pixels).count), conv.kernel[0] * conv.kernel[1]
+    grid, rows = (batch, Span(height * width, tile.pixels).count), conv.kernel[0] * conv.kernel[1]
     line = (tile.pixels - 1) * pitch_of(conv) + depth
-    return Product(tile, places, channels, steps, rows, 1, depth, line, conv.groups, Dot.of(conv))
+    return Product(tile, grid, channels, steps, rows, 1, depth, line, conv.groups, Dot.of(conv))
 
 
 def by_pixels(
@@ -112,8 +112,8 @@ def by_pixels(
     pixels, taps, pitch = Span(height * width, tile.pixels), conv.kernel[1], pitch_of(conv)
     inside = _unpadded(conv, *(2, 3) * is_open(pixels.extent % pixels.size))
 
-    def line(place: Sequence[Expr], group: Expr, step: Expr, tap: Expr, position: Expr) -> Expr:
-        image, pixel_tile = place
+    def line(tile_index: Sequence[Expr], group: Expr, step: Expr, tap: Expr, position: Expr) -> Expr:
+        image, pixel_tile = tile_index
         pixel = pixels.at(pixel_tile, position // pitch)
         y = pixel // width * conv.stride[0] + tap // taps * conv.dilation[0]
         x = pixel % width * conv.stride[1] + tap % taps * conv.dilation[1]
@@ -135,9 +135,9 @@ def by_pixels(
 def planes_product(conv: Conv2d, tile: Tile) -> Product:
     """For few input channels, in plain NCHW. A line is a stretch of one channel's row, a column to each lane."""
     height, width = conv.kernel
-    places = _row_places(conv, tile)
+    grid = _row_grid(conv, tile)
     return Product(
-        tile, places, conv.output[1], _inputs(conv), height, 1, width, _line_pixels(conv, tile), 1, Dot.of(conv)
+        tile, grid, conv.output[1], _inputs(conv), height, 1, width, _line_pixels(conv, tile), 1, Dot.of(conv)
     )
 
 
@@ -154,8 +154,8 @@ def by_planes(
     """The convolution as `planes_product`."""
     columns = Span(conv.output[3], tile.pixels)
 
-    def line(place: Sequence[Expr], group: Expr, channel: Expr, kernel_row: Expr, position: Expr) -> Expr:
-        image, row, column_tile = place
+    def line(tile_index: Sequence[Expr], group: Expr, channel: Expr, kernel_row: Expr, position: Expr) -> Expr:
+        image, row, column_tile = tile_index
         y = row * conv.stride[0] + kernel_row * conv.dilation[0]
         x = columns.start(column_tile) * conv.stride[1] + position
         return read_input(conv, data, image, group, channel, y, x, inside=_unpadded(conv, 2))
@@ -292,7 +292,7 @@ class Pixels(_Direct[PixelsConfig]):
         # Unlike a row's, these pixels share no guard; nor, under a stride, an address if their tile crosses rows.
         scattered = workload.stride != (1, 1) and workload.output[3] % config.pixels != 0
         each = GUARD_FLOPS if self.guarded(workload) else ADDRESS_FLOPS * scattered
-        reads = math.prod(product.places) * product.block_tiles * product.steps * product.rows * config.pixels
+        reads = math.prod(product.grid) * product.block_tiles * product.steps * product.rows * config.pixels
         return replace(effort, flops=effort.flops + each * reads * BLOCK)
 
     def define(self, workload: Conv2d, config: PixelsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:

@@ -55,12 +55,12 @@ def phases_product(conv: Conv2dTranspose, tile: Tile) -> Product:
     """A tile is consecutive columns of one phase. A line holds what each of them reads for one tap."""
     batch, channels, height, width = conv.output
     steps, depth = block_depth(conv.group_inputs)
-    places = (batch, height, ceil_div(width, conv.stride[1] * tile.pixels), conv.stride[1])
+    grid = (batch, height, ceil_div(width, conv.stride[1] * tile.pixels), conv.stride[1])
     taps = math.prod(ceil_div(conv.kernel[axis], _spacing(conv, axis)) for axis in range(2))
-    return Product(tile, places, channels, steps, taps, 1, depth, (tile.pixels - 1) * BLOCK + depth, conv.groups)
+    return Product(tile, grid, channels, steps, taps, 1, depth, (tile.pixels - 1) * BLOCK + depth, conv.groups)
 
 
-def output_place(conv: Conv2dTranspose, *index: Expr) -> list[Expr]:
+def output_coordinates(conv: Conv2dTranspose, *index: Expr) -> list[Expr]:
     """Packed coordinates, from ones that have a column as its quotient and its phase."""
     *outer, column, phase, lane = index
     return [*outer, column * conv.stride[1] + phase, lane]
@@ -70,13 +70,13 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
     """The transposed convolution as `phases_product`."""
     across, stride = ceil_div(conv.kernel[1], _spacing(conv, 1)), conv.stride[1]
 
-    def taps(place: Sequence[Expr], number: Expr) -> tuple[Expr, Expr, Expr, Expr]:
-        _, row, _, phase = place
+    def taps(tile_index: Sequence[Expr], number: Expr) -> tuple[Expr, Expr, Expr, Expr]:
+        _, row, _, phase = tile_index
         return *_tap(conv, 0, row % conv.stride[0], number // across), *_tap(conv, 1, phase, number % across)
 
-    def line(place: Sequence[Expr], group: Expr, step: Expr, number: Expr, position: Expr) -> Expr:
-        image, row, column_tile, _ = place
-        kernel_row, down, kernel_column, right = taps(place, number)
+    def line(tile_index: Sequence[Expr], group: Expr, step: Expr, number: Expr, position: Expr) -> Expr:
+        image, row, column_tile, _ = tile_index
+        kernel_row, down, kernel_column, right = taps(tile_index, number)
         channel = step * BLOCK + position % BLOCK
         real = [kernel_row < conv.kernel[0], kernel_column < conv.kernel[1]]
         real += [channel < conv.group_inputs] if conv.groups > 1 else []
@@ -86,8 +86,8 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
             return data.guarded(image, group * conv.group_inputs + channel, y, x, inside=(0, 2, 3))
         return data.guarded(image, group * conv.group_inputs + channel, y, x, where=real)
 
-    def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, number: Expr, _: Expr, *rest: Expr) -> Expr:
-        kernel_row, _, kernel_column, _ = taps(place, number)
+    def weights(tile_index: Sequence[Expr], block_tile: Expr, step: Expr, number: Expr, _: Expr, *rest: Expr) -> Expr:
+        kernel_row, _, kernel_column, _ = taps(tile_index, number)
         row, column = tirx.min(kernel_row, conv.kernel[0] - 1), tirx.min(kernel_column, conv.kernel[1] - 1)
         return weight(block_tile, step, row, column, *rest)
 
@@ -98,7 +98,7 @@ def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tenso
 
     *outer, width, _ = packed_shape(conv.output)
     loops = (*outer, ceil_div(width, stride), stride, BLOCK)
-    return tiled_output(loops, conv.output[1], functools.partial(output_place, conv), value, finish)
+    return tiled_output(loops, conv.output[1], functools.partial(output_coordinates, conv), value, finish)
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ class Phases(Tiled[Conv2dTranspose, PhasesConfig]):
         return by_phases(workload, config.tile, inputs[0], inputs[1].read, finish)
 
     def stored_at(self, workload: Conv2dTranspose, config: PhasesConfig, index: Sequence[Expr]) -> Sequence[Expr]:
-        return output_place(workload, *index)
+        return output_coordinates(workload, *index)
 
     def schedule(self, sch: s_tir.Schedule, workload: Conv2dTranspose, config: PhasesConfig, family: Family) -> None:
         image, channel_block, row, column, phase, lane = sch.get_loops(sch.get_sblock(OUTPUT))

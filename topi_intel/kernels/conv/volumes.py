@@ -24,12 +24,12 @@ class Slide:
     dilation: int
     before: int
 
-    def place(self, output: Expr, tap: Expr) -> Expr:
+    def input_at(self, output: Expr, tap: Expr) -> Expr:
         return output * self.stride + tap * self.dilation - self.before
 
     def taps_between(self, output: Expr, low: int, high: int) -> Expr:
         """How many of an output's taps lie from `low` on, and below `high`."""
-        first, end = ((edge - self.place(output, 0) + self.dilation - 1) // self.dilation for edge in (low, high))
+        first, end = ((edge - self.input_at(output, 0) + self.dilation - 1) // self.dilation for edge in (low, high))
         return tirx.max(tirx.min(end, self.taps) - tirx.max(first, 0), 0)
 
 
@@ -39,8 +39,8 @@ def unfolded(image: te.Tensor, depth: Slide, height: Slide, rows: int, fill: flo
 
     def element(n: Expr, channel: Expr, row: Expr, x: Expr) -> Expr:
         output, tap = row // rows, row % rows
-        z = depth.place(output // height.outputs, tap // height.taps)
-        y = height.place(output % height.outputs, tap % height.taps)
+        z = depth.input_at(output // height.outputs, tap // height.taps)
+        y = height.input_at(output % height.outputs, tap % height.taps)
         inside = tirx.all(tap < depth.taps * height.taps, z >= 0, z < depth.size, y >= 0, y < height.size)
         return tirx.if_then_else(inside, image(n, channel, z * height.size + y, x), tirx.const(fill, image.dtype))
 
@@ -64,9 +64,9 @@ def interleaved(
     """A volume of `shape`, from slices of `height` rows that hold each phase of the strides in a channel of its own."""
 
     def element(n: Expr, channel: Expr, row: Expr, x: Expr) -> Expr:
-        places = [at + skipped for at, skipped in zip([*unravel(row, shape[2:4]), x], before, strict=True)]
+        padded = [at + skipped for at, skipped in zip([*unravel(row, shape[2:4]), x], before, strict=True)]
         (z, y, x), phase = zip(
-            *((at // step, at % step) for at, step in zip(places, strides, strict=True)), strict=True
+            *((at // step, at % step) for at, step in zip(padded, strides, strict=True)), strict=True
         )
         return phases(n, channel * math.prod(strides) + ravel(phase, strides), z * height + y, x)
 

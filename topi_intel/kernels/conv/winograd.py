@@ -26,7 +26,7 @@ from ..gemm.weights import pack_weights
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, choose, round_up, unravel
 from ..output import OUTPUT, Finish, tiled_output
-from ..steps import Loop, bind_lanes, launch, place, unroll
+from ..steps import Loop, bind_lanes, compute_at, launch, unroll
 from .direct import read_input
 from .toom_cook import SIZES, Transforms, transforms
 
@@ -45,8 +45,8 @@ def patch_grid(conv: Conv2d, size: int) -> tuple[int, int, int]:
 def winograd_product(conv: Conv2d, size: int, tile: Tile) -> Product:
     """For each position in the patch, a tile is consecutive patches, across rows and images."""
     steps, depth = block_depth(conv.data[1])
-    places = (transforms_of(conv, size).span ** 2, ceil_div(math.prod(patch_grid(conv, size)), tile.pixels))
-    return Product(tile, places, conv.output[1], steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth)
+    grid = (transforms_of(conv, size).span ** 2, ceil_div(math.prod(patch_grid(conv, size)), tile.pixels))
+    return Product(tile, grid, conv.output[1], steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth)
 
 
 _PIECE = 512
@@ -82,7 +82,7 @@ def transform_weights(weight: Weights, matrix: np.ndarray, blocks: int) -> Weigh
 def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -> te.Tensor:
     own, apart = transforms_of(conv, size), size * conv.stride[0]
     span, grid, pixels = own.span, patch_grid(conv, size), product.tile.pixels
-    outer = (product.places[1], product.steps, pixels)
+    outer = (product.grid[1], product.steps, pixels)
 
     def patch(patch_tile: Expr, step: Expr, pixel: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
         # Patches that only fill up the last tile lie in an image past the batch, and read zeros.
@@ -104,8 +104,8 @@ def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -
     return te.compute((outer[0], span, span, *outer[1:], BLOCK), down, name="transformed")
 
 
-def output_place(conv: Conv2d, size: int, tile: Tile, *index: Expr) -> list[Expr]:
-    """Packed coordinates, from a patch's tile, channel block and number in the tile, and the place in the patch."""
+def output_coordinates(conv: Conv2d, size: int, tile: Tile, *index: Expr) -> list[Expr]:
+    """Packed coordinates, from a patch's tile, channel block and number in the tile, and a position in it."""
     patch_tile, block, pixel, y, x, lane = index
     image, row, column = unravel(patch_tile * tile.pixels + pixel, patch_grid(conv, size))
     return [image, block, row * size + y, column * size + x, lane]
@@ -119,8 +119,8 @@ def winograd(
     span, distinct = own.span, len(own.weights)
     transformed = _transform_input(conv, size, product, data)
 
-    def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, at: Expr) -> Expr:
-        position, patch_tile = place
+    def line(tile_index: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, at: Expr) -> Expr:
+        position, patch_tile = tile_index
         return transformed(patch_tile, position // span, position % span, step, at // BLOCK, at % BLOCK)
 
     def matrix(position: Expr) -> Expr:
@@ -131,33 +131,35 @@ def winograd(
     result = product.define(
         line,
         pick=lambda pixel, _, k: pixel * BLOCK + k,
-        weight=lambda place, block_tile, step, _, __, *rest: weight(matrix(place[0]), block_tile, step, *rest),
+        weight=lambda tile_index, block_tile, step, _, __, *rest: weight(
+            matrix(tile_index[0]), block_tile, step, *rest
+        ),
     )
     blocks = round_up(ceil_div(conv.output[1], BLOCK), tile.blocks)
     products = te.compute(
-        (product.places[1], blocks, span * span, tile.pixels, BLOCK),
+        (product.grid[1], blocks, span * span, tile.pixels, BLOCK),
         lambda patch_tile, block, position, pixel, lane: result((position, patch_tile), block, pixel, lane),
         name="products",
     )
 
-    outer = (product.places[1], blocks, tile.pixels)
+    outer = (product.grid[1], blocks, tile.pixels)
 
     def fetch(patch_tile: Expr, block: Expr, pixel: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
         return products(patch_tile, block, y * span + x, pixel, lane).astype("float32")
 
     fetched = te.compute((*outer, span, span, BLOCK), fetch, name="fetched")
-    narrowed = te.compute(
+    half_transformed = te.compute(
         (*outer, span, size, BLOCK),
         lambda *i: own.backward(i[4], [fetched(*i[:4], x, i[5]) for x in range(span)]),
-        name="narrowed",
+        name="half_transformed",
     )
 
     def value(*index: Expr) -> Expr:
         *patch, y, x, lane = index
-        return own.backward(y, [narrowed(*patch, row, x, lane) for row in range(span)]).astype(data.dtype)
+        return own.backward(y, [half_transformed(*patch, row, x, lane) for row in range(span)]).astype(data.dtype)
 
-    place = functools.partial(output_place, conv, size, tile)
-    return tiled_output((*outer, size, size, BLOCK), conv.output[1], place, value, finish)
+    coordinates = functools.partial(output_coordinates, conv, size, tile)
+    return tiled_output((*outer, size, size, BLOCK), conv.output[1], coordinates, value, finish)
 
 
 PREFETCH_AHEAD = 4096
@@ -168,16 +170,16 @@ def in_one_launch(sch: s_tir.Schedule, config: TileConfig, family: Family, strea
     """A sub-group transforms a tile of patches, then multiplies and transforms back for each block tile in turn."""
     patch_tile, channel_block, pixel, y, x, lane = sch.get_loops(sch.get_sblock(OUTPUT))
     block_tile, block = sch.split(channel_block, [None, config.blocks])
-    _transform(sch, family, [block, pixel, lane, y, x], "narrowed", "fetched")
+    _transform(sch, family, [block, pixel, lane, y, x], "half_transformed", "fetched")
 
-    _, block, position, pixel, lane = place(sch, sch.get_sblock("products"), block_tile, "shared")
+    _, block, position, pixel, lane = compute_at(sch, sch.get_sblock("products"), block_tile, "shared")
     sch.reorder(position, lane, block, pixel)
     prefetch = (PREFETCH_AHEAD, 1) if streams and not family.gpu else None
     reductions = multiply(sch, position, config, family, prefetch=prefetch)
     unroll(sch, block, pixel)
     bind_lanes(sch, lane)
 
-    _, y, x, step, pixel, lane = place(sch, sch.get_sblock("transformed"), patch_tile, "shared")
+    _, y, x, step, pixel, lane = compute_at(sch, sch.get_sblock("transformed"), patch_tile, "shared")
     _transform(sch, family, [step, pixel, lane, y, x], "across", "patch")
     launch(sch, [patch_tile])
     for reduction, loop in reductions:
@@ -192,8 +194,8 @@ def _transform(sch: s_tir.Schedule, family: Family, loops: list[Loop], rows: str
     """
     *patches, lane, row, column = loops
     sch.reorder(*patches, lane, column, row)
-    *_, y, x, _ = place(sch, sch.get_sblock(rows), lane)
-    *_, loaded, _ = place(sch, sch.get_sblock(loads), y)
+    *_, y, x, _ = compute_at(sch, sch.get_sblock(rows), lane)
+    *_, loaded, _ = compute_at(sch, sch.get_sblock(loads), y)
     unroll(sch, row, x, loaded, *[column, y] * family.gpu)
     bind_lanes(sch, lane)
 
@@ -201,7 +203,7 @@ def _transform(sch: s_tir.Schedule, family: Family, loops: list[Loop], rows: str
 def in_three_launches(sch: s_tir.Schedule, family: Family, tiles: Callable[[Nest], None]) -> None:
     """The transforms go through memory, and `tiles` schedules the product between them."""
     *patches, y, x, lane = sch.get_loops(sch.get_sblock(OUTPUT))
-    _transform(sch, family, [*patches, lane, y, x], "narrowed", "fetched")
+    _transform(sch, family, [*patches, lane, y, x], "half_transformed", "fetched")
     launch(sch, patches)
 
     patch_tile, channel_block, position, pixel, lane = sch.get_loops(sch.get_sblock("products"))
@@ -288,7 +290,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
 
     def _workspace(self, workload: Conv2d, config: WinogradConfig) -> int:
         """Bytes of transformed inputs and of products: for all patches, or for one tile if fused."""
-        positions, patch_tiles = self.product(workload, config).places
+        positions, patch_tiles = self.product(workload, config).grid
         inputs, outputs = round_up(workload.data[1], BLOCK), round_up(workload.output[1], BLOCK * config.blocks)
         channels = inputs + BLOCK * config.blocks if config.fused else patch_tiles * (inputs + outputs)
         return positions * config.pixels * channels * np.dtype(workload.dtype).itemsize
@@ -303,7 +305,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
 
     def effort(self, workload: Conv2d, config: WinogradConfig) -> Effort:
         effort = super().effort(workload, config)
-        positions, patch_tiles = self.product(workload, config).places
+        positions, patch_tiles = self.product(workload, config).grid
         starts = START_FLOPS * (effort.threads - patch_tiles) * config.fused
         channels = sum(round_up(count, BLOCK) for count in workload.weight[:2])
         flops = (
@@ -326,7 +328,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return winograd(workload, config.size, config.tile, inputs[0], weight.read, finish)
 
     def stored_at(self, workload: Conv2d, config: WinogradConfig, index: Sequence[Expr]) -> Sequence[Expr]:
-        return output_place(workload, config.size, config.tile, *index)
+        return output_coordinates(workload, config.size, config.tile, *index)
 
     def schedule(self, sch: s_tir.Schedule, workload: Conv2d, config: WinogradConfig, family: Family) -> None:
         if config.fused:

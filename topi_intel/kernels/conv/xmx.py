@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 from tvm import s_tir, te
 
 from ...ir import LARGEST_TENSOR
-from ...lowering.dpas import ROWS, Engine
+from ...lowering.dpas import ROWS, Dpas
 from ...shapes.sizes import below, is_open
 from ...target import BLOCK_2D, Family
 from ...workloads import Conv2d, Conv2dTranspose, Workload
 from ..base import Effort
 from ..gemm.tiling import Span
-from ..gemm.xmx import E, EngineConfig, EngineNest, EngineProduct, EngineTile, OnEngines, read_item
+from ..gemm.xmx import E, XmxConfig, XmxNest, XmxProduct, XmxTemplate, XmxTile, read_item
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div
 from ..output import OUTPUT, Finish, flat_output, packed_output
@@ -27,31 +27,31 @@ WIDEST_LINE = 5
 """Most kernel columns that share a tile's inputs. A wider kernel's would not fit the registers."""
 
 
-def group_item(conv: Conv2d | Conv2dTranspose, engine: Engine, data: Operand, *index: Expr) -> Expr:
+def group_item(conv: Conv2d | Conv2dTranspose, dpas: Dpas, data: Operand, *index: Expr) -> Expr:
     """An item of one group's channels, or the padding."""
     image, group, item, y, x = index
     span = conv.group_inputs if conv.groups > 1 else None
-    place = image, (group, item) if span else item, y, x
-    return read_item(engine, data, 1, place, span, getattr(conv, "pad_value", 0))
+    at = image, (group, item) if span else item, y, x
+    return read_item(dpas, data, 1, at, span, getattr(conv, "pad_value", 0))
 
 
-def pointwise_product(conv: Conv2d, tile: EngineTile) -> EngineProduct:
+def pointwise_product(conv: Conv2d, tile: XmxTile) -> XmxProduct:
     """For 1×1 kernels that take every pixel. A line is consecutive pixels, across rows, read where they lie."""
     batch, _, height, width = conv.output
-    steps = ceil_div(conv.group_inputs, tile.engine.depth) // tile.depth
-    places = batch, Span(height * width, tile.pixels).count
-    return tile.product(conv, places, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
+    steps = ceil_div(conv.group_inputs, tile.dpas.depth) // tile.depth
+    grid = batch, Span(height * width, tile.pixels).count
+    return tile.product(conv, grid, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
 
 
-def pointwise(conv: Conv2d, tile: EngineTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+def pointwise(conv: Conv2d, tile: XmxTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """The convolution as `pointwise_product`."""
     (data, weight, *zero_points), (_, _, height, width) = inputs, conv.output
     pixels = Span(height * width, tile.pixels)
 
-    def item(place: Sequence[Expr], group: Expr, _: Expr, step: Expr, tap: Expr, pixel: Expr, lane: Expr) -> Expr:
-        image, pixel_tile = place
-        at, pixel = (step * tile.depth + tap) * tile.engine.lanes + lane, pixels.start(pixel_tile) + pixel
-        return group_item(conv, tile.engine, data, image, group, at, pixel // width, pixel % width)
+    def item(tile_index: Sequence[Expr], group: Expr, _: Expr, step: Expr, tap: Expr, pixel: Expr, lane: Expr) -> Expr:
+        image, pixel_tile = tile_index
+        at, pixel = (step * tile.depth + tap) * tile.dpas.lanes + lane, pixels.start(pixel_tile) + pixel
+        return group_item(conv, tile.dpas, data, image, group, at, pixel // width, pixel % width)
 
     def weights(_: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, tap: Expr, *rest: Expr) -> Expr:
         return weight.read(block_tile, step * tile.depth + tap, 0, 0, *rest)
@@ -68,27 +68,29 @@ def _shares_lines(conv: Conv2d) -> bool:
     return bool(conv.dilation[1] == 1 and conv.stride[1] < conv.kernel[1] <= WIDEST_LINE)
 
 
-def columns_product(conv: Conv2d, tile: EngineTile) -> EngineProduct:
+def columns_product(conv: Conv2d, tile: XmxTile) -> XmxProduct:
     """A line runs down a column. Its inputs are a rectangle of one plane, which neighbouring kernel columns share."""
     batch, _, height, width = conv.output
-    places = batch, ceil_div(height, tile.pixels), ceil_div(width, tile.lines)
+    grid = batch, ceil_div(height, tile.pixels), ceil_div(width, tile.lines)
     taps = conv.kernel[1] if _shares_lines(conv) else 1
     read = (tile.lines - 1) * conv.stride[1] + taps if _shares_lines(conv) else tile.lines
-    steps = ceil_div(conv.group_inputs, tile.engine.depth)
-    return tile.product(conv, places, rows=math.prod(conv.kernel) // taps, steps=steps, taps=taps, read_lines=read)
+    steps = ceil_div(conv.group_inputs, tile.dpas.depth)
+    return tile.product(conv, grid, rows=math.prod(conv.kernel) // taps, steps=steps, taps=taps, read_lines=read)
 
 
-def by_columns(conv: Conv2d, tile: EngineTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+def by_columns(conv: Conv2d, tile: XmxTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """The convolution as `columns_product`."""
     (data, weight), (top, left, _, _), product = inputs, conv.padding, columns_product(conv, tile)
     across, apart = conv.kernel[1] // product.taps, conv.stride[1] if _shares_lines(conv) else 1
 
-    def item(place: Sequence[Expr], group: Expr, row: Expr, step: Expr, line: Expr, pixel: Expr, lane: Expr) -> Expr:
-        image, row_tile, column_tile = place
+    def item(
+        tile_index: Sequence[Expr], group: Expr, row: Expr, step: Expr, line: Expr, pixel: Expr, lane: Expr
+    ) -> Expr:
+        image, row_tile, column_tile = tile_index
         y = (row_tile * tile.pixels + pixel) * conv.stride[0] + row // across * conv.dilation[0]
         x = column_tile * tile.lines * conv.stride[1] + line * (conv.stride[1] // apart)
         x += row % across * conv.dilation[1]
-        return group_item(conv, tile.engine, data, image, group, step * tile.engine.lanes + lane, y - top, x - left)
+        return group_item(conv, tile.dpas, data, image, group, step * tile.dpas.lanes + lane, y - top, x - left)
 
     def weights(_: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, tap: Expr, *rest: Expr) -> Expr:
         return weight.read(block_tile, step, row // across, row % across + tap, *rest)
@@ -96,25 +98,25 @@ def by_columns(conv: Conv2d, tile: EngineTile, inputs: Sequence[Operand], finish
     result = product.define(item, lambda line, tap: line * apart + tap, weights)
 
     def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
-        place = image, row // tile.pixels, column // tile.lines
-        return result(place, block * BLOCK + lane, column % tile.lines, row % tile.pixels)
+        tile_index = image, row // tile.pixels, column // tile.lines
+        return result(tile_index, block * BLOCK + lane, column % tile.lines, row % tile.pixels)
 
     return packed_output(conv.output, value, finish)
 
 
 @dataclass(frozen=True)
-class PointwiseConfig(EngineConfig):
+class PointwiseConfig(XmxConfig):
     template = "conv2d_dpas_pointwise"
 
 
 @dataclass(frozen=True)
-class ColumnsConfig(EngineConfig):
+class ColumnsConfig(XmxConfig):
     template = "conv2d_dpas_columns"
     columns: int = 1
     """Lines in a tile."""
 
 
-class XmxConvolution(OnEngines[Any, E]):
+class XmxConvolution(XmxTemplate[Any, E]):
     operators: ClassVar[tuple[type[Workload], ...]] = (Conv2d,)
     packed = True
 
@@ -129,11 +131,11 @@ class XmxConvolution(OnEngines[Any, E]):
     def schedule(self, sch: s_tir.Schedule, workload: Any, config: E, family: Family) -> None:
         image, channel_block, *phase, position, channel = sch.get_loops(sch.get_sblock(OUTPUT))
         tile, pixel = sch.split(position, [None, config.pixels])
-        self.schedule_tiles(sch, EngineNest([image, tile, *phase], channel_block, [pixel], channel), workload, config)
+        self.schedule_tiles(sch, XmxNest([image, tile, *phase], channel_block, [pixel], channel), workload, config)
 
 
 def _not_in_place(conv: Conv2d) -> str | None:
-    """Why the engines cannot read the data where it lies."""
+    """Why dpas cannot read the data where it lies."""
     if is_open(*conv.data[2:]):
         return "its picture's sides are open"
     if is_first_layer(conv) or (conv.groups > 1 and conv.group_inputs % BLOCK):
@@ -158,7 +160,7 @@ class Pointwise(XmxConvolution[PointwiseConfig]):
     def most_pixels(self, workload: Conv2d, config: PointwiseConfig) -> int:
         return math.prod(workload.output[2:]) // ROWS * ROWS
 
-    def product(self, workload: Conv2d, config: PointwiseConfig) -> EngineProduct:
+    def product(self, workload: Conv2d, config: PointwiseConfig) -> XmxProduct:
         return pointwise_product(workload, config.tile(workload.dtype))
 
     def define(self, workload: Conv2d, config: PointwiseConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
@@ -170,7 +172,7 @@ class Columns(XmxConvolution[ColumnsConfig]):
     """2-D block reads bring columns of pixels, with the padding's zeros."""
 
     config = ColumnsConfig
-    requires = OnEngines.requires | {BLOCK_2D}
+    requires = XmxTemplate.requires | {BLOCK_2D}
     lanes = (16,)
     dtypes = ("float16",)
 
@@ -189,7 +191,7 @@ class Columns(XmxConvolution[ColumnsConfig]):
         columns = min(config.columns, workload.output[3])
         return super().fit(workload, dataclasses.replace(config, columns=columns, depth=1))
 
-    def product(self, workload: Conv2d, config: ColumnsConfig) -> EngineProduct:
+    def product(self, workload: Conv2d, config: ColumnsConfig) -> XmxProduct:
         return columns_product(workload, config.tile(workload.dtype))
 
     def effort(self, workload: Conv2d, config: ColumnsConfig) -> Effort:
@@ -206,5 +208,5 @@ class Columns(XmxConvolution[ColumnsConfig]):
         image, channel_block, row, column, channel = sch.get_loops(sch.get_sblock(OUTPUT))
         row_tile, row = sch.split(row, [None, config.pixels])
         column_tile, column = sch.split(column, [None, config.columns])
-        nest = EngineNest([image, row_tile, column_tile], channel_block, [row, column], channel)
+        nest = XmxNest([image, row_tile, column_tile], channel_block, [row, column], channel)
         self.schedule_tiles(sch, nest, workload, config)

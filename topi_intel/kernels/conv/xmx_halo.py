@@ -1,4 +1,4 @@
-"""Convolutions on the matrix engines that first copy their data, padding and all, into the order of reading."""
+"""Convolutions on XMX that first copy their data, padding and all, into the order of reading."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ...shapes.sizes import is_open
 from ...shapes.symbolic import opaque
 from ...target import Family
 from ...workloads import Conv2d, Conv2dTranspose
-from ..gemm.xmx import STEP_BYTES, EngineConfig, EngineProduct, EngineTile, joined, staged
+from ..gemm.xmx import STEP_BYTES, XmxConfig, XmxProduct, XmxTile, joined, staged
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, choose, round_up, unravel
 from ..output import Finish, tiled_output
@@ -35,7 +35,7 @@ class HaloAxis:
     outputs: int
     offsets: tuple[int, ...]
     """Of each tap that the product loops over."""
-    folded: tuple[int, ...] = (0,)
+    im2col: tuple[int, ...] = (0,)
     """Offsets of the taps that the halo holds as further channels instead."""
 
     @property
@@ -65,13 +65,13 @@ class Halo:
         axes = []
         for axis in range(2):
             taps = tuple(tap * conv.dilation[axis] for tap in range(conv.kernel[axis]))
-            offsets, folded = ((0,), taps) if fold >= 2 - axis else (taps, (0,))
-            axes.append(HaloAxis(conv.stride[axis], conv.padding[axis], conv.output[2 + axis], offsets, folded))
+            offsets, im2col = ((0,), taps) if fold >= 2 - axis else (taps, (0,))
+            axes.append(HaloAxis(conv.stride[axis], conv.padding[axis], conv.output[2 + axis], offsets, im2col))
         return Halo(conv, *axes)
 
     @property
     def channels(self) -> int:
-        return self.conv.group_inputs * len(self.down.folded) * len(self.across.folded)
+        return self.conv.group_inputs * len(self.down.im2col) * len(self.across.im2col)
 
     @property
     def _flat(self) -> bool:
@@ -92,11 +92,11 @@ class Halo:
     def outputs(self) -> int:
         return self.down.outputs * self.width
 
-    def tiles(self, tile: EngineTile) -> Expr:
+    def tiles(self, tile: XmxTile) -> Expr:
         """In an image."""
         return opaque(ceil_div(self.outputs, tile.pixels))
 
-    def stored(self, tile: EngineTile) -> Expr:
+    def stored(self, tile: XmxTile) -> Expr:
         """Outputs that the last stage loops over: whole tiles, where their number is open."""
         return self.tiles(tile) * tile.pixels if is_open(self.outputs) else self.outputs
 
@@ -105,7 +105,7 @@ class Halo:
         y, x = row_and_column(output, self.width)
         return output if self.width == self.pitch else y * self.pitch + x
 
-    def plane(self, tile: EngineTile) -> int:
+    def plane(self, tile: XmxTile) -> int:
         """Positions in a plane. The last tile reads on past the data."""
         further = self.across.extent - self.across.outputs
         if is_open(self.outputs):  # Each fragment past the data may start a new row, and skip the end of the last.
@@ -114,13 +114,13 @@ class Halo:
         reach = (self.down.extent - self.down.outputs) * self.pitch + further
         return round_up(self.position(round_up(self.outputs, tile.pixels) - 1) + 1 + reach, ROWS)
 
-    def shape(self, tile: EngineTile) -> tuple[int, ...]:
-        planes, steps = len(self.down.phases) * len(self.across.phases), ceil_div(self.channels, tile.engine.depth)
-        return self.conv.data[0], self.conv.groups, steps, planes, self.plane(tile), tile.engine.lanes
+    def shape(self, tile: XmxTile) -> tuple[int, ...]:
+        planes, steps = len(self.down.phases) * len(self.across.phases), ceil_div(self.channels, tile.dpas.depth)
+        return self.conv.data[0], self.conv.groups, steps, planes, self.plane(tile), tile.dpas.lanes
 
-    def stage(self, tile: EngineTile, data: Operand) -> te.Tensor:
+    def stage(self, tile: XmxTile, data: Operand) -> te.Tensor:
         """The copy."""
-        conv, engine, axes = self.conv, tile.engine, (self.down, self.across)
+        conv, dpas, axes = self.conv, tile.dpas, (self.down, self.across)
 
         def element(image: Expr, group: Expr, step: Expr, plane: Expr, position: Expr, lane: Expr) -> Expr:
             phases = unravel(plane, [len(axis.phases) for axis in axes])
@@ -128,17 +128,17 @@ class Halo:
                 at * axis.stride + listed(phase, axis.phases) - axis.padding
                 for axis, at, phase in zip(axes, row_and_column(position, self.pitch), phases, strict=True)
             )
-            item = step * engine.lanes + lane
+            item = step * dpas.lanes + lane
             if self.channels == conv.group_inputs:
-                return group_item(conv, engine, data, image, group, item, y, x)
+                return group_item(conv, dpas, data, image, group, item, y, x)
 
             def term(k: Expr) -> Expr:
-                channel, *taps = unravel(k, [conv.group_inputs, *(len(axis.folded) for axis in axes)])
-                down, right = (listed(tap, axis.folded) for axis, tap in zip(axes, taps, strict=True))
-                place = image, group * conv.group_inputs + channel, y + down, x + right
-                return data.guarded(*place, fill=getattr(conv, "pad_value", 0), where=[k < self.channels])
+                channel, *taps = unravel(k, [conv.group_inputs, *(len(axis.im2col) for axis in axes)])
+                down, right = (listed(tap, axis.im2col) for axis, tap in zip(axes, taps, strict=True))
+                at = image, group * conv.group_inputs + channel, y + down, x + right
+                return data.guarded(*at, fill=getattr(conv, "pad_value", 0), where=[k < self.channels])
 
-            return joined([term(item * engine.per_item + part) for part in range(engine.per_item)])
+            return joined([term(item * dpas.per_item + part) for part in range(dpas.per_item)])
 
         return staged(HALO, self.shape(tile), element)
 
@@ -151,7 +151,7 @@ class Halo:
         return planes[0] * len(self.across.phases) + planes[1], distances[0] * self.pitch + distances[1]
 
     def arranged(self, weight: Weights) -> Weights:
-        """OIHW with the folded taps among its inputs."""
+        """OIHW with the im2col taps among its inputs."""
         return weight.reshape((weight.shape[0], self.channels, *self._taps)) if self._in_order else self._moved(weight)
 
     @property
@@ -160,25 +160,25 @@ class Halo:
 
     @property
     def _in_order(self) -> bool:
-        return len(self.across.folded) == 1 or self._taps[0] == 1
+        return len(self.across.im2col) == 1 or self._taps[0] == 1
 
     def _moved(self, weight: Weights) -> Weights:
         return weight.transpose((0, 1, 3, 2)).reshape((weight.shape[0], self.channels, *self._taps))
 
-    def product(self, tile: EngineTile) -> EngineProduct:
-        """A line is consecutive positions. The loop's body is a kernel row, or `depth` steps of a narrow kernel."""
+    def product(self, tile: XmxTile) -> XmxProduct:
+        """A line is consecutive positions. The loop's body is a kernel row, or `depth` steps if that has one tap."""
         rows, columns = self._taps
         taps = tile.depth if columns == 1 else columns if columns <= WIDEST_LINE else 1
-        steps = ceil_div(self.channels, tile.engine.depth) // tile.depth
-        places = self.conv.data[0], ceil_div(self.outputs, tile.pixels)
+        steps = ceil_div(self.channels, tile.dpas.depth) // tile.depth
+        grid = self.conv.data[0], ceil_div(self.outputs, tile.pixels)
         rows = rows * columns * tile.depth // taps
-        return tile.product(self.conv, places, rows=rows, steps=steps, taps=taps, read_lines=taps)
+        return tile.product(self.conv, grid, rows=rows, steps=steps, taps=taps, read_lines=taps)
 
-    def place(self, image: Expr, block: Expr, position: Expr, lane: Expr) -> list[Expr]:
+    def coordinates(self, image: Expr, block: Expr, position: Expr, lane: Expr) -> list[Expr]:
         """Packed coordinates of an output."""
         return [image, block, *row_and_column(position, self.width), lane]
 
-    def define(self, tile: EngineTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+    def define(self, tile: XmxTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
         """The convolution as `product`."""
         (data, weight, *zero_points), product = inputs, self.product(tile)
         halo, columns = self.stage(tile, data), self._taps[1]
@@ -188,10 +188,14 @@ class Halo:
                 return step * tile.depth + tap, row, 0
             return (step, row, tap) if product.taps > 1 else (step, *divided(row, columns))
 
-        def item(place: Sequence[Expr], group: Expr, row: Expr, step: Expr, tap: Expr, pixel: Expr, lane: Expr) -> Expr:
+        def item(
+            tile_index: Sequence[Expr], group: Expr, row: Expr, step: Expr, tap: Expr, pixel: Expr, lane: Expr
+        ) -> Expr:
             step, *taps = term(row, step, tap)
             plane, distance = self.tap(*taps)
-            return halo(place[0], group, step, plane, self.position(place[1] * tile.pixels + pixel) + distance, lane)
+            return halo(
+                tile_index[0], group, step, plane, self.position(tile_index[1] * tile.pixels + pixel) + distance, lane
+            )
 
         def weights(_: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, tap: Expr, *rest: Expr) -> Expr:
             return weight.read(block_tile, *term(row, step, tap), *rest)
@@ -203,7 +207,7 @@ class Halo:
 
         batch, channels, _, _ = self.conv.output
         loops = batch, ceil_div(channels, BLOCK), self.stored(tile), BLOCK
-        return tiled_output(loops, channels, self.place, value, finish)
+        return tiled_output(loops, channels, self.coordinates, value, finish)
 
 
 def divided(index: Expr, size: int) -> tuple[Expr, Expr]:
@@ -227,7 +231,7 @@ def listed(index: Expr, values: Sequence[int]) -> Expr:
 
 
 @dataclass(frozen=True)
-class HaloConfig(EngineConfig):
+class HaloConfig(XmxConfig):
     template = "conv2d_dpas_halo"
     fold: int = field(default=0, metadata={"choices": (0, 1, 2), "least": 0})
     """For few input channels: 1 counts the kernel's columns among them, and 2 its rows too."""
@@ -252,14 +256,14 @@ class Haloed(XmxConvolution[HaloConfig]):
         return Halo.of(workload, config.fold).outputs
 
     def fit(self, workload: Conv2d, config: HaloConfig) -> HaloConfig:
-        # Folding only fills steps that the channels leave partly empty.
-        fold = config.fold if workload.group_inputs < config.tile(workload.dtype).engine.depth else 0
+        # im2col only fills steps that the channels leave partly empty.
+        fold = config.fold if workload.group_inputs < config.tile(workload.dtype).dpas.depth else 0
         halo = Halo.of(workload, fold)
         fold = next(less for less in range(3) if Halo.of(workload, less) == halo)
         depth = config.depth if len(halo.across.offsets) == 1 else 1
         return super().fit(workload, dataclasses.replace(config, fold=fold, depth=depth))
 
-    def product(self, workload: Conv2d, config: HaloConfig) -> EngineProduct:
+    def product(self, workload: Conv2d, config: HaloConfig) -> XmxProduct:
         return Halo.of(workload, config.fold).product(config.tile(workload.dtype))
 
     def copied(self, workload: Conv2d, config: HaloConfig) -> int:
@@ -272,4 +276,4 @@ class Haloed(XmxConvolution[HaloConfig]):
         return Halo.of(workload, config.fold).define(config.tile(workload.dtype), inputs, finish)
 
     def stored_at(self, workload: Conv2d, config: HaloConfig, index: Sequence[Expr]) -> Sequence[Expr]:
-        return Halo.of(workload, config.fold).place(*index)
+        return Halo.of(workload, config.fold).coordinates(*index)

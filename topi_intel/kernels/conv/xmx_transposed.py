@@ -13,7 +13,7 @@ from ...lowering.dpas import ROWS
 from ...shapes.sizes import is_open, larger
 from ...shapes.symbolic import expression
 from ...workloads import Conv2dTranspose
-from ..gemm.xmx import STEP_BYTES, EngineConfig, EngineProduct, EngineTile
+from ..gemm.xmx import STEP_BYTES, XmxConfig, XmxProduct, XmxTile
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div
 from ..output import Finish, tiled_output
@@ -38,21 +38,23 @@ def phases_halo(conv: Conv2dTranspose) -> Halo:
     return Halo(conv, *axes)
 
 
-def phases_product(conv: Conv2dTranspose, tile: EngineTile) -> EngineProduct:
+def phases_product(conv: Conv2dTranspose, tile: XmxTile) -> XmxProduct:
     """A line is consecutive positions of one phase. Every phase loops over as many taps as the one with most."""
-    places = conv.data[0], ceil_div(phases_halo(conv).outputs, tile.pixels), math.prod(conv.stride)
+    grid = conv.data[0], ceil_div(phases_halo(conv).outputs, tile.pixels), math.prod(conv.stride)
     rows = math.prod(max(map(len, _phase_taps(conv, axis))) for axis in range(2))
-    steps = ceil_div(conv.group_inputs, tile.engine.depth) // tile.depth
-    return tile.product(conv, places, rows=rows, steps=steps, taps=tile.depth, read_lines=tile.depth)
+    steps = ceil_div(conv.group_inputs, tile.dpas.depth) // tile.depth
+    return tile.product(conv, grid, rows=rows, steps=steps, taps=tile.depth, read_lines=tile.depth)
 
 
-def phase_place(conv: Conv2dTranspose, image: Expr, block: Expr, phase: Expr, position: Expr, lane: Expr) -> list[Expr]:
+def phase_coordinates(
+    conv: Conv2dTranspose, image: Expr, block: Expr, phase: Expr, position: Expr, lane: Expr
+) -> list[Expr]:
     """Packed coordinates of an output."""
     (y, x), (down, right) = row_and_column(position, phases_halo(conv).width), divided(phase, conv.stride[1])
     return [image, block, y * conv.stride[0] + down, x * conv.stride[1] + right, lane]
 
 
-def by_phases(conv: Conv2dTranspose, tile: EngineTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+def by_phases(conv: Conv2dTranspose, tile: XmxTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """The transposed convolution as `phases_product`. A tap that a phase lacks reads rows of zeros below the data."""
     (data, weight), halo, tables = inputs, phases_halo(conv), [_phase_taps(conv, axis) for axis in range(2)]
     most, width = [max(map(len, table)) for table in tables], halo.pitch
@@ -72,15 +74,17 @@ def by_phases(conv: Conv2dTranspose, tile: EngineTile, inputs: Sequence[Operand]
         (has_row, y, below), (has_column, x, right) = found
         return [has_row * has_column, y, x, (below + halo.down.padding) * width + right + halo.across.padding]
 
-    def item(place: Sequence[Expr], group: Expr, row: Expr, step: Expr, line: Expr, pixel: Expr, lane: Expr) -> Expr:
-        image, position_tile, phase = place
+    def item(
+        tile_index: Sequence[Expr], group: Expr, row: Expr, step: Expr, line: Expr, pixel: Expr, lane: Expr
+    ) -> Expr:
+        image, position_tile, phase = tile_index
         real, _, _, distance = tap(phase, row)
         fragment = halo.position(position_tile * tile.pixels + pixel // ROWS * ROWS)
         start = tirx.Select(real > 0, fragment + distance, expression(empty * width))
         return copy(image, group, step * tile.depth + line, 0, start + pixel % ROWS, lane)
 
-    def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, line: Expr, *rest: Expr) -> Expr:
-        return weight.read(block_tile, step * tile.depth + line, *tap(place[2], row)[1:3], *rest)
+    def weights(tile_index: Sequence[Expr], block_tile: Expr, step: Expr, row: Expr, line: Expr, *rest: Expr) -> Expr:
+        return weight.read(block_tile, step * tile.depth + line, *tap(tile_index[2], row)[1:3], *rest)
 
     result = phases_product(conv, tile).with_tiles(halo.tiles(tile)).define(item, lambda _, line: line, weights)
 
@@ -89,11 +93,11 @@ def by_phases(conv: Conv2dTranspose, tile: EngineTile, inputs: Sequence[Operand]
 
     batch, channels, _, _ = conv.output
     loops = batch, ceil_div(channels, BLOCK), math.prod(conv.stride), halo.stored(tile), BLOCK
-    return tiled_output(loops, channels, lambda *index: phase_place(conv, *index), value, finish)
+    return tiled_output(loops, channels, lambda *index: phase_coordinates(conv, *index), value, finish)
 
 
 @dataclass(frozen=True)
-class PhasesConfig(EngineConfig):
+class PhasesConfig(XmxConfig):
     template = "conv2d_dpas_phases"
 
 
@@ -110,7 +114,7 @@ class Phases(XmxConvolution[PhasesConfig]):
     def most_pixels(self, workload: Conv2dTranspose, config: PhasesConfig) -> int:
         return phases_halo(workload).outputs
 
-    def product(self, workload: Conv2dTranspose, config: PhasesConfig) -> EngineProduct:
+    def product(self, workload: Conv2dTranspose, config: PhasesConfig) -> XmxProduct:
         return phases_product(workload, config.tile(workload.dtype))
 
     def copied(self, workload: Conv2dTranspose, config: PhasesConfig) -> int:
@@ -125,4 +129,4 @@ class Phases(XmxConvolution[PhasesConfig]):
         return by_phases(workload, config.tile(workload.dtype), inputs, finish)
 
     def stored_at(self, workload: Conv2dTranspose, config: PhasesConfig, index: Sequence[Expr]) -> Sequence[Expr]:
-        return phase_place(workload, *index)
+        return phase_coordinates(workload, *index)

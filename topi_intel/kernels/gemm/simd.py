@@ -25,7 +25,7 @@ from ...shapes.sizes import below, capped, is_open
 from ...target import Family
 from ..base import Config, Effort, Template, W
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, round_up
-from ..steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
+from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, extent, launch, stage, unroll
 from .tiling import largest_divisor
 from .weights import Dot, term_size
 
@@ -48,7 +48,7 @@ class Product:
     """The extents of a tiled product."""
 
     tile: Tile
-    places: Shape
+    grid: Shape
     """The axes that number the tiles of pixels."""
     channels: int
     steps: int
@@ -82,19 +82,19 @@ class Product:
         weight: Callable[..., Expr],
         zero_points: Operand | None = None,
     ) -> Callable[[Sequence[Expr], Expr, Expr, Expr], Expr]:
-        """The stages, and a reader `(place, channel_block, pixel, lane)` of their result.
+        """The stages, and a reader `(tile_index, channel_block, pixel, lane)` of their result.
 
-        Takes `line(place, group, step, row, position)`, `pick(pixel, tap, k)` and
-        `weight(place, block_tile, step, row, tap, k, block, lane)`; and asymmetric weights' zero points.
+        Takes `line(tile_index, group, step, row, position)`, `pick(pixel, tap, k)` and
+        `weight(tile_index, block_tile, step, row, tap, k, block, lane)`; and asymmetric weights' zero points.
         """
-        tile, rank = self.tile, len(self.places)
+        tile, rank = self.tile, len(self.grid)
         lines = te.compute(
-            (*self.places, self.groups, self.steps, self.rows, round_up(self.line, BLOCK)),
+            (*self.grid, self.groups, self.steps, self.rows, round_up(self.line, BLOCK)),
             lambda *index: line(index[:rank], *index[rank:]),
             name="line",
         )
         weights = te.compute(
-            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.depth, self.blocks, BLOCK),
+            (*self.grid, self.block_tiles, self.steps, self.rows, self.taps, self.depth, self.blocks, BLOCK),
             lambda *index: weight(index[:rank], *index[rank:]),
             name="weights",
         )
@@ -108,17 +108,17 @@ class Product:
         segments = (1 if run == steps else steps // run) * (self.rows // rows)
 
         def add_up(*index: Expr) -> Expr:
-            *place, block_tile, part, segment, pixel, block, lane = index
+            *tile_index, block_tile, part, segment, pixel, block, lane = index
             axes = dict(step=run, row=rows, tap=self.taps, k=self.depth)
             step, row, tap, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
             step = part * steps + segment // (self.rows // rows) * run + step
             row = segment % (self.rows // rows) + row
             group = block_tile // (self.block_tiles // self.groups) if self.groups > 1 else 0
-            shared = lines(*place, group, step, row, pick(pixel, tap, k))
-            own = weights(*place, block_tile, step, row, tap, k, block, lane)
+            shared = lines(*tile_index, group, step, row, pick(pixel, tap, k))
+            own = weights(*tile_index, block_tile, step, row, tap, k, block, lane)
             return te.sum((self.dot or operator.mul)(shared.astype(adds), own.astype(adds)), axis=over)
 
-        outer, inner = (*self.places, self.block_tiles, tile.split), (tile.pixels, self.blocks, BLOCK)
+        outer, inner = (*self.grid, self.block_tiles, tile.split), (tile.pixels, self.blocks, BLOCK)
         sums = te.compute((*outer, segments, *inner), add_up, name="sums")
 
         def total(*index: Expr) -> Expr:
@@ -131,11 +131,11 @@ class Product:
         totals = te.compute((*outer, *inner), total, name="totals") if segments != 1 else only
         parts = te.compute((*outer, *inner), lambda *index: totals(*index), name="parts") if tile.split > 1 else totals
 
-        def result(place: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
+        def result(tile_index: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
             block_tile, block = channel_block // tile.blocks, channel_block % tile.blocks
 
             def added(block: Expr) -> Expr:
-                terms = (parts(*place, block_tile, part, pixel, block, lane) for part in range(tile.split))
+                terms = (parts(*tile_index, block_tile, part, pixel, block, lane) for part in range(tile.split))
                 return functools.reduce(operator.add, terms).astype(dtype)
 
             if zero_points is None:
@@ -149,23 +149,23 @@ SHARING = ("shuffle", "line", "patch", "direct")
 GPU_SPARE = 20
 """Registers of a GPU lane that go to the thread's payload, addresses, reads in flight and gaps between them all."""
 SPLIT_FLOPS = 16
-"""What a part of a split sum costs to pass through local memory, counted in operations at the device's peak."""
+"""Cost of passing one partial sum through local memory, in operations at the device's peak."""
 GUARD_FLOPS = 16
-"""Likewise, what a sub-group pays to find and to mask one pixel's inputs in the padding."""
+"""Cost of computing one pixel's input address and masking it in the padding, in operations at the device's peak."""
 ADDRESS_FLOPS = 4
-"""Likewise, only to find them."""
+"""Cost of computing one pixel's input address, in operations at the device's peak."""
 STAGING_FLOPS = 12
 """What moving one input to local memory costs, counted in operations at the device's peak."""
 START_FLOPS = 6000
-"""Likewise, what a CPU pays to start a work-group."""
+"""Cost of starting a work-group on a CPU, in operations at the device's peak."""
 OWN_CACHE = 768 * 1024
-"""Bytes of weights that stay in a core's own cache from one tile to the next. Of twice as many, none do."""
+"""Bytes of weights that stay in a core's own cache from one tile to the next. Of twice as many, none stay."""
 CLAMPED_PIXELS = 8
 """The most pixels whose own addresses a CPU keeps in registers. A taller tile is cut down, or shares a patch."""
 PREFETCH_PASSES = 16
 """With more tiles of pixels than this, fetching the weights is a small part of the work."""
 LONG_SUM = 128
-"""From so many terms on, a CPU loses nothing by an epilogue that stays a loop. At 32, it loses a sixth."""
+"""Terms in a sum from which a CPU loses nothing if the epilogue is not unrolled. With 32 terms it loses a sixth."""
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class TileConfig(Config):
 
     @property
     def in_turn(self) -> bool:
-        """Whether one sub-group does those tiles in turn: a CPU pays for each work-group that it starts."""
+        """Whether one sub-group loops over neighbouring tiles, because a CPU pays for each work-group it starts."""
         return self.share in ("patch", "direct")
 
     @property
@@ -202,7 +202,7 @@ class TileConfig(Config):
 class Nest:
     """The loops of the stage that stores a product's tiles."""
 
-    places: Sequence[Loop]
+    grid: Sequence[Loop]
     channel_block: Loop
     pixel: Loop
     lane: Loop
@@ -219,7 +219,7 @@ class Tiled(Template[W, T]):
     packed = True
     takes_open_sizes = True
     streams = 1
-    """Places at which a CPU reads a tile's weights in turn, where nothing reads them again."""
+    """Sequential streams in which a CPU reads weights that are used once, so that more reads are in flight."""
 
     def product(self, workload: W, config: T) -> Product:
         """The product's extents."""
@@ -238,7 +238,7 @@ class Tiled(Template[W, T]):
         return False
 
     def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:
-        """Place any stages that the weights of a step are computed from."""
+        """Schedule any stages that the weights of a step are computed from."""
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         if family.gpu:
@@ -271,7 +271,7 @@ class Tiled(Template[W, T]):
         product = self.product(workload, config)
         gang = gang_of(product, config, workload.dtype)
         cache_kb = ceil_div(gang * _weight_bytes(product, workload.dtype), 1024) if gang > 1 else 0
-        few = not config.in_turn or below(math.prod(product.places), PREFETCH_PASSES + 1)
+        few = not config.in_turn or below(math.prod(product.grid), PREFETCH_PASSES + 1)
         return dataclasses.replace(config, cache_kb=cache_kb, repeat=1 if few else config.repeat)
 
     def misfit(self, workload: W, config: T, family: Family) -> str | None:
@@ -305,7 +305,7 @@ class Tiled(Template[W, T]):
 
     def effort(self, workload: W, config: T) -> Effort:
         product, size = self.product(workload, config), term_size(workload.dtype)
-        tiles = math.prod(product.places) * product.block_tiles
+        tiles = math.prod(product.grid) * product.block_tiles
         sums = product.blocks * config.pixels
         line = ceil_div(product.line, BLOCK) if config.share == "shuffle" and product.line > BLOCK else 0.5
         registers = (sums + product.blocks + line) * size / 4 + (sums if size < 4 else 0)
@@ -328,10 +328,10 @@ class Tiled(Template[W, T]):
         product = self.product(workload, config)
         gang = gang_of(product, config, workload.dtype)
         gangs, block_tile, block = sch.split(nest.channel_block, [None, gang, config.blocks])
-        outer = [*nest.leading, gangs, *nest.places]
+        outer = [*nest.leading, gangs, *nest.grid]
         sch.reorder(*outer, block_tile, nest.lane, block, nest.pixel)
 
-        passes = math.prod(extent(sch, loop) for loop in nest.places)
+        passes = math.prod(extent(sch, loop) for loop in nest.grid)
         ahead = gang * product.terms * config.blocks * BLOCK
         waits = config.in_turn and not family.gpu and not is_open(passes, ahead)
         prefetch = (ahead, passes) if waits and 1 < passes <= PREFETCH_PASSES else None
@@ -373,7 +373,7 @@ def multiply(
         stream, step = sch.split(step, [largest_divisor(extent(sch, step), streams), None])
         sch.reorder(step, row, tap, outer_k, stream)
         reductions[0] = reductions[0][0], step
-    *_, weight_k, weight_block, _ = place(sch, sch.get_sblock("weights"), read)
+    *_, weight_k, weight_block, _ = compute_at(sch, sch.get_sblock("weights"), read)
     unroll(sch, read, inner, weight_k, weight_block)
     unroll(sch, pixel, block)
     if config.share == "shuffle":
@@ -382,7 +382,7 @@ def multiply(
 
 
 def _is_large(config: TileConfig, family: Family) -> bool:
-    """Whether the tile takes twice the registers. From sums in 3/8 of the usual ones, the compiler may spill."""
+    """Whether to ask for the large register file. The compiler may spill once sums fill 3/8 of the usual one."""
     return family.large_registers and config.blocks * config.pixels > family.registers * 3 // 8
 
 
@@ -408,19 +408,19 @@ def _accumulate(sch: s_tir.Schedule, tile: Loop) -> tuple[list[tuple[Block, Loop
     parts, totals, sums = (stage(sch, name) for name in ("parts", "totals", "sums"))
     reductions, threads = [], []
     if parts is not None:
-        *_, part, pixel, block, lane = place(sch, parts, tile, "shared")
+        *_, part, pixel, block, lane = compute_at(sch, parts, tile, "shared")
         sch.reorder(lane, pixel, block)
         unroll(sch, pixel, block)
         threads.append((part, lane))
         tile = lane
     if totals is not None:
-        *_, part, pixel, block, lane, segment = place(sch, totals, tile)
+        *_, part, pixel, block, lane, segment = compute_at(sch, totals, tile)
         sch.reorder(lane, segment, pixel, block)
         unroll(sch, pixel, block)
         threads.append((part, lane))
         reductions.append((totals, segment))
         tile = segment
-    *_, part, _, pixel, block, lane, step, row, tap, k = place(sch, sums, tile)
+    *_, part, _, pixel, block, lane, step, row, tap, k = compute_at(sch, sums, tile)
     loops = [step, row, tap, k, pixel, block]
     sch.reorder(lane, *loops)
     part, lane = [*threads, (part, lane)][0]
@@ -435,7 +435,7 @@ def _share_inputs(sch: s_tir.Schedule, config: TileConfig, loop: Loop) -> None:
     if config.share == "direct":
         sch.compute_inline(line)
         return
-    position = place(sch, line, loop, "warp" if config.share == "shuffle" else "shared")[-1]
+    position = compute_at(sch, line, loop, "warp" if config.share == "shuffle" else "shared")[-1]
     # The line is defined up to a whole number of pieces, so all lanes load the last piece too.
     piece, lane = sch.split(position, [None, BLOCK], disable_predication=True)
     unroll(sch, piece)

@@ -1,4 +1,4 @@
-"""The sum of products on the matrix engines, in tiles.
+"""The sum of products on XMX, in tiles.
 
 A tile is some *lines* of pixels by some blocks of output channels. A *fragment* is 8 pixels of a line, and is the rows
 of one instruction. A *slice* is as many channels as there are lanes, and is its columns:
@@ -21,8 +21,8 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from tvm import s_tir, te
 
-from ...lowering.block_2d import RECTANGLE
-from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Engine, intrinsic
+from ...lowering.block_2d import COPY_2D
+from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Dpas, intrinsic
 from ...lowering.prefetch import STREAM
 from ...lowering.words import word
 from ...shapes.sizes import capped, is_open
@@ -31,16 +31,16 @@ from ...target import MATRIX_ENGINES, Family
 from ...workloads import BYTES
 from ..base import Config, Effort, Template, W
 from ..operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
-from ..steps import Block, Loop, bind_lanes, bind_parts, extent, launch, place, stage, unroll
+from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, extent, launch, stage, unroll
 from .tiling import largest_divisor
 
 
 @dataclass(frozen=True)
-class EngineProduct:
-    """The extents of a product on the engines."""
+class XmxProduct:
+    """The extents of a product on XMX."""
 
-    engine: Engine
-    places: Shape
+    dpas: Dpas
+    grid: Shape
     """The axes that number the tiles of pixels."""
     channels: int
     blocks: int
@@ -59,7 +59,7 @@ class EngineProduct:
 
     @property
     def slices(self) -> int:
-        return self.blocks * BLOCK // self.engine.lanes + self.asymmetric
+        return self.blocks * BLOCK // self.dpas.lanes + self.asymmetric
 
     @property
     def block_tiles(self) -> int:
@@ -70,9 +70,9 @@ class EngineProduct:
         """In a line."""
         return self.pixels // ROWS
 
-    def with_tiles(self, count: Expr) -> EngineProduct:
+    def with_tiles(self, count: Expr) -> XmxProduct:
         """With an expression for the count of tiles in an image, which TVM can match with the last stage's loop."""
-        return dataclasses.replace(self, places=(self.places[0], count, *self.places[2:]))
+        return dataclasses.replace(self, grid=(self.grid[0], count, *self.grid[2:]))
 
     def define(
         self,
@@ -81,87 +81,87 @@ class EngineProduct:
         weight: Callable[..., Expr],
         zero_points: Operand | None = None,
     ) -> Callable[[Sequence[Expr], Expr, Expr, Expr], Expr]:
-        """The stages, and a reader `(place, channel, line, pixel)` of their result.
+        """The stages, and a reader `(tile_index, channel, line, pixel)` of their result.
 
-        Takes `item(place, group, row, step, line, pixel, lane)`, `pick(line, tap)` and
-        `weight(place, block_tile, step, row, tap, slice, word, lane)`; and asymmetric weights' zero points.
+        Takes `item(tile_index, group, row, step, line, pixel, lane)`, `pick(line, tap)` and
+        `weight(tile_index, block_tile, step, row, tap, slice, word, lane)`; and asymmetric weights' zero points.
         """
-        engine, rank, lanes = self.engine, len(self.places), self.engine.lanes
+        dpas, rank, lanes = self.dpas, len(self.grid), self.dpas.lanes
         inputs = te.compute(
-            (*self.places, self.groups, self.rows, self.steps, self.read_lines, self.pixels, lanes),
+            (*self.grid, self.groups, self.rows, self.steps, self.read_lines, self.pixels, lanes),
             lambda *index: item(index[:rank], *index[rank:]),
             name="inputs",
         )
         weights = te.compute(
-            (*self.places, self.block_tiles, self.steps, self.rows, self.taps, self.slices, WORDS, lanes),
+            (*self.grid, self.block_tiles, self.steps, self.rows, self.taps, self.slices, WORDS, lanes),
             lambda *index: weight(index[:rank], *index[rank:]),
             name="weights",
         )
         steps = self.steps // self.split
 
         def add_up(*index: Expr) -> Expr:
-            *place, block_tile, part, piece, line, fragment, pixel, lane = index
-            axes = dict(step=steps, row=self.rows, tap=self.taps, word=WORDS, k=engine.per_word)
+            *tile_index, block_tile, part, piece, line, fragment, pixel, lane = index
+            axes = dict(step=steps, row=self.rows, tap=self.taps, word=WORDS, k=dpas.per_word)
             step, row, tap, at, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
             step = part * steps + step
             group = block_tile // (self.block_tiles // self.groups) if self.groups > 1 else 0
-            items = functools.partial(inputs, *place, group, row, step, pick(line, tap), fragment * ROWS + pixel)
-            column = weights(*place, block_tile, step, row, tap, piece, at, lane)
-            return te.sum(engine.term(items, column, at, k), axis=over)
+            items = functools.partial(inputs, *tile_index, group, row, step, pick(line, tap), fragment * ROWS + pixel)
+            column = weights(*tile_index, block_tile, step, row, tap, piece, at, lane)
+            return te.sum(dpas.term(items, column, at, k), axis=over)
 
-        shape = (*self.places, self.block_tiles, self.split, self.slices, self.lines, self.fragments, ROWS, lanes)
+        shape = (*self.grid, self.block_tiles, self.split, self.slices, self.lines, self.fragments, ROWS, lanes)
         sums = te.compute(shape, add_up, name="sums")
         parts = te.compute(shape, lambda *index: sums(*index), name="parts") if self.split > 1 else sums
 
-        def result(place: Sequence[Expr], channel: Expr, line: Expr, pixel: Expr) -> Expr:
+        def result(tile_index: Sequence[Expr], channel: Expr, line: Expr, pixel: Expr) -> Expr:
             block_tile, within = channel // (self.blocks * BLOCK), channel % (self.blocks * BLOCK)
 
             def added(piece: Expr) -> Expr:
                 index = piece, line, pixel // ROWS, pixel % ROWS, channel % lanes
-                return functools.reduce(operator.add, (parts(*place, block_tile, p, *index) for p in range(self.split)))
+                return functools.reduce(
+                    operator.add, (parts(*tile_index, block_tile, p, *index) for p in range(self.split))
+                )
 
             if zero_points is None:
-                return added(within // lanes).astype("float16" if engine.dtype == "float16" else "int32")
+                return added(within // lanes).astype("float16" if dpas.dtype == "float16" else "int32")
             return added(within // lanes) - added(self.slices - 1) * zero_points.clamped(channel).astype("int32")
 
         return result
 
     def pack(self, weight: Weights) -> Weights:
         """(outputs, inputs, rows, taps) as (block tile, step, row, tap, slice, word, lane), the order of reading."""
-        engine, (_, inputs, rows, taps) = self.engine, weight.shape
-        outputs, steps = self.blocks * BLOCK, ceil_div(inputs, engine.depth)
+        dpas, (_, inputs, rows, taps) = self.dpas, weight.shape
+        outputs, steps = self.blocks * BLOCK, ceil_div(inputs, dpas.depth)
         weight = zero_padded(weight, (self.block_tiles * outputs, inputs, rows, taps))
         weight = weight.reshape((self.block_tiles, outputs, inputs, rows, taps))
         if self.asymmetric:
-            weight = _with_ones(weight, engine.lanes)
-        weight = zero_padded(weight, (*weight.shape[:2], steps * engine.depth, rows, taps))
-        weight = weight.reshape(
-            (self.block_tiles, self.slices, engine.lanes, steps, WORDS, engine.per_word, rows, taps)
-        )
+            weight = _with_ones(weight, dpas.lanes)
+        weight = zero_padded(weight, (*weight.shape[:2], steps * dpas.depth, rows, taps))
+        weight = weight.reshape((self.block_tiles, self.slices, dpas.lanes, steps, WORDS, dpas.per_word, rows, taps))
         weight = weight.transpose((0, 3, 6, 7, 1, 4, 2, 5))
         if isinstance(weight, np.ndarray):
             return np.ascontiguousarray(weight).view("<i4")[..., 0]
         read, shape = weight.read, weight.shape[:-1]
-        return Operand(shape, "int32", lambda *at: word([read(*at, k) for k in range(engine.per_word)]), shape)
+        return Operand(shape, "int32", lambda *at: word([read(*at, k) for k in range(dpas.per_word)]), shape)
 
 
 @dataclass(frozen=True)
-class EngineTile:
+class XmxTile:
     """The share of the output that one sub-group accumulates, and the steps in the body of its loop."""
 
-    engine: Engine
+    dpas: Dpas
     blocks: int
     pixels: int
     split: int = 1
     depth: int = 1
     lines: int = 1
 
-    def product(self, workload: Any, places: Sequence[int], **extents: int) -> EngineProduct:
+    def product(self, workload: Any, grid: Sequence[int], **extents: int) -> XmxProduct:
         """A workload's product in these tiles."""
         rest = dict(lines=self.lines, split=self.split, groups=getattr(workload, "groups", 1)) | extents
         rest["asymmetric"] = getattr(workload, "asymmetric", False)
         channels = workload.output[1 if hasattr(workload, "groups") else -1]
-        return EngineProduct(self.engine, tuple(places), channels, self.blocks, self.pixels, **rest)  # type: ignore[arg-type]
+        return XmxProduct(self.dpas, tuple(grid), channels, self.blocks, self.pixels, **rest)  # type: ignore[arg-type]
 
 
 def _with_ones(weight: Weights, count: int) -> Weights:
@@ -179,13 +179,13 @@ def joined(values: Sequence[Expr]) -> Expr:
 
 
 def read_item(
-    engine: Engine, data: Operand, axis: int, index: Sequence[Expr], span: int | None = None, fill: int = 0
+    dpas: Dpas, data: Operand, axis: int, index: Sequence[Expr], span: int | None = None, fill: int = 0
 ) -> Expr:
     """An item of neighbours along an axis, or `fill` outside the data.
 
     `index[axis]` counts items. Where the axis is cut into groups of `span` terms, it is (group, item).
     """
-    count, (group, at) = engine.per_item, index[axis] if span else (0, index[axis])
+    count, (group, at) = dpas.per_item, index[axis] if span else (0, index[axis])
     inside = [at * count < span] if span else []
 
     def term(item: Expr, part: int) -> list[Expr]:
@@ -194,19 +194,21 @@ def read_item(
     if data.limits[axis] % count or (span or 0) % count:
         first, terms = group * (span or 0), []
         for part in range(count):
-            place = term(at, part)
-            own = [place[axis] < span] if span else []
-            terms.append(data.guarded(*place[:axis], first + place[axis], *place[axis + 1 :], fill=fill, where=own))
+            position = term(at, part)
+            own = [position[axis] < span] if span else []
+            terms.append(
+                data.guarded(*position[:axis], first + position[axis], *position[axis + 1 :], fill=fill, where=own)
+            )
         return joined(terms)
 
     # One guard for the whole item lets its terms be read at once.
-    def read(*place: Expr) -> Expr:
-        return joined([data.read(*term(place[axis], part)) for part in range(count)])
+    def read(*position: Expr) -> Expr:
+        return joined([data.read(*term(position[axis], part)) for part in range(count)])
 
     limits = (*data.limits[:axis], data.limits[axis] // count, *data.limits[axis + 1 :])
-    filled = np.full(count, fill, data.dtype).view(engine.item_dtype)[0].item()
-    place = [*index[:axis], group * ((span or 0) // count) + at, *index[axis + 1 :]]
-    return Operand(limits, engine.item_dtype, read, limits, filled).guarded(*place, where=inside)
+    filled = np.full(count, fill, data.dtype).view(dpas.item_dtype)[0].item()
+    position = [*index[:axis], group * ((span or 0) // count) + at, *index[axis + 1 :]]
+    return Operand(limits, dpas.item_dtype, read, limits, filled).guarded(*position, where=inside)
 
 
 def staged(name: str, shape: Sequence[int], element: Callable[..., Expr]) -> te.Tensor:
@@ -217,27 +219,27 @@ def staged(name: str, shape: Sequence[int], element: Callable[..., Expr]) -> te.
 
 STEP_BYTES = 32
 REGISTERS = 128
-"""32-bit values that a lane holds at the engines' sub-group size, or twice as many with half the threads."""
+"""32-bit values that a lane holds at XMX's sub-group size, or twice as many with half the threads."""
 SPARE = 16
 """Registers that go to the thread's payload, addresses and messages."""
 SPEEDUP = 8
-"""The engines' peak in float16 over the device's peak in float32. Bytes go twice as fast again."""
+"""XMX's peak in float16 over the device's peak in float32. Bytes go twice as fast again."""
 THREADS_TO_FILL = 4
-"""An engine serves 8 threads, and is taken to be kept busy by one in this many."""
+"""An XMX unit serves 8 threads, and is taken to be kept busy by one in this many."""
 PART_BYTES = 0.125
 """What passing a byte of a split sum through local memory costs, in bytes from global memory."""
 CACHED_BYTES = 2**17
 """Weights up to here stay in the nearest cache, so that prefetching them gains nothing."""
 LAUNCH_BYTES = 2**19
-"""What one more launch costs, likewise."""
+"""Cost of one more launch, in bytes from global memory."""
 
 
 @dataclass(frozen=True)
-class EngineConfig(Config):
-    """Knobs of a product on the engines."""
+class XmxConfig(Config):
+    """Knobs of a product on XMX."""
 
     lanes: int = field(default=16, metadata={"choices": (8, 16)})
-    """The engines' sub-group size."""
+    """XMX's sub-group size."""
     blocks: int = 1
     """Blocks of 16 output channels in a tile."""
     pixels: int = ROWS
@@ -251,46 +253,46 @@ class EngineConfig(Config):
     prefetch: int = field(default=0, metadata={"least": 0})
     """Turns of the loop by which weights are fetched early."""
 
-    def tile(self, dtype: str) -> EngineTile:
+    def tile(self, dtype: str) -> XmxTile:
         lines = getattr(self, "columns", 1)
-        return EngineTile(Engine(dtype, self.lanes), self.blocks, self.pixels, self.split, self.depth, lines)
+        return XmxTile(Dpas(dtype, self.lanes), self.blocks, self.pixels, self.split, self.depth, lines)
 
 
 @dataclass(frozen=True)
-class EngineNest:
+class XmxNest:
     """The loops of the stage that stores a product's tiles."""
 
-    places: Sequence[Loop]
+    grid: Sequence[Loop]
     channel_block: Loop
     pixels: Sequence[Loop]
     """Within a tile. Parts of a split sum share out the first."""
     channel: Loop
 
 
-E = TypeVar("E", bound=EngineConfig)
+E = TypeVar("E", bound=XmxConfig)
 
 
-def _registers(product: EngineProduct) -> int:
+def _registers(product: XmxProduct) -> int:
     """Sums, the weights of one tap, and the inputs: all of them if taps share them, else one tap's."""
     lines = product.lines if product.read_lines == product.lines * product.taps else product.read_lines
-    inputs = lines * product.pixels * WORDS // product.engine.lanes
+    inputs = lines * product.pixels * WORDS // product.dpas.lanes
     return product.slices * product.lines * product.pixels + product.slices * WORDS + inputs + SPARE
 
 
-def _part_bytes(product: EngineProduct) -> int:
-    tile = product.slices * product.engine.lanes * product.lines * product.pixels * 4
+def _part_bytes(product: XmxProduct) -> int:
+    tile = product.slices * product.dpas.lanes * product.lines * product.pixels * 4
     return tile * product.split if product.split > 1 else 0
 
 
-def _weight_bytes(product: EngineProduct) -> int:
+def _weight_bytes(product: XmxProduct) -> int:
     turns = product.rows * product.steps * product.taps
-    return product.block_tiles * turns * product.slices * product.engine.lanes * WORDS * 4
+    return product.block_tiles * turns * product.slices * product.dpas.lanes * WORDS * 4
 
 
-def beyond(family: Family, lanes: int, sub_groups: int, local_memory: int, registers: int) -> str | None:
-    """Which of the family's limits a kernel on its engines would pass."""
+def declines_resources(family: Family, lanes: int, sub_groups: int, local_memory: int, registers: int) -> str | None:
+    """Which of the family's limits a kernel on its XMX units would pass."""
     if lanes != min(family.lanes):
-        return f"the engines of {family.name} take {min(family.lanes)} lanes, not {lanes}"
+        return f"the XMX units of {family.name} take {min(family.lanes)} lanes, not {lanes}"
     if sub_groups * lanes > family.work_group:
         return f"it needs a work-group of more than {family.work_group}"
     if local_memory > family.local_memory:
@@ -300,7 +302,7 @@ def beyond(family: Family, lanes: int, sub_groups: int, local_memory: int, regis
     return None
 
 
-class OnEngines(Template[W, E]):
+class XmxTemplate(Template[W, E]):
     """Base of the templates that accumulate a tile with `dpas`."""
 
     requires = frozenset({MATRIX_ENGINES})
@@ -308,7 +310,7 @@ class OnEngines(Template[W, E]):
     takes_open_sizes = True
     dtypes: tuple[str, ...] = ("float16", *BYTES)
 
-    def product(self, workload: W, config: E) -> EngineProduct:
+    def product(self, workload: W, config: E) -> XmxProduct:
         """The product's extents."""
         raise NotImplementedError
 
@@ -350,27 +352,29 @@ class OnEngines(Template[W, E]):
 
     def misfit(self, workload: W, config: E, family: Family) -> str | None:
         product = self.product(workload, config)
-        return beyond(family, config.lanes, config.split * config.gang, _part_bytes(product), _registers(product))
+        return declines_resources(
+            family, config.lanes, config.split * config.gang, _part_bytes(product), _registers(product)
+        )
 
     def promising(self, workload: W, config: E, family: Family) -> bool:
         return config.split == 1 or self.effort(workload.typical(), config).threads <= 4 * family.threads
 
     def effort(self, workload: W, config: E) -> Effort:
-        """Its operations count at the engines' peak, so that a rate is a share of that."""
+        """Its operations count at XMX's peak, so that a rate is a share of that."""
         product = self.product(workload, config)
-        tiles, turns = math.prod(product.places) * product.block_tiles, product.rows * product.steps * product.taps
+        tiles, turns = math.prod(product.grid) * product.block_tiles, product.rows * product.steps * product.taps
         columns = product.slices * config.lanes
         flops = 2 * tiles * turns * columns * product.lines * product.pixels * BLOCK / SPEEDUP
         traffic = _weight_bytes(product) + PART_BYTES * tiles * _part_bytes(product)
         traffic += 2 * self.copied(workload, config) + LAUNCH_BYTES * max(len(self.stages(config)) - 1, 0)
         return Effort(flops, tiles * config.split * THREADS_TO_FILL, traffic, _registers(product))
 
-    def schedule_tiles(self, sch: s_tir.Schedule, nest: EngineNest, workload: W, config: E) -> None:
+    def schedule_tiles(self, sch: s_tir.Schedule, nest: XmxNest, workload: W, config: E) -> None:
         """Tile, accumulate, store, bind; and give each copy its launch."""
         product = self.product(workload, config)
         gangs, member, block = sch.split(nest.channel_block, [None, config.gang, config.blocks])
         piece, lane = sch.split(nest.channel, [None, config.lanes])
-        sch.reorder(*nest.places, gangs, member, block, *nest.pixels, piece, lane)
+        sch.reorder(*nest.grid, gangs, member, block, *nest.pixels, piece, lane)
         step = accumulate(sch, member, product, config.prefetch)
 
         store, part = sch.split(nest.pixels[0], [None, config.split])
@@ -379,26 +383,26 @@ class OnEngines(Template[W, E]):
         bind_lanes(sch, lane)
         unroll(sch, block, store, *nest.pixels[1:], piece)
         bind_parts(sch, member)
-        launch(sch, [*nest.places, gangs])
-        tensorize(sch, sch.get_sblock("sums"), step, product.engine)
+        launch(sch, [*nest.grid, gangs])
+        tensorize(sch, sch.get_sblock("sums"), step, product.dpas)
         if _registers(product) > REGISTERS:
             sch.annotate(step, LARGE_REGISTERS, 1)
         for name in self.stages(config)[:-1]:
             copy(sch, name)
 
 
-def accumulate(sch: s_tir.Schedule, tile: Loop, product: EngineProduct, prefetch: int = 0) -> Loop:
+def accumulate(sch: s_tir.Schedule, tile: Loop, product: XmxProduct, prefetch: int = 0) -> Loop:
     """Compute one tile in each iteration of a loop, from inputs and weights in registers. Returns its first loop."""
     if (parts := stage(sch, "parts")) is not None:
-        *_, tile, piece, line, fragment, pixel, lane = place(sch, parts, tile, "shared")
+        *_, tile, piece, line, fragment, pixel, lane = compute_at(sch, parts, tile, "shared")
         unroll(sch, piece, line, fragment, pixel)
         bind_lanes(sch, lane)
-    *_, piece, line, fragment, pixel, lane, step, row, tap, word, k = place(sch, sch.get_sblock("sums"), tile)
+    *_, piece, line, fragment, pixel, lane, step, row, tap, word, k = compute_at(sch, sch.get_sblock("sums"), tile)
     sch.reorder(step, row, tap, piece, line, fragment, pixel, lane, word, k)
-    shared = product.read_lines < product.lines * product.taps or (product.engine.lanes == 16 and product.taps == 2)
-    *_, read, pixel, lane = place(sch, sch.get_sblock("inputs"), row if shared else tap)
+    shared = product.read_lines < product.lines * product.taps or (product.dpas.lanes == 16 and product.taps == 2)
+    *_, read, pixel, lane = compute_at(sch, sch.get_sblock("inputs"), row if shared else tap)
     load(sch, pixel, lane, read)
-    *_, read, word, lane = place(sch, sch.get_sblock("weights"), tap)
+    *_, read, word, lane = compute_at(sch, sch.get_sblock("weights"), tap)
     load(sch, sch.fuse(read, word), lane)
     unroll(sch, tap, piece, line, fragment)
     if prefetch:
@@ -410,18 +414,18 @@ def accumulate(sch: s_tir.Schedule, tile: Loop, product: EngineProduct, prefetch
 
 def load(sch: s_tir.Schedule, row: Loop, lane: Loop, *blocks: Loop) -> None:
     """Copy rows to registers, by 2-D block reads where they qualify."""
-    sch.annotate(row, RECTANGLE, 1)
+    sch.annotate(row, COPY_2D, 1)
     unroll(sch, *blocks, row)
     bind_lanes(sch, lane)
 
 
-def tensorize(sch: s_tir.Schedule, sums: Block, step: Loop, engine: Engine) -> None:
+def tensorize(sch: s_tir.Schedule, sums: Block, step: Loop, dpas: Dpas) -> None:
     """Clear sums ahead of their loop, and put the instruction in it. This comes when all else is done."""
     outer = [sch.get(loop) for loop in sch.get_loops(sums)].index(sch.get(step))
     *registers, lane = sch.get_loops(sch.decompose_reduction(sums, step))[outer:]
     unroll(sch, *registers)
     bind_lanes(sch, lane)
-    sch.tensorize(sch.get_loops(sums)[-4], intrinsic(engine))
+    sch.tensorize(sch.get_loops(sums)[-4], intrinsic(dpas))
 
 
 def copy(sch: s_tir.Schedule, name: str) -> None:

@@ -23,7 +23,7 @@ from ..gemm.simd import Tile, TileConfig
 from ..matching import Graph, made_by, matcher, template
 from ..operand import BLOCK, Expr, Operand, Weights, round_up, zero_padded
 from ..output import Finish
-from ..steps import Loop, place, stage, unroll
+from ..steps import Loop, compute_at, stage, unroll
 from .simd import Matrices, matrix_product, multiply
 
 
@@ -165,4 +165,4 @@ class NarrowTemplate(Matrices[NarrowDense, NarrowConfig]):
     def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:
         for name in ("words", "scale", "zero"):
             if (block := stage(sch, name)) is not None:
-                unroll(sch, *place(sch, block, step))
+                unroll(sch, *compute_at(sch, block, step))

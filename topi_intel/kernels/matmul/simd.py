@@ -26,8 +26,8 @@ def matrix_product(workload: MatrixWorkload, tile: Tile) -> Product:
     """A tile is consecutive rows of one matrix. A line holds 16 inputs of each."""
     *batch, rows, columns = workload.output
     steps, depth = block_depth(ceil_div(workload.data[-1], per_word(workload.dtype)))
-    places = (math.prod(batch), Span(rows, tile.pixels).count)
-    return Product(tile, places, columns, steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth, dot=Dot.of(workload))
+    grid = (math.prod(batch), Span(rows, tile.pixels).count)
+    return Product(tile, grid, columns, steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth, dot=Dot.of(workload))
 
 
 def matrix_of(operand: Operand, workload: MatrixWorkload, matrix: Expr) -> list[Expr]:
@@ -47,8 +47,8 @@ def multiply(
     *batch, height, width = workload.output
     rows = Span(height, tile.pixels)
 
-    def line(place: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, position: Expr) -> Expr:
-        matrix, row_tile = place
+    def line(tile_index: Sequence[Expr], _group: Expr, step: Expr, _row: Expr, position: Expr) -> Expr:
+        matrix, row_tile = tile_index
         index = *matrix_of(data, workload, matrix), rows.at(row_tile, position // BLOCK)
         return data.guarded(*index, step * BLOCK + position % BLOCK, inside=range(len(index) * bool(workload.symbols)))
 
@@ -82,10 +82,10 @@ def unpacked_weights(workload: Dense, packed: Operand) -> Operand:
 def matmul(workload: Matmul, tile: Tile, data: Operand, weight: Operand, finish: Finish) -> te.Tensor:
     """`data @ weight`, both read in place."""
 
-    def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, *index: Expr) -> Expr:
+    def weights(tile_index: Sequence[Expr], block_tile: Expr, step: Expr, *index: Expr) -> Expr:
         _, _, k, block, lane = index
         column = (block_tile * tile.blocks + block) * BLOCK + lane
-        return weight.guarded(*matrix_of(weight, workload, place[0]), step * BLOCK + k, column)
+        return weight.guarded(*matrix_of(weight, workload, tile_index[0]), step * BLOCK + k, column)
 
     return multiply(workload, tile, data, weights, finish)
 

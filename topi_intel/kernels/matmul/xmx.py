@@ -1,4 +1,4 @@
-"""Dense layers and batched matrix products on the matrix engines: a row is a pixel and a column a channel."""
+"""Dense layers and batched matrix products on XMX: a row is a pixel and a column a channel."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...shapes.sizes import is_open
 from ...shapes.symbolic import opaque
 from ...target import BLOCK_2D, Family
 from ...workloads import Dense, Matmul
-from ..gemm.xmx import STEP_BYTES, EngineConfig, EngineNest, EngineProduct, EngineTile, OnEngines, read_item, staged
+from ..gemm.xmx import STEP_BYTES, XmxConfig, XmxNest, XmxProduct, XmxTemplate, XmxTile, read_item, staged
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, ravel, round_up, unravel
 from ..output import OUTPUT, Finish
@@ -26,12 +26,12 @@ from .simd import matrix_of
 ROWS_COPY, COLUMNS_COPY = "rows", "columns"
 
 
-def matrix_product(workload: Dense | Matmul, tile: EngineTile) -> EngineProduct:
+def matrix_product(workload: Dense | Matmul, tile: XmxTile) -> XmxProduct:
     """A line is consecutive rows of one matrix."""
     *batch, rows, _ = workload.output
-    steps = ceil_div(workload.data[-1], tile.engine.depth) // tile.depth
-    places = math.prod(batch), ceil_div(rows, tile.pixels)
-    return tile.product(workload, places, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
+    steps = ceil_div(workload.data[-1], tile.dpas.depth) // tile.depth
+    grid = math.prod(batch), ceil_div(rows, tile.pixels)
+    return tile.product(workload, grid, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
 
 
 def _own(operand: Operand, matrix: Expr) -> list[Expr]:
@@ -41,7 +41,7 @@ def _own(operand: Operand, matrix: Expr) -> list[Expr]:
 
 def _multiply(
     workload: Dense | Matmul,
-    tile: EngineTile,
+    tile: XmxTile,
     copies: bool,
     data: Operand,
     weight: Callable[..., Expr],
@@ -49,26 +49,28 @@ def _multiply(
     zero_points: Operand | None = None,
 ) -> te.Tensor:
     """With `copies`, a launch first puts the data in the order of reading."""
-    (*batch, height, width), lanes, product = workload.output, tile.engine.lanes, matrix_product(workload, tile)
+    (*batch, height, width), lanes, product = workload.output, tile.dpas.lanes, matrix_product(workload, tile)
     rows = opaque(height)
     data = dataclasses.replace(data, limits=(*data.limits[:-2], opaque(data.limits[-2]), data.limits[-1]))
 
     def read(leading: Sequence[Expr], step: Expr, row: Expr, lane: Expr) -> Expr:
-        return read_item(tile.engine, data, len(data.shape) - 1, (*leading, row, step * lanes + lane))
+        return read_item(tile.dpas, data, len(data.shape) - 1, (*leading, row, step * lanes + lane))
 
     if copies:
         shape = math.prod(data.shape[:-2]), product.steps * tile.depth, round_up(height, tile.pixels), lanes
         copy = staged(ROWS_COPY, shape, lambda matrix, step, row, lane: read(_own(data, matrix), step, row, lane))
 
-    def item(place: Sequence[Expr], _group: Expr, _row: Expr, step: Expr, tap: Expr, row: Expr, lane: Expr) -> Expr:
+    def item(
+        tile_index: Sequence[Expr], _group: Expr, _row: Expr, step: Expr, tap: Expr, row: Expr, lane: Expr
+    ) -> Expr:
         leading, index = (
-            matrix_of(data, workload, place[0]),
-            (step * tile.depth + tap, place[1] * tile.pixels + row, lane),
+            matrix_of(data, workload, tile_index[0]),
+            (step * tile.depth + tap, tile_index[1] * tile.pixels + row, lane),
         )
         return copy(ravel(leading, data.shape[:-2]), *index) if copies else read(leading, *index)
 
-    def weights(place: Sequence[Expr], block_tile: Expr, step: Expr, _row: Expr, tap: Expr, *rest: Expr) -> Expr:
-        return weight(place[0], block_tile, step * tile.depth + tap, *rest)
+    def weights(tile_index: Sequence[Expr], block_tile: Expr, step: Expr, _row: Expr, tap: Expr, *rest: Expr) -> Expr:
+        return weight(tile_index[0], block_tile, step * tile.depth + tap, *rest)
 
     result = product.with_tiles((rows - 1) // tile.pixels + 1).define(item, lambda _, tap: tap, weights, zero_points)
 
@@ -79,7 +81,7 @@ def _multiply(
     return te.compute((math.prod(batch), rows, width), element, name=OUTPUT)
 
 
-def dense(workload: Dense, tile: EngineTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+def dense(workload: Dense, tile: XmxTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """`data @ weight.T`, with packed weights."""
     data, weight, *zero_points = inputs
 
@@ -89,16 +91,16 @@ def dense(workload: Dense, tile: EngineTile, copies: bool, inputs: Sequence[Oper
     return _multiply(workload, tile, copies, data, weights, finish, *zero_points)
 
 
-def matmul(workload: Matmul, tile: EngineTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-    """`data @ weight`. A launch first pairs the second matrix's rows, as the engines take them."""
-    (data, weight), product, engine = inputs, matrix_product(workload, tile), tile.engine
+def matmul(workload: Matmul, tile: XmxTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+    """`data @ weight`. A launch first pairs the second matrix's rows, as dpas takes them."""
+    (data, weight), product, dpas = inputs, matrix_product(workload, tile), tile.dpas
 
     def pair(matrix: Expr, block_tile: Expr, step: Expr, piece: Expr, at: Expr, lane: Expr) -> Expr:
-        row, column = (step * WORDS + at) * 2, (block_tile * product.slices + piece) * engine.lanes + lane
+        row, column = (step * WORDS + at) * 2, (block_tile * product.slices + piece) * dpas.lanes + lane
         return word([weight.guarded(*_own(weight, matrix), row + part, column) for part in range(2)])
 
     shape = math.prod(weight.shape[:-2]), product.block_tiles, product.steps * tile.depth, product.slices
-    copy = staged(COLUMNS_COPY, (*shape, WORDS, engine.lanes), pair)
+    copy = staged(COLUMNS_COPY, (*shape, WORDS, dpas.lanes), pair)
 
     def weights(matrix: Expr, *index: Expr) -> Expr:
         return copy(ravel(matrix_of(weight, workload, matrix), weight.shape[:-2]), *index)
@@ -107,7 +109,7 @@ def matmul(workload: Matmul, tile: EngineTile, copies: bool, inputs: Sequence[Op
 
 
 @dataclass(frozen=True)
-class _MatrixConfig(EngineConfig):
+class _MatrixConfig(XmxConfig):
     read: str = field(default="direct", metadata={"choices": ("direct", "copy")})
     """Whether the data is read where it lies, or from a copy in the order of reading."""
 
@@ -125,7 +127,7 @@ class MatmulConfig(_MatrixConfig):
 M = TypeVar("M", bound=_MatrixConfig)
 
 
-class _Matrices(OnEngines[Any, M]):
+class _Matrices(XmxTemplate[Any, M]):
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return {**super().knobs(family), "read": ("direct", "copy")}
 
@@ -147,7 +149,7 @@ class _Matrices(OnEngines[Any, M]):
             return "read=direct needs 2-D block reads, and rows of a fixed number of whole steps, two or more"
         return super().misfit(workload, config, family)
 
-    def product(self, workload: Dense | Matmul, config: M) -> EngineProduct:
+    def product(self, workload: Dense | Matmul, config: M) -> XmxProduct:
         return matrix_product(workload, config.tile(workload.dtype))
 
     def copied(self, workload: Dense | Matmul, config: M) -> int:
@@ -159,11 +161,11 @@ class _Matrices(OnEngines[Any, M]):
         matrix, row, column = sch.get_loops(sch.get_sblock(OUTPUT))
         row_tile, row = sch.split(row, [None, config.pixels])
         column_block, column = sch.split(column, [None, BLOCK])
-        self.schedule_tiles(sch, EngineNest([matrix, row_tile], column_block, [row], column), workload, config)
+        self.schedule_tiles(sch, XmxNest([matrix, row_tile], column_block, [row], column), workload, config)
 
 
 @template
-class DenseOnEngines(_Matrices[DenseConfig]):
+class XmxDense(_Matrices[DenseConfig]):
     """Weights are packed so that each tile streams its own from start to end."""
 
     config = DenseConfig
@@ -177,7 +179,7 @@ class DenseOnEngines(_Matrices[DenseConfig]):
 
 
 @template
-class MatmulOnEngines(_Matrices[MatmulConfig]):
+class XmxMatmul(_Matrices[MatmulConfig]):
     """The second matrix is packed on every run."""
 
     config = MatmulConfig

@@ -21,7 +21,7 @@ from ..arithmetic import Join, folded, tree
 from ..base import Config, Effort, Template, W
 from ..operand import BLOCK, Expr, Shape, ceil_div, let, reshaped, unravel
 from ..output import OUTPUT
-from ..steps import Block, Loop, bind_lanes, bind_parts, launch, place, stages_before
+from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, launch, stages_before
 
 LONGEST_SUM = 512
 """Terms that a lane adds up one after another, before the sum moves on to a second one."""
@@ -197,9 +197,9 @@ class Swept(Template[W, S]):
         for name, block in reversed(stages_before(sch, OUTPUT).items()):
             kind = name.rpartition("_")[2]
             if kind == "line":
-                reductions.append((block, place(sch, block, reductions[-1][1])[-1]))
+                reductions.append((block, compute_at(sch, block, reductions[-1][1])[-1]))
                 continue
-            _, part, lane, *step = place(sch, block, places, kind if kind in ("warp", "shared") else "local")
+            _, part, lane, *step = compute_at(sch, block, places, kind if kind in ("warp", "shared") else "local")
             threads.append((part, lane))
             reductions += [(block, loop) for loop in step]
         for part, lane in threads:

@@ -32,8 +32,8 @@ def _squared(graph: Graph, value: relax.Expr) -> relax.Expr | None:
     return None if op_name(call) == "power" and number_of(call.args[1]) != 2 else call.args[0]
 
 
-def _folding(graph: Graph, value: relax.Expr, *names: str) -> relax.Call | None:
-    """The reduction behind a value that broadcasts back along the folded axes."""
+def _reduction(graph: Graph, value: relax.Expr, *names: str) -> relax.Call | None:
+    """The reduction behind a value that broadcasts back along the reduced axes."""
     value = _plain(graph, value)
     reshape = made_by(graph, value, *RESHAPES)
     call = made_by(graph, value if reshape is None else uncast(graph, reshape.args[0]), *names)
@@ -45,7 +45,7 @@ def _folding(graph: Graph, value: relax.Expr, *names: str) -> relax.Call | None:
 def _uncentred(graph: Graph, value: relax.Expr, axes: tuple[int, ...]) -> relax.Expr | None:
     """The data, where a value is that less its mean."""
     call = made_by(graph, uncast(graph, value), "subtract")
-    mean = None if call is None else _folding(graph, call.args[1], "mean")
+    mean = None if call is None else _reduction(graph, call.args[1], "mean")
     if call is None or mean is None or axes_of(mean) != axes or not _same(graph, mean.args[0], call.args[0]):
         return None
     return call.args[0]
@@ -63,13 +63,13 @@ def _norm(graph: Graph, data: relax.Expr, size: relax.Expr, rooted: bool, **fiel
     if not rooted and (root := made_by(graph, size, "sqrt")) is not None:
         size, rooted = _plain(graph, root.args[0]), True
     size, epsilon = with_number(graph, size, "add") or (size, 0.0)
-    if (fold := _folding(graph, size, "mean", "sum")) is None or shape_of(fold.args[0]) != shape_of(data):
+    if (reduction := _reduction(graph, size, "mean", "sum")) is None or shape_of(reduction.args[0]) != shape_of(data):
         return None
-    axes, averaged = axes_of(fold), op_name(fold) == "mean"
+    axes, averaged = axes_of(reduction), op_name(reduction) == "mean"
     if not rooted:
-        magnitude = made_by(graph, uncast(graph, fold.args[0]), "abs")
+        magnitude = made_by(graph, uncast(graph, reduction.args[0]), "abs")
         kind = "l1" if magnitude is not None and not averaged and _same(graph, magnitude.args[0], data) else None
-    elif (base := _squared(graph, fold.args[0])) is None:
+    elif (base := _squared(graph, reduction.args[0])) is None:
         return None
     elif averaged and (raw := _uncentred(graph, data, axes)) is not None:
         other = _uncentred(graph, base, axes)

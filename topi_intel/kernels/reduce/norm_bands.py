@@ -16,7 +16,7 @@ from ..base import Config, Effort, Template
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, packed_shape
 from ..output import OUTPUT, Finish, tiled_output
-from ..steps import bind_lanes, launch, place, stage, unroll
+from ..steps import bind_lanes, compute_at, launch, stage, unroll
 from .cross_lane import START_STEPS
 from .norm import ZERO, norm_factor, norm_term
 
@@ -163,10 +163,10 @@ class BandsTemplate(Template[Norm, BandsConfig]):
             unroll(sch, which)
             launches.append((places, lane))
             for name, block in [(name, block) for name in names if (block := stage(sch, name)) is not None]:
-                if folds := place(sch, block, lane)[len(places) + 1 :]:
+                if folds := compute_at(sch, block, lane)[len(places) + 1 :]:
                     reductions.append((block, folds[0]))
                 if (line := stage(sch, f"{name}_line")) is not None:
-                    reductions.append((line, place(sch, line, folds[0])[-1]))
+                    reductions.append((line, compute_at(sch, line, folds[0])[-1]))
         for places, lane in launches:
             bind_lanes(sch, lane)
             launch(sch, places)

@@ -19,7 +19,7 @@ from ..base import Config, Effort, Template
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, ceil_div, packed_shape
 from ..output import OUTPUT, Finish, packed_output
-from ..steps import bind_lanes, bind_parts, launch, place, stage
+from ..steps import bind_lanes, bind_parts, compute_at, launch, stage
 from ..window import Window, WindowConfig, pool_taps, slide
 from .softmax import _reduce
 
@@ -127,11 +127,11 @@ class GlobalPoolTemplate(Template[GlobalPool, GlobalPoolConfig]):
         *places, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
         sums, line, inside = sch.get_sblock("sums"), sch.get_sblock("line"), lane
         if (parts := stage(sch, "parts")) is not None:
-            *_, part, inside = place(sch, parts, column, "shared")
+            *_, part, inside = compute_at(sch, parts, column, "shared")
             bind_parts(sch, part)
             bind_lanes(sch, inside)
-        row = place(sch, sums, inside)[-1]
-        pixel = place(sch, line, row)[-1]
+        row = compute_at(sch, sums, inside)[-1]
+        pixel = compute_at(sch, line, row)[-1]
         # Only the first sub-group stores.
         first, lane = sch.split(lane, [config.split, BLOCK])
         bind_parts(sch, first)

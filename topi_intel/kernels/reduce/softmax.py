@@ -16,7 +16,7 @@ from ..base import Config, Effort, Template
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div
 from ..output import OUTPUT, Finish, packed_output
-from ..steps import bind_lanes, launch, place, stage, unroll
+from ..steps import bind_lanes, compute_at, launch, stage, unroll
 
 
 def _reduce(name: str, shape: Shape, extent: int, fold: Callable[..., Expr], value: Callable[..., Expr]) -> te.Tensor:
@@ -114,9 +114,9 @@ class SoftmaxTemplate(Template[Softmax, SoftmaxConfig]):
         folds = []
         for name, block in [(name, block) for name in names if (block := stage(sch, name)) is not None]:
             if name.startswith("shared_"):
-                bind_lanes(sch, place(sch, block, places[-1], "warp")[-1])
+                bind_lanes(sch, compute_at(sch, block, places[-1], "warp")[-1])
                 continue
-            *_, own_lane, fold = place(sch, block, places[-1])
+            *_, own_lane, fold = compute_at(sch, block, places[-1])
             bind_lanes(sch, own_lane)
             if workload.axis == lane_axis(workload) and not name.startswith("lane_"):
                 unroll(sch, fold)
