@@ -1,6 +1,7 @@
 """The caches of models and of lowered kernels give what the compiler would, or nothing."""
 
 import dataclasses
+import functools
 import logging
 import os
 import re
@@ -15,11 +16,12 @@ from numpy.testing import assert_allclose
 
 import topi_intel
 from tests.support.models import make_model, node, normal
-from topi_intel import api, cli, compiling, registry
+from topi_intel import api, cli, compiling, notices, registry
 from topi_intel.analysis import gpu_compiler
 from topi_intel.choices.log import append
 from topi_intel.choices.records import Record
 from topi_intel.errors import TuningLogWarning
+from topi_intel.frontend.onnx import table
 from topi_intel.planning import lowering
 from topi_intel.support import cache
 from topi_intel.support.processes import Pool
@@ -44,6 +46,7 @@ def spy(monkeypatch, module, name):
 
 @pytest.fixture(autouse=True)
 def compiles(own_cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_converter_modules", set())  # Other tests register converters.
     monkeypatch.chdir(tmp_path)
     save()
     return spy(monkeypatch, api, "compile")
@@ -108,13 +111,39 @@ def test_new_weights_are_seen_whatever_the_date(compiles, external):
     assert len(compiles) == 2
 
 
-def test_a_file_that_changes_during_a_compile_is_not_remembered(monkeypatch):
-    real = api.compile
+@pytest.mark.parametrize("put_back", ["during", "after"])
+@pytest.mark.parametrize("name", ["m.onnx", "w.bin"])
+def test_a_file_that_changes_during_a_compile_is_not_remembered(monkeypatch, name, put_back):
+    if name == "w.bin":
+        save(save_as_external_data=True, location=name, size_threshold=0)
+    path, real = Path(name), api.compile
+    original = path.read_bytes()
+
+    def compile_other_weights(*args, **options):
+        if name == "w.bin":
+            notices.reading(path.absolute()), notices.reading(path)
+        path.write_bytes(original.replace(W.tobytes(), (2 * W).tobytes()))
+        model = real(*args, **options)
+        if put_back == "during":
+            path.write_bytes(original)
+        return model
+
     with monkeypatch.context() as patch:
-        patch.setattr(api, "compile", lambda *args, **options: save(2 * W) or real(*args, **options))
-        compile()
-    save()
+        patch.setattr(api, "compile", compile_other_weights)
+        assert_allclose(compile().run([X])[0], X @ (2 * W), atol=1e-5)
+    path.write_bytes(original)
     assert_allclose(compile().run([X])[0], X @ W, atol=1e-5)
+
+
+def test_a_scripts_converter_is_followed(monkeypatch):
+    def scaled(factor, node):
+        return node.compute(node.shape(), lambda at, x: x(*at) * factor, node.tensor(0))
+
+    compile()
+    monkeypatch.setitem(table.CONVERTERS, ("", "MatMul"), None)
+    for factor in (2, 3):
+        table.converter("MatMul")(functools.partial(scaled, factor))
+        assert_allclose(compile().run([X])[0], X * factor)
 
 
 @pytest.mark.parametrize("given", [True, False], ids=["tuning_log", "use_log"])

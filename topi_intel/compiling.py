@@ -21,7 +21,7 @@ from .runtime.archive import read_plan, write_plan
 from .runtime.programs import Builders
 from .support.cache import MODELS, is_bypassed, key_of
 from .support.files import PathLike
-from .support.versions import compiler_version, file_digest, module_roots, source_version
+from .support.versions import compiler_version, file_digest, file_state, module_roots, source_version
 from .target import Family, family_of
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ def compile(
         from .frontend.exported import with_weights
 
         source = with_weights(source, params, function)
+    states = {os.fspath(path): file_state(path) for path in (source, tuning_log) if isinstance(path, str | os.PathLike)}
     with ThreadPoolExecutor(1) as thread:  # Reading a large file takes as long as loading the drivers.
         digest = thread.submit(file_digest, source) if named else None
         found = find_device(device) if target is None or device is not None else None
@@ -74,8 +75,9 @@ def compile(
         from . import api
 
         model = api.compile(source, target=family, device=found, builders=builders, **options)
-        # A file may have changed meanwhile.
-        if key is None or key != _key(source, file_digest(source), family, found, options):
+        transcript.states |= states
+        unchanged = key and key == _key(source, file_digest(source), family, found, options)
+        if not (key and unchanged and transcript.files_untouched()):
             return model
         return Model(_remember(key, model.plan, transcript), found)
 
@@ -114,8 +116,7 @@ def _additions_version() -> list[str | None]:
     """The installed operator packages. What a script registers has no files that could be compared."""
     entries = sorted(importlib.metadata.entry_points(group=registry.ENTRY_POINTS), key=lambda entry: entry.value)
     packages = {entry.module.partition(".")[0] for entry in entries}
-    homes = {getattr(addition, "rule", addition).__module__.partition(".")[0] for addition in registry.additions()}
-    if not homes <= packages:
+    if not registry.contributors() <= packages:
         return [None]
     return [part for entry in entries for part in (entry.value, source_version(module_roots(entry.module)))]
 
@@ -143,7 +144,7 @@ def _recall(key: str) -> Plan | None:
         return None
     checksum, transcript = msgspec.json.decode(stored, type=tuple[str, notices.Transcript])
     path = MODELS.find(key_of(key, "plan"))
-    if path is None or any(file_digest(name) != digest for name, digest in transcript.files.items()):
+    if path is None or not transcript.files_match():
         return None
     try:
         plan = read_plan(path, checksum)

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from .errors import TuningLogWarning
-from .support.versions import file_digest
+from .support.versions import file_digest, file_state
 
 _CATEGORIES = {category.__name__: category for category in (UserWarning, TuningLogWarning)}
 
@@ -40,6 +40,15 @@ class Transcript:
     notices: list[Notice] = field(default_factory=list)
     files: dict[str, str | None] = field(default_factory=dict)
     """The digest of each file that was read besides the model's own."""
+    states: dict[str, tuple[int, ...] | None] = field(default_factory=dict)
+    """The `file_state` of each file that was read, from before its digest was taken."""
+
+    def files_match(self) -> bool:
+        return all(file_digest(name) == digest for name, digest in self.files.items())
+
+    def files_untouched(self) -> bool:
+        """Whether the digests are of what the compiler read. A file's dates alone are too coarse to say."""
+        return all(file_state(name) == state for name, state in self.states.items()) and self.files_match()
 
 
 _current: ContextVar[Transcript | None] = ContextVar("transcript", default=None)
@@ -69,4 +78,5 @@ def warn(message: str, category: type[Warning] = UserWarning, stacklevel: int = 
 def reading(path: str | os.PathLike[str]) -> None:
     """Call before reading a file that the compiled model will depend on."""
     if (transcript := _current.get()) is not None and os.fspath(path) not in transcript.files:
+        transcript.states[os.fspath(path)] = file_state(path)
         transcript.files[os.fspath(path)] = file_digest(path)

@@ -35,6 +35,7 @@ class Matcher:
 _workloads: dict[str, type[Workload]] = {}
 _templates: dict[str, Template[Any, Any]] = {}
 _matchers: dict[tuple[str, str, tuple[str, ...]], Matcher] = {}
+_converter_modules: set[str] = set()
 _loaded = False
 _revision = 0
 
@@ -65,6 +66,11 @@ def add_template(template: Template[Any, Any]) -> None:
 def add_matcher(matcher: Matcher) -> None:
     """Offer calls to a matcher, ahead of those that were added before it."""
     _enter(_matchers, (matcher.rule.__module__, matcher.rule.__qualname__, matcher.operators), matcher)
+
+
+def note_converter(*modules: str) -> None:
+    """Record the modules that define and register an ONNX converter. The importer keeps the converters themselves."""
+    _converter_modules.update(modules)
 
 
 def _load() -> None:
@@ -114,6 +120,12 @@ def additions() -> list[Any]:
     """The workload classes, templates and matchers from outside this package, as far as they are imported."""
     entries: list[Any] = [entry for entry in (*_workloads.values(), *_templates.values()) if not _built_in(entry)]
     return entries + [matcher for matcher in _matchers.values() if not _built_in(matcher.rule)]
+
+
+def contributors() -> set[str]:
+    """The top-level packages and scripts, other than this one, that have registered anything so far."""
+    modules = _converter_modules | {getattr(entry, "rule", entry).__module__ for entry in additions()}
+    return {str(module).partition(".")[0] for module in modules} - {__package__}
 
 
 def adopt(entries: Sequence[Any]) -> None:

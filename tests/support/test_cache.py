@@ -50,13 +50,12 @@ def test_readers_get_whole_entries_among_writers_and_clearing():
 
 def test_the_command_shows_and_clears_only_what_is_ours(own_cache, capsys):
     KERNELS.write(A, bytes(100))
-    others = [own_cache / B, KERNELS.folder / "notes.txt", KERNELS.folder / f".{A[:40]}.0a.tmp"]
+    others = [own_cache / B, KERNELS.folder / "notes.txt"]
     abandoned = KERNELS.folder / f".{B[:40]}.0a.tmp"
     assert main(["cache", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["caches"]["kernels"] == {"entries": 1, "bytes": 132}
     for path in (*others, abandoned):
         path.touch()
-    os.utime(abandoned, (0, 0))
     assert main(["cache", "clear"]) == 0
     assert sorted(path for path in own_cache.rglob("*") if path.is_file()) == sorted(others)
 

@@ -129,20 +129,21 @@ class Shelf:
             if path:
                 atomic_write(path, _checksum(key, content) + content, durable=False)
 
-    def entries(self) -> list[Entry]:
-        """Its entries, and what killed writers have left."""
+    def entries(self, grace: float = _ABANDONED_SECONDS) -> list[Entry]:
+        """Its entries, and the unfinished files that no writer has touched for `grace` seconds."""
         found = []
         with contextlib.suppress(OSError), os.scandir(self.folder) as files:
             for file in files:
                 with contextlib.suppress(OSError):  # Another process may have removed it.
                     status = file.stat()
-                    abandoned = _UNFINISHED.fullmatch(file.name) and time.time() - status.st_mtime > _ABANDONED_SECONDS
+                    abandoned = _UNFINISHED.fullmatch(file.name) and time.time() - status.st_mtime > grace
                     if _ENTRY.fullmatch(file.name) or abandoned:
                         found.append(Entry(status.st_mtime, status.st_size, Path(file.path)))
         return found
 
     def clear(self) -> None:
-        for entry in self.entries():
+        """Unfinished files go too, however new: a writer that is still alive only loses its entry."""
+        for entry in self.entries(grace=-math.inf):
             try:
                 entry.path.unlink(missing_ok=True)
             except OSError as error:

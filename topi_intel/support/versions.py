@@ -27,6 +27,15 @@ def file_digest(path: str | os.PathLike[str]) -> str | None:
         return None
 
 
+def file_state(path: str | os.PathLike[str]) -> tuple[int, ...] | None:
+    """Differs after any write, even one that puts the old contents and date back."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 def _stamp(path: str) -> _Stamp:
     status = os.stat(path)
     return path, status.st_size, status.st_mtime_ns

@@ -3,6 +3,7 @@
 A further operator is one function under `@converter(...)`, in a module that `operators/__init__.py` imports.
 """
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 import onnx
 from tvm import ir, relax, te, tirx
 
+from ... import registry
 from ...errors import Error
 from ...ir import BOUNDS, Bounds, Shape, bounds_attr, call_te, check_size, static_shape
 from ...kernels.operand import choose, ravel
@@ -239,8 +241,11 @@ def converter(
     *op_types: str, domain: str = "", fold: bool = False, form: Form | None = None
 ) -> Callable[[Convert], Convert]:
     """Register a converter, in place of any earlier one. Without `fold`, it sees every node, constant or not."""
+    caller = sys._getframe(1).f_globals.get("__name__", "__main__")
 
     def register(convert: Convert) -> Convert:
+        # The cache of whole models must know whose code a model depends on. A partial has no module of its own.
+        registry.note_converter(caller, getattr(getattr(convert, "func", convert), "__module__", caller))
         CONVERTERS.update({(domain, op_type): Converter(convert, fold, form) for op_type in op_types})
         return convert
 
