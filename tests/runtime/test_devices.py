@@ -31,6 +31,7 @@ NARROW_ENGINES = {"extensions": XMX}
         ({"ip_version": ip(30, 0), **WIDE_ENGINES}, "intel/xe3"),
         ({"name": "Intel(R) Arc(TM) B390 GPU", **WIDE_ENGINES}, "intel/xe3"),
         ({"ip_version": ip(12, 60), **WIDE_ENGINES}, "intel/xe2"),
+        ({"ip_version": ip(35, 10), **WIDE_ENGINES}, "intel_graphics"),
         ({"kind": "cpu", "intel": False}, "intel/portable"),
         ({"intel": False}, "intel/portable"),
         ({"ip_version": ip(12, 71)}, "intel/xe-lpg"),
@@ -81,6 +82,22 @@ def test_threads_are_the_devices_own():
 def test_a_driver_without_the_extension_gets_no_emulated_engines():
     assert fake(ip_version=ip(20, 1), **WIDE_ENGINES).family.features == {"matrix_engines", "block_2d"}
     assert fake(ip_version=ip(20, 1)).family.features == set()
+
+
+@pytest.mark.parametrize(
+    "facts, driver, safe",
+    [
+        ({"device_id": 0x56A0, "ip_version": 12 << 16}, "22.43.24595", False),
+        ({"ip_version": ip(12, 56)}, "23.17.26241.33", False),
+        ({"name": "Intel(R) Arc(TM) A770 Graphics"}, "1.0.0", False),
+        ({"ip_version": ip(12, 55)}, "23.22.26516.18", True),
+        ({"ip_version": ip(12, 55)}, "32.0.101.6078", True),
+        ({"ip_version": ip(12, 74)}, "22.43.24595", True),
+    ],
+)
+def test_dg2_keeps_off_its_engines_under_a_driver_without_the_workaround(facts, driver, safe):
+    device = fake(driver=driver, **facts, **NARROW_ENGINES)
+    assert ("matrix_engines" in device.family.features) == safe == (device.dpas_hazard is None)
 
 
 def test_a_query_has_room_for_any_answer(monkeypatch):

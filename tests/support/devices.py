@@ -9,7 +9,8 @@ WIDE_ENGINES = {"extensions": XMX | {"cl_intel_subgroup_2d_block_io"}, "sub_grou
 
 
 def fake(name="Intel(R) Graphics", index=0, platform="Intel(R) OpenCL Graphics", kind="gpu", intel=True, **facts):
-    return Device(index, name, platform, "1.0", kind, intel, **{"limits": LIMITS, **SUB_GROUPS, **facts})
+    facts = {"driver": "25.18.33578", "limits": LIMITS, **SUB_GROUPS, **facts}
+    return Device(index, name, platform, kind=kind, intel=intel, **facts)
 
 
 def ip(architecture, release):

@@ -14,7 +14,9 @@ from ..workloads import Workload
 
 
 def suggest_half(device: Device, family: Family, workloads: Iterable[Workload]) -> None:
-    """Say that float32 leaves the matrix engines idle."""
+    """Say that float32 leaves the matrix engines idle, or that the driver does."""
+    if device.dpas_hazard and MATRIX_ENGINES not in family.features:
+        notices.log(logging.WARNING, "%s", printable(device.dpas_hazard))
     if MATRIX_ENGINES not in device.features & family.features:
         return
     for half in (workload.at_precision("float16") for workload in workloads if workload.dtype == "float32"):

@@ -59,12 +59,32 @@ def gpu_family_name(
     ip_version: int | None, device_id: int | None, name: str, features: Collection[str], lanes: int
 ) -> str | None:
     """The family, or None for a GPU that is none of ours. `lanes` is its smallest sub-group size."""
+    if (ip_version or 0) >> 22 > _BY_IP_VERSION[-1][0]:
+        return None
     family = _by_generation(ip_version, device_id, name)
     if MATRIX_ENGINES not in features:
         return _XE_LPG if family == _XE_HPG else family
     if lanes == 8:
         return _XE_HPG
     return family if family in (_XE2, _XE3) else _XE2 if BLOCK_2D in features else None
+
+
+def is_dg2(ip_version: int | None, device_id: int | None, name: str) -> bool:
+    """Arc A and Flex. Meteor Lake and Arrow Lake share their family, but not their errata."""
+    if ip_version and ip_version >> 22:
+        integrated = (ip_version >> 14) & 0xFF >= 70
+    else:
+        integrated = (device_id or 0) >> 8 in (0x7D, 0xB6) or bool(re.search(r"1[34]0T\b|\[0x(7d|b6)", name))
+    return not integrated and _by_generation(ip_version, device_id, name) == _XE_HPG
+
+
+def lacks_dpas_workaround(driver: str) -> bool:
+    """Whether a driver's compiler predates IGC 1.0.14062, of driver 23.22, and may have Wa_18023229625 switched off.
+
+    A driver that was built without its version number reports 1.0.0.
+    """
+    release = re.match(r"(\d\d)\.(\d+)", driver)
+    return (int(release[1]), int(release[2])) < (23, 22) if release else driver == "1.0.0"
 
 
 def same_place(logged: tuple[str, str], here: tuple[str, str]) -> bool:

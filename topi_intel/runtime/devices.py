@@ -16,9 +16,9 @@ from typing import Any
 import pyopencl as cl
 
 from ..errors import Error
-from ..target import EXTENSIONS, FAMILIES, KEY, Family, cpu_family
+from ..target import EXTENSIONS, FAMILIES, KEY, MATRIX_ENGINES, Family, cpu_family
 from . import opencl
-from .detect import gpu_family_name
+from .detect import gpu_family_name, is_dg2, lacks_dpas_workaround
 
 _INTEL = 0x8086
 _SUB_GROUP_SIZES, _IP_VERSION, _DEVICE_ID, _THREADS_PER_UNIT = 0x4108, 0x4250, 0x4251, 0x4255
@@ -78,7 +78,22 @@ class Device:
     @property
     def features(self) -> frozenset[str]:
         """Those of a family's features that it has in hardware. Kernels emulate the others."""
-        return frozenset(feature for feature, extension in EXTENSIONS.items() if extension in self.extensions)
+        listed = frozenset(feature for feature, extension in EXTENSIONS.items() if extension in self.extensions)
+        return listed - {MATRIX_ENGINES} if self.dpas_hazard else listed
+
+    @property
+    def is_dg2(self) -> bool:
+        return self.intel and self.kind == "gpu" and is_dg2(self.ip_version, self.device_id, self.name)
+
+    @property
+    def dpas_hazard(self) -> str | None:
+        """Why its matrix engines must not be used, if so."""
+        if not (self.is_dg2 and lacks_dpas_workaround(self.driver)):
+            return None
+        return (
+            f"the matrix engines of {self.name} are not used, because driver {self.driver} lacks the workaround for "
+            "an erratum that corrupts their results (Wa_18023229625); install driver 23.22 or later"
+        )
 
     @property
     def family(self) -> Family:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
+import warnings
 
 from ..errors import Error
 from ..shapes.sizes import bounds, is_open
+from ..target import EXTENSIONS, MATRIX_ENGINES
 from .devices import Device
-from .plan import Plan
+from .plan import Kernel, Plan
 
 _SMALLER = "use a smaller batch or image, or another device"
+_HAS_DPAS = f"defined({EXTENSIONS[MATRIX_ENGINES]})"
+"""The test by which a kernel's source chooses between `dpas` and its emulation."""
 
 
 def size_text(size: int) -> str:
@@ -33,6 +38,21 @@ def check_allocation(size: int, device: Device, what: str = "a tensor") -> None:
 def _sub_group_sizes(plan: Plan) -> set[int]:
     sources = {kernel.source for kernel in plan.kernels}
     return {int(size) for source in sources for size in re.findall(r"intel_reqd_sub_group_size\((\d+)\)", source)}
+
+
+def _dpas_hazard(kernel: Kernel, device: Device) -> str | None:
+    return device.dpas_hazard if device.is_dg2 and _HAS_DPAS in kernel.source else None
+
+
+def without_unsafe_dpas(plan: Plan, device: Device) -> Plan:
+    """The plan with `dpas` emulated wherever this device could get it wrong."""
+    kernels = tuple(
+        dataclasses.replace(kernel, source=kernel.source.replace(_HAS_DPAS, "0"))
+        if _dpas_hazard(kernel, device)
+        else kernel
+        for kernel in plan.kernels
+    )
+    return dataclasses.replace(plan, kernels=kernels)
 
 
 def check_memory(plan: Plan, device: Device) -> None:
@@ -59,6 +79,9 @@ def check_limits(plan: Plan, device: Device) -> None:
         )
     for lanes in sorted(_sub_group_sizes(plan) - set(device.sub_group_sizes)):
         raise Error(f"the model needs sub-groups of {lanes}, which {device.name} lacks; {recompile_hint(device)}")
+
+    for hazard in {_dpas_hazard(kernel, device) for kernel in plan.kernels} - {None}:
+        warnings.warn(f"{hazard}. This model emulates them, slowly; {recompile_hint(device)}", stacklevel=1)
 
     check_memory(plan, device)
     for kernel in plan.kernels:
