@@ -45,6 +45,12 @@ def test_show(command):
     assert "1 crash" in out and "1.50x" in out and "no finals" in out and "\x1b" not in out
 
 
+def test_json_holds_no_infinity(command):
+    append("a.jsonl", [Record("Iris", "intel/xe-lp", DENSE, FIRST, 1e308, final=True, baseline=1, trials=1)])
+    (device,) = json.loads(command("log", "show", "a.jsonl", "--json")[1], parse_constant=pytest.fail)["devices"]
+    assert device["workloads"][0]["ms"] is None
+
+
 def test_merge_drops_repeats_however_they_are_saved(command):
     append("a.jsonl", FINISHED[:3])
     spaced = [json.dumps(json.loads(encode(record))) for record in FINISHED[1:]]

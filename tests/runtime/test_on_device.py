@@ -116,6 +116,21 @@ def test_an_input_may_be_a_slice():
     assert_array_equal(model.run([both[1:]])[0], expected(sample(1)))
 
 
+def test_an_input_that_starts_off_a_cache_line_is_copied_and_not_lent():
+    class SubBuffer(cl.Buffer):  # As Intel's GPU driver makes them. The CPU runtime refuses to.
+        def get_info(self, what):
+            return 4 if what == cl.mem_info.OFFSET else super().get_info(what)
+
+    executor, flags = Executor(affine()), cl.mem_flags
+    context, raw = executor.queue.context, np.empty(1024, np.float32)
+    host = raw[-raw.ctypes.data % 128 // 4 + 1 :][:SIZE]
+    for seed, kind, flag in ((0, SubBuffer, flags.COPY_HOST_PTR), (1, cl.Buffer, flags.USE_HOST_PTR)):
+        host[:] = sample(seed).ravel()
+        x = Array(executor.queue, (4, 16), np.float32, data=kind(context, flag, hostbuf=host))
+        assert_array_equal(executor.run([x])[0], expected(sample(seed)))
+        assert executor._memory.argument(WHOLE[0]).int_ptr != x.data.int_ptr
+
+
 @pytest.mark.parametrize(
     "make, message",
     [
@@ -139,6 +154,8 @@ def test_a_bad_device_array_is_named_and_the_model_still_runs(make, message):
         lambda model, y: y.finish(),
         lambda model, y: y.map_to_host(),
         lambda model, y: y[1:].get(),
+        lambda model, y: Model(affine()).run([y.ravel().reshape(4, 16)]),
+        lambda model, y: Model(affine()).run([y.copy().with_queue(None)]),
         lambda model, y: model.queue.finish(),
         lambda model, y: model.run([abs(sample())]),
         lambda model, y: Model(affine()).run([y]),
@@ -153,8 +170,9 @@ def test_a_kernels_flag_is_raised_by_the_next_wait(wait):
         wait(model, y)
     model.queue.finish()
     assert_array_equal(good.get(), abs(sample()))
-    with pytest.raises(Error, match="x is negative"):
-        y.get()
+    for derived in (y, y[1], y.T, y.view(np.int32), y.astype(np.int32), y + 1):
+        with pytest.raises(Error, match="x is negative"):
+            derived.get()
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64", "uint64"])

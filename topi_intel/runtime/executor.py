@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-import contextlib
+import functools
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import pyopencl as cl
@@ -17,10 +17,10 @@ from pyopencl.array import Array
 from ..errors import Error
 from .devices import Device, find_device
 from .edges import Edges, with_edges
-from .limits import check_limits, check_memory, recompile_hint
+from .limits import check_limits, check_memory, recompile_hint, without_unsafe_dpas
 from .memory import Memory
 from .opencl import context_of
-from .plan import Kernel, Plan, Port, View
+from .plan import VIEW_ALIGNMENT, Kernel, Plan, Port, View
 from .ports import Inputs, bind, check_on_device, filled, sizes_of
 from .programs import build_programs
 from .queues import Queue, Result, Run, doubtful, raise_fault
@@ -28,6 +28,7 @@ from .results import Results
 from .sizing import Values, check_needs, dimensions, sizer
 
 _Launch = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def _replaceable(plan: Plan) -> set[int]:
@@ -41,6 +42,33 @@ def _replaceable(plan: Plan) -> set[int]:
 def _buffer_of(array: Array) -> cl.Buffer | None:
     """The buffer that starts with an array. This handle does not keep it from returning to its pool."""
     return cl.Buffer.from_int_ptr(array.base_data.int_ptr) if array.size and not array.offset else None
+
+
+def _is_aligned(buffer: cl.MemoryObjectHolder) -> bool:
+    """Whether a caller's buffer starts where kernels assume. Intel's GPU driver makes a sub-buffer at any 4 bytes."""
+    if buffer.get_info(cl.mem_info.FLAGS) & cl.mem_flags.USE_HOST_PTR:
+        return not buffer.get_host_array((1,), np.uint8).ctypes.data % VIEW_ALIGNMENT
+    return not buffer.get_info(cl.mem_info.OFFSET) % VIEW_ALIGNMENT
+
+
+def _exclusive(method: _Method) -> _Method:
+    """Calls take turns, and OpenCL's errors become ours. Ctrl-C could leave a context manager holding the lock."""
+
+    @functools.wraps(method)
+    def locked(self: Executor, *args: Any, **options: Any) -> Any:
+        with self._lock:
+            try:
+                self._recover()
+                return method(self, *args, **options)
+            except cl.MemoryError as error:
+                raise Error(f"{self.device.name} ran out of memory ({error}); use a smaller batch or image") from error
+            except cl.Error as error:
+                raise Error(f"OpenCL failed on {self.device.name}, driver {self.device.driver}: {error}") from error
+            finally:
+                if self._torn:  # Kernels may be using memory that the caller is about to free or change.
+                    cl.CommandQueue.finish(self.queue)
+
+    return cast(_Method, locked)
 
 
 def _mark(queue: cl.CommandQueue) -> cl.Event:
@@ -69,26 +97,42 @@ class Executor:
     ) -> None:
         self.plan, self.device = plan, find_device(device)
         check_limits(plan, self.device)
-        self._edges = with_edges(plan, self.device)
+        self._edges = with_edges(without_unsafe_dpas(plan, self.device), self.device)
         self._whole = whole = self._edges.plan
         self._sizer = sizer((self._edges, plan.inputs)) if dimensions(plan.inputs) else None
         self._inputs, self._values = plan.inputs, dict[str, int]()
         self._poison, self._cache = poison, cache
         self._lock = threading.RLock()
+        self._torn = False
+        """Set while buffers, arguments and the queue may disagree. An exception leaves it set, for `_recover`."""
         self._arguments: dict[int, list[tuple[cl.Kernel, int, View]]] = collections.defaultdict(list)
         self._tests: dict[tuple[str, int], cl.Kernel] = {}
         self._launches: dict[int, _Launch] = {}
         self._replaceable = set() if poison or guard else _replaceable(whole)
-        with self._on_device():
-            self.queue = Queue(context_of(self.device.handle))
-            with ThreadPoolExecutor(1) as thread:  # Loading weights takes as long as loading the programs.
-                memory = thread.submit(Memory, whole, self.device, self.queue, guard=guard)
-                programs = build_programs((kernel.source for kernel in whole.kernels), self.device, cache=cache)
-            self._memory = memory.result()
-            self._results = Results(self.queue, self.device.shares_memory)
-            self._functions = [self._function(kernel, programs[kernel.source]) for kernel in whole.kernels]
+        self._start(guard)
+
+    @_exclusive
+    def _start(self, guard: bool) -> None:
+        whole = self._whole
+        self.queue = Queue(context_of(self.device.handle))
+        with ThreadPoolExecutor(1) as thread:  # Loading weights takes as long as loading the programs.
+            memory = thread.submit(Memory, whole, self.device, self.queue, guard=guard)
+            programs = build_programs((kernel.source for kernel in whole.kernels), self.device, cache=self._cache)
+        self._memory = memory.result()
+        self._results = Results(self.queue, self.device.shares_memory)
+        self._functions = [self._function(kernel, programs[kernel.source]) for kernel in whole.kernels]
+        if self._sizer is None:
+            self._set_arguments()
+
+    def _recover(self) -> None:
+        """After a call that an exception cut short, trust nothing that calls change."""
+        if self._torn:
+            cl.CommandQueue.finish(self.queue)
+            self._memory.recover()
+            self._values = {}
             if self._sizer is None:
                 self._set_arguments()
+            self._torn = False
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -100,25 +144,24 @@ class Executor:
         """The device memory that its buffers take now."""
         return self._memory.nbytes
 
+    @_exclusive
     def run(self, inputs: Inputs, *, on_device: bool = False) -> list[Any]:
         """The outputs, in new arrays: numpy's, or with `on_device` pyopencl's, which are not waited for."""
-        if self._sizer is None:
-            return self._run(inputs, on_device)
-        with self._on_device():
+        if self._sizer is not None:
             self._resize(sizes_of(self.plan.inputs, inputs), self._sizer)
-            return self._run(inputs, on_device)
+        return self._run(inputs, on_device)
 
     def _resize(self, values: dict[str, int], sized: Callable[[Values], tuple[Edges, tuple[Port, ...]]]) -> None:
-        """Whatever fails here leaves the executor fit for the next call."""
+        edges, inputs = self._edges, self._inputs
         if values != self._values:
             check_needs(self.plan.needs, values)
             edges, inputs = sized(values)
             check_memory(edges.plan, self.device)
-            self._edges, self._whole, self._inputs = edges, edges.plan, inputs
-        self._values = {}
+        self._torn = True
+        self._edges, self._whole, self._inputs, self._values = edges, edges.plan, inputs, values
         if self._memory.resize(self._whole.buffers):
             self._set_arguments()
-        self._values = values
+        self._torn = False
 
     def _run(self, inputs: Inputs, on_device: bool) -> list[Any]:
         ports = self._whole.outputs
@@ -127,27 +170,27 @@ class Executor:
             self._check_context(port, array)
         for port in ports if on_device else ():
             check_on_device(port)
+        self._results.trim(ports)
         # The shape of a counted output is known only after a wait.
         if on_device and not any(port.count for port in ports):
             return self._run_ahead(arrays)
         outputs = self._run_and_wait(arrays)
         if not on_device:
             return outputs
-        with self._on_device():
-            results = [Result(self.queue, output.shape, output.dtype) for output in outputs]
-            for result, output in zip(results, outputs, strict=True):
-                result.set(output)
+        results = [Result(self.queue, output.shape, output.dtype) for output in outputs]
+        for result, output in zip(results, outputs, strict=True):
+            result.set(output)
         return results
 
     def _run_ahead(self, arrays: Sequence[Any]) -> list[Result]:
-        with self._on_device():
-            self.queue.make_room()
-            results = [self._results.on_device(port) for port in self._whole.outputs]
-            self._results.trim(self._whole.outputs)
-            # The caller may change a host array as soon as this returns.
-            arrays = [array if isinstance(array, Array) else array.copy() for array in arrays]
-            runs = self._enqueue(arrays, [(result, _buffer_of(result)) for result in results], {}, waiting=False)
-            self.queue.watch(runs)
+        self.queue.make_room()
+        results = [self._results.on_device(port) for port in self._whole.outputs]
+        # The caller may change a host array as soon as this returns.
+        arrays = [array if isinstance(array, Array) else array.copy() for array in arrays]
+        self._torn = True
+        runs = self._enqueue(arrays, [(result, _buffer_of(result)) for result in results], {}, waiting=False)
+        self.queue.watch(runs)
+        self._torn = False
         for result in results:
             result.runs, result.events = runs, [runs[-1].done]
         return results
@@ -155,18 +198,17 @@ class Executor:
     def _run_and_wait(self, arrays: Sequence[Any]) -> list[np.ndarray]:
         ports = self._whole.outputs
         counts = {port.count.view: np.empty(1, np.int32) for port in ports if port.count}
-        with self._on_device():
-            targets = [self._results.on_host(index, port) for index, port in enumerate(ports)]
-            try:
-                runs = self._enqueue(arrays, targets, counts, waiting=True)
-            finally:  # Kernels may be writing to the host's memory.
-                cl.CommandQueue.finish(self.queue)
-            if runs[-1].has_finished() and runs[-1].fault:  # The host's own conversion can name the value.
-                for port, array in zip(self._inputs, arrays, strict=True):
-                    if isinstance(array, np.ndarray):
-                        bind([port], [array])
-            raise_fault(runs)
-            self.queue.report()
+        targets = [self._results.on_host(index, port) for index, port in enumerate(ports)]
+        self._torn = True
+        runs = self._enqueue(arrays, targets, counts, waiting=True)
+        cl.CommandQueue.finish(self.queue)
+        self._torn = False
+        if runs[-1].has_finished() and runs[-1].fault:  # The host's own conversion can name the value.
+            for port, array in zip(self._inputs, arrays, strict=True):
+                if isinstance(array, np.ndarray):
+                    bind([port], [array])
+        raise_fault(runs)
+        self.queue.report()
         outputs = [
             filled(array, port.count.axis, int(counts[port.count.view][0])) if port.count else array
             for port, (array, _) in zip(ports, targets, strict=True)
@@ -190,7 +232,7 @@ class Executor:
         tests = [test for index in given for test in self._edges.tests[index]]
         flags = [(check, np.empty(1, np.int32)) for check in (*(check for _, check in tests), *plan.checks)]
 
-        sources = {plan.inputs[index].view.buffer: _buffer_of(array) for index, array in given.items()}
+        sources = {plan.inputs[n].view.buffer: _buffer_of(a) for n, a in given.items() if _is_aligned(a.base_data)}
         # Only a kernel's output is written in place, and for one port alone.
         taken = {port.view.buffer for port in plan.inputs}
         sinks = {
@@ -239,6 +281,7 @@ class Executor:
         inherited = doubtful(run for array in arrays if isinstance(array, Result) for run in array.runs)
         return (*inherited, Run(done, flags, kept))
 
+    @_exclusive
     def times(self, repeats: int = 1) -> np.ndarray:
         """Seconds on the device, a row for each pass over the plan and a column for each launch.
 
@@ -247,38 +290,32 @@ class Executor:
         seconds = np.zeros((repeats, len(self.plan.kernels)))
         own = self._edges.own
         launches = {index - own.start: launch for index, launch in self._launches.items() if index in own}
-        with self._on_device():
-            cl.CommandQueue.finish(self.queue)
-            self._borrow({})
-            # Profiling slows every launch, so it has a queue of its own.
-            queue = cl.CommandQueue(self.queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        cl.CommandQueue.finish(self.queue)
+        self._torn = True
+        self._borrow({})
+        self._torn = False
+        # Profiling slows every launch, so it has a queue of its own.
+        queue = cl.CommandQueue(self.queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        try:
             for row in seconds:
                 events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in launches.values()]
                 queue.finish()
                 row[list(launches)] = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+        finally:
+            queue.finish()
         return seconds
 
+    @_exclusive
     def read(self, view: View, dtype: Any = np.uint8) -> np.ndarray:
         """What a view holds now, as a flat array."""
         array = np.empty(view.size // np.dtype(dtype).itemsize, dtype)
-        with self._on_device():
-            self._memory.read(view, array)
+        self._memory.read(view, array)
         return array
 
+    @_exclusive
     def damaged_buffers(self) -> list[int]:
         """Indices of the buffers that a kernel has written before or past. Needs `guard=True`."""
-        with self._on_device():
-            return self._memory.damaged()
-
-    @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
-        with self._lock:
-            try:
-                yield
-            except cl.MemoryError as error:
-                raise Error(f"{self.device.name} ran out of memory ({error}); use a smaller batch or image") from error
-            except cl.Error as error:
-                raise Error(f"OpenCL failed on {self.device.name}, driver {self.device.driver}: {error}") from error
+        return self._memory.damaged()
 
     def _check_context(self, port: Port, array: Any) -> None:
         if isinstance(array, Array) and array.size:

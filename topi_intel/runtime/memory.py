@@ -78,6 +78,15 @@ class Memory:
         self._write_bands(new)
         return True
 
+    def recover(self) -> None:
+        """Undo what an interrupted call may have left: loans, half a resize, and inputs that are still mapped."""
+        self._recent.clear()
+        self._parts, self._lent = {}, {}
+        for index in self._mapped:
+            self._own[index] = self._allocate(index, self._sizes[index])
+        self._buffers = list(self._own)
+        self._write_bands(range(len(self._sizes)))
+
     def _capacity(self, index: int, needed: int) -> int:
         """A buffer that grows, as a cache does at each token, gets room to spare."""
         held, most = self._sizes[index], max(sizes[index] for sizes in self._recent)

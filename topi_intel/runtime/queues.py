@@ -100,8 +100,19 @@ class Result(pyopencl.array.Array):
     def finish(self) -> None:
         self._after_wait(super().finish())
 
+    # pyopencl makes every view, copy and elementwise result of an array through one of these two.
+    def _new_with_changes(self, *args: Any, **options: Any) -> Any:
+        return self._passing_runs_to(super()._new_with_changes(*args, **options))
+
+    def _new_like_me(self, *args: Any, **options: Any) -> Any:
+        return self._passing_runs_to(super()._new_like_me(*args, **options))
+
+    def _passing_runs_to(self, derived: Result) -> Result:
+        derived.runs = self.runs
+        return derived
+
     def _after_wait(self, value: Any) -> Any:
         raise_fault(self.runs)
-        if isinstance(self.queue, Queue):  # Slices and sums of a result know only their queue.
+        if isinstance(self.queue, Queue):  # A reduction of a result knows only its queue.
             self.queue.report()
         return value

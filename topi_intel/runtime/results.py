@@ -11,7 +11,7 @@ import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from .memory import LARGE_BYTES
+from .memory import LARGE_BYTES, RECENT_CALLS
 from .plan import Port
 from .queues import Queue, Result
 
@@ -26,6 +26,8 @@ class _Block:
     memory: np.ndarray
     buffer: cl.Buffer | None
     holder: weakref.ref[np.ndarray] | None = None
+    call: int = 0
+    """The number of the last call that returned it."""
 
 
 class Results:
@@ -34,6 +36,7 @@ class Results:
     def __init__(self, queue: Queue, shared: bool) -> None:
         self._queue, self._shared = queue, shared
         self._blocks: dict[int, collections.deque[_Block]] = {}
+        self._calls = 0
         self._pool = pyopencl.tools.MemoryPool(pyopencl.tools.ImmediateAllocator(queue))
 
     def on_host(self, index: int, port: Port) -> tuple[np.ndarray, cl.Buffer | None]:
@@ -48,7 +51,7 @@ class Results:
             blocks.append(block := self._block(port.view.size))
         # Every view of this array refers to it, because its own base is not an array.
         flat = np.frombuffer(block.memory.data[: port.nbytes], port.stored)
-        block.holder = weakref.ref(flat)
+        block.holder, block.call = weakref.ref(flat), self._calls
         return flat.reshape(port.shape), block.buffer
 
     def on_device(self, port: Port) -> Result:
@@ -56,7 +59,12 @@ class Results:
         return Result(self._queue, port.shape, port.stored, data=data)
 
     def trim(self, ports: Sequence[Port]) -> None:
-        """Give back what a caller has hoarded and then dropped."""
+        """Before each call: give back what recent calls had no use for, and what a caller has hoarded and dropped."""
+        self._calls += 1
+        for index, blocks in self._blocks.items():
+            if any(self._calls - block.call > RECENT_CALLS for block in blocks):
+                recent = (block for block in blocks if self._calls - block.call <= RECENT_CALLS)
+                self._blocks[index] = collections.deque(recent, _GENERATIONS)
         if self._pool.managed_bytes - self._pool.active_bytes > _GENERATIONS * sum(port.view.size for port in ports):
             self._pool.free_held()
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from ..errors import Error
 from ..shapes import sizes
 from ..shapes.sizes import Need
-from ..support.text import axes_advice, declared_text, fits
+from ..support.text import axes_advice, declared_text, fits, printable
 from .plan import Port
 
 T = TypeVar("T")
@@ -84,7 +84,7 @@ def check_needs(needs: Sequence[Need], values: Values) -> None:
     for need in needs:
         size, low, high = (None if x is None else sizes.at(x, values) for x in (need.size, need.low, need.high))
         if (low is not None and size < low) or (high is not None and size > high):  # type: ignore[operator]
-            given = ", ".join(f"{name} = {value}" for name, value in values.items())
+            given = ", ".join(f"{printable(name)} = {value}" for name, value in values.items())
             limit = f"{low}" if low == high else f"at least {low}" if high is None else f"at most {high}"
             raise Error(f"the model cannot take {given}: {need.message} (a size that must be {limit} is {size})")
 

@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..errors import Error
+from ..support.text import printable
 
 
 class OpenSizeError(Error):
@@ -33,7 +34,7 @@ class Symbol:
     """The compiler's variable for it. `identity` tells those of one name apart."""
 
     def __str__(self) -> str:
-        return self.name
+        return printable(self.name)
 
 
 @dataclass(frozen=True)
