@@ -1,45 +1,37 @@
-"""What Intel's GPU compiler makes of a model's kernels. It needs no GPU, and gives counts, never times."""
+"""What Intel's GPU compiler makes of a model's kernels. It needs no GPU, and gives counts and an estimate."""
 
 from __future__ import annotations
 
 import collections
 import contextlib
 import dataclasses
-import logging
+import functools
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ..errors import Error
 from ..runtime import Model
-from ..runtime.plan import Kernel
-from ..runtime.sizing import example_values, sizer
+from ..runtime.launches import Launch
+from ..runtime.sizing import example_values
 from ..support.files import PathLike, atomic_write
 from ..support.text import table
-from ..target import KEY, Family, family_of
+from ..target import GPUS, KEY, Family, family_of
 from . import assembly, ocloc
+from .estimate import Estimate, estimate
 
 __all__ = ["KernelReport", "Report", "report", "spills"]
 
-_CHIPS = {
-    "intel/gen9": ("skl",),
-    "intel/xe-lp": ("tgllp",),
-    "intel/xe-lpg": ("mtl-h",),
-    "intel/xe-hpg": ("dg2-g10", "arl-h"),
-    "intel/xe2": ("bmg", "lnl-m"),
-    "intel/xe3": ("ptl",),
-}
-"""Each family's devices, as ocloc names them. The first is the default."""
+_CHIPS = {gpu.chip: gpu.family for gpu in GPUS.values()}
+"""The family of each device, as ocloc names them. A family's first is its default."""
 _STAND_INS = {"intel/xe2": "pvc"}
 """For an old compiler, a device with the same registers."""
 _USUAL = "intel/xe-lp"
 """The GPU for a target that names none."""
-_log = logging.getLogger("topi_intel")
 
 
 @dataclass(frozen=True)
@@ -85,6 +77,16 @@ class Report:
     compiled_for: str
     """The device that ocloc was given, with a note if it stands in for another."""
     compiler: str
+    _estimator: Callable[[], Estimate | str] = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def _estimate(self) -> Estimate | str:
+        return self._estimator()
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """Each launch's estimated time, worked out on first use. None for a GPU before Meteor Lake."""
+        return self._estimate if isinstance(self._estimate, Estimate) else None
 
     @property
     def multiply_add_share(self) -> float:
@@ -113,6 +115,7 @@ class Report:
             "dpas_share": self.dpas_share,
             "others_per_dpas": self.others_per_dpas,
             "kernels": [{name: getattr(kernel, name) for name in names} for kernel in self.kernels],
+            "estimate": self.estimate and self.estimate.to_json(),
         }
 
     def dump(self, folder: PathLike) -> None:
@@ -147,7 +150,7 @@ class Report:
             f"kernels of {self.target}, compiled for {self.compiled_for} by {self.compiler}\n"
             f"{table(header, rows, '<'.ljust(len(header), '>'))}\n"
             f"{sum(k.spills for k in self.kernels)} of {len(self.kernels)} kernels spill; "
-            f"{summary}, averaged by operations"
+            f"{summary}, averaged by operations\n\n{self._estimate}"
         )
 
 
@@ -170,7 +173,7 @@ def spills(source: str, family: Family | str) -> bool | None:
     None where that cannot be known: ocloc is missing or cannot build it, or the family is no Intel GPU.
     """
     name, answers = family_of(family).name, []
-    for gpu in ("intel/gen9", _USUAL, "intel/xe-hpg") if name == KEY else {name} & _CHIPS.keys():
+    for gpu in ("intel/gen9", _USUAL, "intel/xe-hpg") if name == KEY else {name} & {*_CHIPS.values()}:
         with contextlib.suppress(Error):
             answers.append(ocloc.binary(source, _compiler_for(name, gpu)[1]).spilled)
     return any(answers) if answers else None
@@ -178,16 +181,17 @@ def spills(source: str, family: Family | str) -> bool | None:
 
 def _compiler_for(target: str, gpu: str | None) -> tuple[str, ocloc.Compiler]:
     """The family to count for, and its compiler."""
+    families = dict.fromkeys(_CHIPS.values())
     if gpu is None and not family_of(target).gpu:
-        raise Error(f"{target} is not a GPU's target; choose one of {KEY}, {', '.join(_CHIPS)}")
-    gpu = gpu or (family_of(target).name if family_of(target).name in _CHIPS else _USUAL)
-    if gpu in _CHIPS:
-        return gpu, ocloc.find(_CHIPS[gpu][0], *filter(None, [_STAND_INS.get(gpu)]))
-    chips = {chip: family for family, own in _CHIPS.items() for chip in own}
-    for chip, family in chips.items():
-        if gpu in (chip, chip.partition("-")[0]):
+        raise Error(f"{target} is not a GPU's target; choose one of {', '.join([KEY, *families, *GPUS])}")
+    gpu = gpu or (target if target in families or target in GPUS else _USUAL)
+    wanted = GPUS[gpu].chip if gpu in GPUS else gpu
+    for chip, family in _CHIPS.items():
+        if wanted == family:
+            return family, ocloc.find(chip, *filter(None, [_STAND_INS.get(family)]))
+        if wanted in (chip, chip.partition("-")[0]):
             return family, ocloc.find(chip)
-    raise Error(f"unknown GPU family {gpu!r}; choose one of {', '.join(_CHIPS)}, or a device: {', '.join(chips)}")
+    raise Error(f"unknown GPU family {gpu!r}; choose one of {', '.join([*families, *GPUS, *_CHIPS])}")
 
 
 def _compile(source: Any, options: Mapping[str, Any]) -> tuple[Model, dict[str, str]]:
@@ -200,54 +204,58 @@ def _compile(source: Any, options: Mapping[str, Any]) -> tuple[Model, dict[str, 
     return model, {launch.name: launch.tir.script() for launch in launches}
 
 
-def _kernels(model: Model, compiler: ocloc.Compiler, tir: Mapping[str, str]) -> Iterator[KernelReport]:
-    groups: dict[str, list[Kernel]] = {}
-    for kernel in sizer(model.kernels)(example_values(port.shape for port in model.inputs)):
-        groups.setdefault(kernel.source, []).append(kernel)
-    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 8))
+def _kernels(calls: Sequence[Launch], compiler: ocloc.Compiler, tir: Mapping[str, str]) -> Iterator[KernelReport]:
+    for source, binary in ocloc.binaries((launch.source for launch in calls), compiler).items():
+        launches = [launch for launch in calls if launch.source == source]
+        kernel, counts = launches[0], assembly.count(binary.assembly)
+        group = math.prod(kernel.local_size)
+        yield KernelReport(
+            name=kernel.name,
+            launches=len(launches),
+            flops=sum(launch.flops for launch in launches),
+            threads=math.prod(kernel.global_size) // group * math.ceil(group / binary.simd),
+            simd=binary.simd,
+            spills=binary.spilled,
+            scratch=binary.scratch,
+            block_reads=counts.block_reads,
+            instructions=counts.instructions,
+            loop_instructions=counts.loop_instructions,
+            multiply_add_share=counts.multiply_add_share,
+            dpas=counts.loop_dpas,
+            others_per_dpas=counts.loop_others / max(counts.loop_dpas, 1),
+            registers=binary.registers,
+            source=kernel.source,
+            assembly=binary.assembly,
+            tir=tir.get(kernel.name),
+        )
+
+
+def _estimate(launches: Sequence[Launch], names: Sequence[str | None], chip: str) -> Estimate | str:
+    """For the first of the names that is a GPU with this chip, else for the chip's first GPU; or why there is none."""
+    named = [GPUS[name] for name in names if name in GPUS]
+    gpu = next((gpu for gpu in (*named, *GPUS.values()) if gpu.chip == chip), None)
     try:
-        binaries = pool.map(lambda source: ocloc.binary(source, compiler), groups)
-        for done, (launches, binary) in enumerate(zip(groups.values(), binaries, strict=True), 1):
-            _log.info("running Intel's GPU compiler", extra={"progress": (done, len(groups))})
-            if not binary.assembly:
-                raise Error(f"{compiler.name} needs an iga64 for {compiler.device}: `apt-get install libigc-tools`")
-            kernel, counts = launches[0], assembly.count(binary.assembly)
-            group = math.prod(kernel.local_size)
-            yield KernelReport(
-                name=kernel.name,
-                launches=len(launches),
-                flops=sum(launch.flops for launch in launches),
-                threads=math.prod(kernel.global_size) // group * math.ceil(group / binary.simd),
-                simd=binary.simd,
-                spills=binary.spilled,
-                scratch=binary.scratch,
-                block_reads=counts.block_reads,
-                instructions=counts.instructions,
-                loop_instructions=counts.loop_instructions,
-                multiply_add_share=counts.multiply_add_share,
-                dpas=counts.loop_dpas,
-                others_per_dpas=counts.loop_others / max(counts.loop_dpas, 1),
-                registers=binary.registers,
-                source=kernel.source,
-                assembly=binary.assembly,
-                tir=tir.get(kernel.name),
-            )
-    finally:
-        pool.shutdown(cancel_futures=True)
+        return estimate(launches, gpu) if gpu else f"there is no estimate for {chip}, which is a stand-in"
+    except Error as error:
+        return str(error)
 
 
 def report(source: Any, *, target: Any = None, gpu: str | None = None, **options: Any) -> Report:
     """Build each kernel of a `Model`, or of anything that `topi_intel.compile` takes, for an Intel GPU.
 
-    `target`, by default `intel_graphics`, and further options go to `topi_intel.compile`. `gpu` is the family, or
-    one of its devices, whose machine code is counted: by default the target's own, and Xe-LP for a target that runs
+    `target`, by default `intel_graphics`, and further options go to `topi_intel.compile`. `gpu` is the family,
+    the GPU or the chip whose machine code is counted: by default the target's own, and Xe-LP for a target that runs
     on several.
     """
     compiled = isinstance(source, Model)
     if compiled and (target is not None or options):
         raise Error("the model is already compiled, so only `gpu` can be given")
     name = source.target if compiled else family_of(KEY if target is None else target).target
-    gpu, compiler = _compiler_for(name, gpu)
+    family, compiler = _compiler_for(name, gpu)
     model, tir = (source, {}) if compiled else _compile(source, {**options, "target": name})
-    note = "" if compiler.device in _CHIPS[gpu] else " (a stand-in with the same registers: this compiler is too old)"
-    return Report(name, gpu, tuple(_kernels(model, compiler, tir)), compiler.device + note, compiler.name)
+    note = "" if compiler.device in _CHIPS else " (a stand-in with the same registers: this compiler is too old)"
+    launches = model.launches(example_values(port.shape for port in model.inputs))
+    estimator = functools.partial(_estimate, launches, (gpu, name), compiler.device)
+    return Report(
+        name, family, tuple(_kernels(launches, compiler, tir)), compiler.device + note, compiler.name, estimator
+    )

@@ -8,20 +8,26 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import os
 import re
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
 from ..errors import Error
+from ..support.processes import cores
 
 _INSTALL = "docs/gpus.md says how to get Intel's GPU compilers"
 _SECONDS = 600
+_MOST_AT_ONCE = 8
+_log = logging.getLogger("topi_intel")
 
 # Old releases write patch tokens. These are the token and the 32-bit field that are wanted (patch_list.h in IGC).
 _SIMD_WIDTH = (23, 3)
@@ -44,6 +50,25 @@ class Compiler:
         return f"ocloc {'.'.join(map(str, self.version[:2]))}" if self.version else "an older ocloc"
 
 
+class PayloadArgument(msgspec.Struct, frozen=True):
+    """A value that a thread finds in its registers, in the compiler's words."""
+
+    arg_type: str
+    offset: int = 0
+    size: int = 0
+    arg_index: int = -1
+
+
+@dataclass(frozen=True)
+class Payload:
+    """How a thread's first registers are laid out: r0, the local ids, and the arguments."""
+
+    local_id_bytes: int
+    inline_bytes: int
+    """Of the arguments, which come with the dispatch. The kernel's prologue fetches the rest."""
+    arguments: tuple[PayloadArgument, ...]
+
+
 @dataclass(frozen=True)
 class Binary:
     """A compiled kernel."""
@@ -56,6 +81,8 @@ class Binary:
     """Bytes of memory that a thread gets for what does not stay in registers: spills and indexed private arrays."""
     assembly: str
     """Empty where an old release has no `iga64` to go with it."""
+    payload: Payload | None = None
+    """None from an old release."""
 
 
 class _Environment(msgspec.Struct):
@@ -63,6 +90,7 @@ class _Environment(msgspec.Struct):
     grf_count: int = 128
     spill_size: int = 0
     private_size: int = 0
+    inline_data_payload_size: int = 0
 
 
 class _Memory(msgspec.Struct):
@@ -72,6 +100,8 @@ class _Memory(msgspec.Struct):
 class _Kernel(msgspec.Struct):
     execution_env: _Environment
     per_thread_memory_buffers: list[_Memory] = []
+    payload_arguments: tuple[PayloadArgument, ...] = ()
+    per_thread_payload_arguments: tuple[PayloadArgument, ...] = ()
 
 
 class _ZeInfo(msgspec.Struct):
@@ -122,7 +152,7 @@ def _field(tokens: str, token: int, index: int) -> int:
     return int.from_bytes(content[4 * index : 4 * index + 4], "little")
 
 
-def _from_tokens(parts: Path, device: str) -> tuple[int, int, int, str]:
+def _from_tokens(parts: Path, device: str, warned: bool) -> Binary:
     tokens, code = (parts / "PTM.txt").read_text(errors="replace"), ""
     # A current disassembler has dropped old GPUs too.
     tools = _on_path("iga64", os.environ.get("PATH", "")) if device in _IGA_PLATFORMS else []
@@ -131,15 +161,20 @@ def _from_tokens(parts: Path, device: str) -> tuple[int, int, int, str]:
         if result.returncode == 0:
             code = result.stdout
             break
-    scratch = sum(_field(tokens, *place) for place in _SCRATCH_BYTES)
-    return _field(tokens, *_SIMD_WIDTH), _field(tokens, *_REGISTERS) or 128, scratch, code
+    scratch = sum(_field(tokens, *field) for field in _SCRATCH_BYTES)
+    return Binary(
+        _field(tokens, *_SIMD_WIDTH), _field(tokens, *_REGISTERS) or 128, warned or scratch > 0, scratch, code
+    )
 
 
-def _from_zebin(parts: Path) -> tuple[int, int, int, str]:
+def _from_zebin(parts: Path, warned: bool) -> Binary:
     kernel = msgspec.yaml.decode((parts / ".ze_info").read_bytes(), type=_ZeInfo).kernels[0]
     facts, buffers = kernel.execution_env, sum(memory.size for memory in kernel.per_thread_memory_buffers)
     code = "".join(path.read_text(errors="replace") for path in sorted(parts.glob(".text.*.asm")))
-    return facts.simd_size, facts.grf_count, max(facts.spill_size + facts.private_size, buffers), code
+    scratch = max(facts.spill_size + facts.private_size, buffers)
+    ids = sum(each.size for each in kernel.per_thread_payload_arguments if each.arg_type == "local_id")
+    payload = Payload(ids, facts.inline_data_payload_size, kernel.payload_arguments)
+    return Binary(facts.simd_size, facts.grf_count, warned or scratch > 0, scratch, code, payload)
 
 
 @functools.lru_cache(maxsize=256)
@@ -156,8 +191,22 @@ def binary(source: str, compiler: Compiler) -> Binary:
         _run(folder, compiler.path, "disasm", "-file", output, *device, "-dump", "parts")
         parts = Path(folder, "parts")
         try:
-            old = (parts / "PTM.txt").exists()
-            simd, registers, scratch, code = _from_tokens(parts, compiler.device) if old else _from_zebin(parts)
+            old, warned = (parts / "PTM.txt").exists(), "spilled" in log
+            return _from_tokens(parts, compiler.device, warned) if old else _from_zebin(parts, warned)
         except (OSError, IndexError, msgspec.DecodeError) as error:
             raise Error(f"{compiler.name} writes a binary format that inspect cannot read; {_INSTALL}") from error
-    return Binary(simd, registers, "spilled" in log or scratch > 0, scratch, code)
+
+
+def binaries(sources: Iterable[str], compiler: Compiler) -> dict[str, Binary]:
+    """Each distinct source's binary, with its assembly, compiled on several cores."""
+    distinct, results = list(dict.fromkeys(sources)), {}
+    pool = ThreadPoolExecutor(min(cores(), _MOST_AT_ONCE))
+    try:
+        for source, result in zip(distinct, pool.map(lambda each: binary(each, compiler), distinct), strict=True):
+            if not result.assembly:
+                raise Error(f"{compiler.name} needs an iga64 for {compiler.device}: `apt-get install libigc-tools`")
+            results[source] = result
+            _log.info("running Intel's GPU compiler", extra={"progress": (len(results), len(distinct))})
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import argparse
+from collections.abc import Mapping
+from typing import Any
 
+from ..analysis.estimate import estimate_on
 from ..analysis.profile import new_figure, plot_format, plot_roofline, profile_model
-from ..runtime import find_device
+from ..errors import Error
+from ..runtime import Model, find_device
 from ..runtime.ports import sample_inputs
+from ..runtime.sizing import values_of
 from . import options
 from .inputs import InputFiles, add_input
 
@@ -18,6 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--repeats", type=options.positive, default=30, help="calls to time (default: 30)")
     parser.add_argument("--roofline", metavar="FILE", help="draw the kernels' roofline in a .png, .svg or .pdf file")
     options.add_json(parser)
+
+
+def _estimate(model: Model, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+    """What `inspect` estimates, beside the measured times that can calibrate it; or why there is none."""
+    try:
+        launches = model.launches(values_of(model.inputs, list(shapes.values())))
+        return {"estimate": estimate_on(model.device, launches).to_json()}
+    except Error as error:
+        return {"estimate": None, "no_estimate": str(error)}
 
 
 def execute(args: argparse.Namespace) -> None:
@@ -32,7 +46,9 @@ def execute(args: argparse.Namespace) -> None:
     profile = profile_model(model, inputs, repeats=args.repeats)
     if args.json:
         shapes = {port.name: inputs[port.name].shape for port in model.inputs}
-        options.print_json({"source": args.source, "input_shapes": shapes, **profile.report()})
+        options.print_json(
+            {"source": args.source, "input_shapes": shapes, **profile.report(), **_estimate(model, shapes)}
+        )
     else:
         print(profile)
     if args.roofline:

@@ -1,4 +1,4 @@
-"""Show what Intel's GPU compiler makes of each kernel. Needs no GPU."""
+"""Show what Intel's GPU compiler makes of each kernel, and estimate each launch's time. Needs no GPU."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_source(parser, saved=True)
     options.add_choices(parser)
     parser.add_argument(
-        "--gpu", metavar="GPU", help="the GPU to build for, such as intel/gen9 or lnl (default: the target)"
+        "--gpu", metavar="GPU", help="the GPU to build for, such as intel/arc-b580 or lnl (default: the target)"
     )
     parser.add_argument("--dump", metavar="DIR", help="write each kernel's TIR, OpenCL and assembly there")
     options.add_json(parser)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..support.text import printable
-from ..target import FAMILIES
+from ..target import TARGETS
 from . import options
 from .tune import seconds
 
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", default="selftest.json", metavar="FILE", help="the file to write (default: selftest.json)")
     add("--device", help="an index from `topi-intel devices`, or part of a name")
-    add("--target", help=f"{', '.join(FAMILIES)} (default: the device's own)")
+    add("--target", help=f"{', '.join(TARGETS)} (default: the device's own)")
     add("--template", action="append", metavar="NAME", help="run this one only; repeat for more")
     add("--timeout", type=seconds, default=30.0, metavar="S", help="seconds until a kernel has hung (default: 30)")
     add("--time-limit", type=seconds, default=285.0, metavar="S", help="seconds for the whole run (default: 285)")

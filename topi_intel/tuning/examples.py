@@ -55,7 +55,7 @@ def _offers(template: Template[Any, Any]) -> Iterator[Workload]:
             yield kind.examples(draw)
 
 
-def specimen(template: Template[Any, Any], dtype: str, family: Family) -> tuple[Workload, Config] | None:
+def example(template: Template[Any, Any], dtype: str, family: Family) -> tuple[Workload, Config] | None:
     """A workload and the template's hand-written config for it; None if it takes nothing of that type."""
     for offer in _offers(template):
         with contextlib.suppress(Error, TypeError):

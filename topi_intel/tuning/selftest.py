@@ -19,10 +19,12 @@ from typing import Any
 import pyopencl as cl
 
 from .. import __version__, registry
+from ..analysis.estimate import estimate_on
 from ..analysis.roofline import Roofline, measure_roofline
 from ..errors import Error
 from ..kernels.base import Config
 from ..runtime import Device, Kernel, Plan, find_device
+from ..runtime.launches import launches_of
 from ..runtime.programs import build_programs
 from ..support.files import PathLike, atomic_write, check_writable
 from ..support.processes import Child, Failure
@@ -30,7 +32,7 @@ from ..support.text import printable, table
 from ..target import Family, family_of
 from ..workloads import Workload
 from . import building, running
-from .examples import specimen
+from .examples import example
 from .report import title
 
 VERSION = 1
@@ -54,6 +56,8 @@ class Row:
     share_of_peak: float | None = None
     spilled_bytes: int | None = None
     """None where the driver does not say."""
+    estimate: dict[str, Any] | None = None
+    """What `inspect` estimates for the timed launches, on a GPU that it covers."""
 
     @property
     def gflops(self) -> float | None:
@@ -124,7 +128,7 @@ def _rows(device: Device, family: Family, names: Sequence[str] | None) -> Iterat
         if (reason := known[name].declines_family(family)) and names:
             raise Error(f"{name} cannot run here: {reason}; give a target that has them")
         for dtype in () if reason else dtypes:
-            if found := specimen(known[name], dtype, family):
+            if found := example(known[name], dtype, family):
                 yield Row(*found)
 
 
@@ -135,6 +139,12 @@ def _build(index: int, workload: Workload, config: Config, family: Family) -> tu
     programs = build_programs([kernel.source for kernel in plan.kernels], device)
     spills = [building.spilled_bytes(cl.Kernel(programs[k.source], k.name), device) for k in plan.kernels]
     return plan, max((size for size in spills if size is not None), default=None)
+
+
+def _estimate(index: int, workload: Workload, plan: Plan) -> dict[str, Any]:
+    """A builder's job. A trial repeats its launches on the same buffers, so all of them are in the cache."""
+    timed = [launch for launch in launches_of(plan, {}) if launch.workload == workload.to_json()]
+    return estimate_on(find_device(index), timed, cached=("input", "output", "weight", "temporary")).to_json()
 
 
 def _impersonal(text: str) -> str:
@@ -192,8 +202,18 @@ def selftest(
             return dataclasses.replace(row, result=failure.kind, detail=_impersonal(failure.detail))
         main: Kernel = max(plan.kernels, key=lambda kernel: kernel.flops)
         share = row.workload.flops / seconds / 1e9 / test.roofline.peak_of(main) if test.roofline else None
-        return dataclasses.replace(row, result=RIGHT, seconds=seconds, share_of_peak=share)
+        row = dataclasses.replace(row, result=RIGHT, seconds=seconds, share_of_peak=share)
+        plans[row.workload, row.config] = plan
+        return row
 
+    def add_estimates() -> None:
+        """These come last, since they need no GPU and can be worked out again from the file."""
+        for index, row in enumerate(test.rows):
+            if plan := plans.get((row.workload, row.config)):
+                estimate = builder.call(patience(4 * timeout), _estimate, found.index, row.workload, plan)
+                test.rows[index] = dataclasses.replace(row, estimate=estimate)
+
+    plans: dict[tuple[Workload, Config], Plan] = {}
     prepare = functools.partial(building.prepare, registry.additions())
     with contextlib.closing(Child(prepare)) as builder, contextlib.closing(Child(running.prepare)) as runner:
         save()
@@ -210,6 +230,11 @@ def selftest(
             )
             test.rows[index] = run(row)
             save()
+        try:
+            if found.kind == "gpu":
+                add_estimates()
+        except (Error, Failure) as failure:
+            test.notes.append(f"Estimates are missing: {_impersonal(str(failure))}")
     if any(row.result == NOT_RUN for row in test.rows):
         test.notes.append(f"The limit of {time_limit:g} s left rows undone; give a longer --time-limit")
     save()
