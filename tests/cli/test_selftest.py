@@ -8,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.devices import WIDE_ENGINES, fake, ip
+from tests.support.tools import needs_tools
 from topi_intel import registry
 from topi_intel.support.processes import Child
 from topi_intel.target import FAMILIES, cpu_family
-from topi_intel.tuning import running, selftest
-from topi_intel.tuning.examples import specimen
+from topi_intel.tuning import building, running, selftest
+from topi_intel.tuning.examples import example
 
 FAULTS = {
     "wrong": "output_ptr[0] = 1000; return;",
@@ -63,7 +65,7 @@ def test_a_right_device_passes(command, intel_device):
 def test_no_template_is_left_out(family):
     for template in registry.templates().values():
         if template.__module__.startswith("topi_intel.") and template.declines_family(family) is None:
-            assert specimen(template, "float16" if template.requires else "float32", family), template.name
+            assert example(template, "float16" if template.requires else "float32", family), template.name
 
 
 def test_messages_lose_their_folders():
@@ -77,3 +79,15 @@ def test_mistakes_are_found_before_any_work(command):
     assert "unknown template 'conv'" in command("selftest", "--template", "conv")[2]
     assert "no matrix_engines" in command("selftest", "--template", "dense_dpas", "--target", "intel/gen9")[2]
     assert not Path("selftest.json").exists()
+
+
+@needs_tools
+def test_a_gpus_row_gets_the_estimate_of_its_timed_launches(monkeypatch):
+    card = fake(**WIDE_ENGINES, ip_version=ip(20, 4), compute_units=64, threads_per_unit=8)
+    monkeypatch.setattr(selftest, "find_device", lambda _: card)
+    workload, config = example(registry.templates()["global_pool"], "float32", card.family)
+    estimate = selftest._estimate(0, workload, building.lower(workload, config, card.family))
+    row = json.loads(json.dumps(selftest.Row(workload, config, estimate=estimate).to_json()))
+    assert row["estimate"]["gpu"]["name"] == "intel/arc-140v"
+    assert all(each["name"].startswith("global_pool") for each in row["estimate"]["launches"])
+    assert sum(each["estimated_us"] for each in row["estimate"]["launches"]) > 0

@@ -1,6 +1,6 @@
 """One hardware thread's way through a kernel, with a core to itself: what it issues, moves and waits for.
 
-Instructions issue in order, and wait as their scoreboard marks say. A branch on an unknown value falls through.
+Instructions issue in order, and wait as their scoreboard marks say. An `if` on an unknown value is entered.
 """
 
 from __future__ import annotations
@@ -166,10 +166,15 @@ class _Thread:
         if instruction.opcode in ("join", "endif"):
             return following
         enabled = self._registers.enabled(instruction)
-        if enabled is None:  # It may be a loop's only exit, so it is taken in the end.
+        if enabled is None and target < following:
+            taken, self._trace.guessed = False, True
+        elif enabled is None:
+            # The compiler enters an `if` either by falling through, or by hopping over a jump past it.
+            hops = target == following + 1 and self._code.instructions[following].opcode == "jmpi"
+            # The other way may be a loop's only exit, so it is taken in the end.
             self._unknown_branches[following] += 1
-            taken = target > following and self._unknown_branches[following] > _MOST_UNKNOWN_TURNS
-            self._trace.guessed |= taken or target < following
+            gives_up = self._unknown_branches[following] > _MOST_UNKNOWN_TURNS
+            taken, self._trace.guessed = hops != gives_up, self._trace.guessed or gives_up
         else:
             taken = enabled != (instruction.opcode == "if")
         self._now += _BRANCH * taken
