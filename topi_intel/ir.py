@@ -32,6 +32,9 @@ work out. A larger result is nearly always a broadcast, which is cheaper to comp
 RESHAPES = frozenset({"reshape", "flatten", "expand_dims", "squeeze", "nn.batch_flatten"})
 """The operators that move no element, by `op_name`."""
 
+MOVES = RESHAPES | {"concat", "flip", "nn.pad", "permute_dims", "strided_slice"}
+"""The operators that only rearrange elements."""
+
 BOUNDS = "topi_intel.bounds"
 """The attribute of a PrimFunc that holds its `bounds_attr`."""
 
@@ -42,7 +45,7 @@ CUTS_CHANNELS = "topi_intel.cuts_channels"
 """Function attribute [start, stop]: the result is those channels of its input."""
 
 ROUTINE = "topi_intel.routine"
-"""Function attribute: made by `compute.routines`. Its loops may depend on the data."""
+"""Function attribute: made by `kernels.imperative`. Its loops may depend on the data."""
 
 DEQUANTIZES = "topi_intel.dequantizes"
 """Function attribute: cheap enough to compute at each read, where that saves storing floats."""

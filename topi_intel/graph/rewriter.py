@@ -21,6 +21,8 @@ class Rewriter:
     def __init__(self, module: ir.IRModule, rules: Sequence[Rule] = ()) -> None:
         self._builder = relax.BlockBuilder(module)
         self._module = module
+        # Rules add the functions that they define to this builder.
+        self.functions = self._builder
         self._rules = rules
         self._rebuilt: dict[relax.Var, relax.Expr] = {}
         self._producers: dict[relax.Var, relax.Expr] = {}
@@ -36,7 +38,7 @@ class Rewriter:
     def function(self, call: relax.Call) -> tirx.PrimFunc | None:
         """The function that a `call_tir` calls on a tuple of tensors."""
         direct = op_name(call) == "call_tir" and isinstance(call.args[1], relax.Tuple)
-        return self._module[call.args[0]] if direct else None
+        return self.functions.get()[call.args[0]] if direct else None
 
     def emit(self, value: relax.Expr) -> relax.Expr:
         """A variable, constant or tuple for `value`, whose operands are such already. The rules apply to it too."""
@@ -121,18 +123,22 @@ def rewrite(module: ir.IRModule, rewriter: Callable[[], Rewriter]) -> ir.IRModul
 
     def body(sequence: relax.SeqExpr) -> relax.SeqExpr:
         blocks = [type(block)([*map(nested, block.bindings)]) for block in sequence.blocks]
-        blocks = [rewriter().run(block) if isinstance(block, relax.DataflowBlock) else block for block in blocks]
-        return relax.SeqExpr(blocks, sequence.body)
+        return relax.SeqExpr([run(b) if isinstance(b, relax.DataflowBlock) else b for b in blocks], sequence.body)
+
+    def run(block: relax.DataflowBlock) -> relax.DataflowBlock:
+        own = rewriter()
+        own.functions = functions
+        return own.run(block)
 
     def nested(binding: relax.Binding) -> relax.Binding:
         return with_bodies(binding, body)
 
-    result = module.clone()
+    functions = relax.BlockBuilder(module.clone())
     for name, function in module.functions_items():
         if isinstance(function, relax.Function):
-            rebuilt = relax.BlockBuilder(module).normalize(body(function.body))
-            result[name] = relax.analysis.remove_all_unused(with_body(function, rebuilt))
-    return result
+            rebuilt = functions.normalize(body(function.body))
+            functions.update_func(name, relax.analysis.remove_all_unused(with_body(function, rebuilt)))
+    return functions.get()
 
 
 def with_body(function: relax.Function, body: relax.SeqExpr) -> relax.Function:

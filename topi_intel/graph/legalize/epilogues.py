@@ -6,10 +6,10 @@ import math
 
 from tvm import relax
 
-from ...ir import RESHAPES, array_of, op_name, shape_of, static_shape
+from ...ir import RESHAPES, array_of, op_name, shape_of, static_shape, variables
 from ...kernels.anchor import NAME
+from ..elementwise import is_elementwise, tensors_of, with_tensors
 from ..rewriter import Rewriter
-from ..simplify.layouts import ELEMENTWISE
 
 _FARTHEST = 16
 
@@ -17,29 +17,27 @@ _FARTHEST = 16
 def _follows_anchor(rewriter: Rewriter, value: relax.Expr) -> bool:
     for _ in range(_FARTHEST):
         call = rewriter.producer(value)
-        if call is None or op_name(call) not in ELEMENTWISE:
+        if not is_elementwise(rewriter, call):
             return op_name(call) == NAME
-        value = next((arg for arg in call.args if isinstance(arg, relax.Var)), None)
+        value = next(variables(call), None)
     return False
 
 
 def before_reshape(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
     """Exporters flatten around each dense layer. 4-D results are left alone: they may be packed."""
-    shape = shape_of(call) if op_name(call) in ELEMENTWISE else None
-    reshapes = [rewriter.producer(arg) for arg in call.args if shape and shape_of(arg) == shape]
+    shape = shape_of(call)
+    reshapes = [rewriter.producer(arg) for arg in variables(call) if shape and shape_of(arg) == shape]
     sources = [each.args[0] for each in reshapes if each is not None and op_name(each) in RESHAPES]
     source = next((x for x in sources if shape_of(x) and x.ty.ndim != 4 and _follows_anchor(rewriter, x)), None)
-    if source is None or shape is None:
+    if source is None or shape is None or not is_elementwise(rewriter, call):
         return None
     before, shapes = static_shape(source), []
-    for own in (shape_of(arg) if isinstance(arg.ty, relax.TensorType) else () for arg in call.args):
-        if own is None or (own != shape and math.prod(own) != 1 and not math.prod(own) == own[-1] == before[-1]):
+    for own in map(static_shape, tensors := tensors_of(call)):
+        if own != shape and math.prod(own) != 1 and not math.prod(own) == own[-1] == before[-1]:
             return None
         shapes.append(before if own == shape else own[-1:])
-    args = [
-        rewriter.emit(relax.op.reshape(arg, own)) if own else arg for arg, own in zip(call.args, shapes, strict=True)
-    ]
-    return rewriter.emit(relax.op.reshape(rewriter.emit(rewriter.with_arguments(call, args)), shape))
+    args = [rewriter.emit(relax.op.reshape(x, own)) if own else x for x, own in zip(tensors, shapes, strict=True)]
+    return rewriter.emit(relax.op.reshape(with_tensors(rewriter, call, args), shape))
 
 
 def drop_neutral(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:

@@ -6,8 +6,9 @@ against the next layer's step in. A model's own step to channels last, as ConvNe
 
 from tvm import relax
 
-from ...ir import array_of, dtype_of, op_name, shape_of
+from ...ir import array_of, dtype_of, op_name, shape_of, variables
 from ...workloads.base import FLOATS
+from ..elementwise import is_elementwise, tensors_of, with_tensors
 from ..rewriter import Rewriter
 
 # For each axis of a 4-D tensor, the axis of the user's tensor that it is; None for an added one of size 1.
@@ -18,11 +19,6 @@ _WINDOWS = {
     for name in ("conv{}d", "conv{}d_transpose", "max_pool{}d", "avg_pool{}d", "adaptive_avg_pool{}d")
     for rank in (1, 2)
 }
-ELEMENTWISE = frozenset(
-    {"abs", "add", "astype", "clip", "divide", "erf", "exp", "log", "maximum", "minimum", "multiply", "negative"}
-    | {"power", "rsqrt", "sigmoid", "sqrt", "square", "subtract", "tanh"}
-    | {"nn.gelu", "nn.gelu_tanh", "nn.leakyrelu", "nn.relu", "nn.selu", "nn.silu", "nn.softplus"}
-)
 _UNCHANGED: Axes = (0, 1, 2, 3)
 _CHANNELS_LAST: Axes = (0, 3, 1, 2)
 _FARTHEST = 32
@@ -85,20 +81,12 @@ def window_as_nchw(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
 
 
 def elementwise_before_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
-    if not rewriter.views or op_name(call) not in ELEMENTWISE or (shape := shape_of(call)) is None:
+    views = [value for value in variables(call) if value in rewriter.views and shape_of(value) == shape_of(call)]
+    if not views or not is_elementwise(rewriter, call):
         return None
-    for source in call.args:
-        if isinstance(source, relax.Var) and source in rewriter.views and shape_of(source) == shape:
-            axes = rewriter.views[source][1]
-            break
-    else:
-        return None
-    tensors = [isinstance(value.ty, relax.TensorType) and value.ty.ndim != 0 for value in call.args]
-    pairs = list(zip(call.args, tensors, strict=True))
-    if any(tensor and shape_of(value) is None for value, tensor in pairs):
-        return None
-    operands = [_to_4d(rewriter, value, axes) if tensor else value for value, tensor in pairs]
-    return _from_4d(rewriter, rewriter.emit(rewriter.with_arguments(call, operands)), axes)
+    axes = rewriter.views[views[0]][1]
+    tensors = [_to_4d(rewriter, value, axes) if value.ty.ndim else value for value in tensors_of(call)]
+    return _from_4d(rewriter, with_tensors(rewriter, call, tensors), axes)
 
 
 def channels_last_as_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
@@ -130,6 +118,6 @@ def _is_image(rewriter: Rewriter, value: relax.Expr) -> bool:
         call = rewriter.producer(waiting.pop(0)) if waiting else None
         if op_name(call) in _WINDOWS:
             return bool(shape_of(value))
-        if call is not None and op_name(call) in ELEMENTWISE:
-            waiting += [arg for arg in call.args if isinstance(arg, relax.Var) and shape_of(arg) == shape_of(value)]
+        if call is not None and is_elementwise(rewriter, call):
+            waiting += [arg for arg in variables(call) if shape_of(arg) == shape_of(value)]
     return False

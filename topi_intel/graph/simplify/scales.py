@@ -6,14 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir, relax, tirx
 
-from ...ir import RESHAPES, array_of, constant, op_name, variables
+from ...ir import MOVES, array_of, constant, op_name, variables
+from ..elementwise import is_elementwise
 from ..rewriter import Rewriter
 
 _ROUNDINGS = frozenset({"ceil", "floor", "round", "trunc"})
-_KEEP_WHOLE = frozenset(
-    "abs add astype clip concat maximum minimum negative nn.relu permute_dims strided_slice subtract where".split()
-) | frozenset(RESHAPES)
-"""What a quotient may pass through on its way to a rounding."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class ScaleFolder(Rewriter):
         with np.errstate(all="ignore"):
             while isinstance(end, relax.DataflowVar) and len(readers[end]) == 1:
                 step = _step(readers[end][0].value, end, shape, axis)
-                if step is None or _is_rounded_quotient(readers[end][0], readers):
+                if step is None or _is_rounded_quotient(self, readers[end][0], readers):
                     break
                 next_scale, next_shift = scale * step[0], shift * step[0] + step[1]
                 if not (np.isfinite(next_scale).all() and np.isfinite(next_shift.astype(dtype)).all()):
@@ -78,7 +75,9 @@ class ScaleFolder(Rewriter):
         self._folded[end] = _Folded(layer, constant(weight) if scaled else layer.args[1], bias if bias.any() else None)
 
 
-def _is_rounded_quotient(binding: relax.Binding, readers: dict[relax.Var, list[relax.Binding]]) -> bool:
+def _is_rounded_quotient(
+    rewriter: Rewriter, binding: relax.Binding, readers: dict[relax.Var, list[relax.Binding]]
+) -> bool:
     """Such a quotient must be exact, which a reciprocal in the weights is not."""
     pending, seen = [binding.var] if op_name(binding.value) == "divide" else [], set()
     while pending:
@@ -86,7 +85,7 @@ def _is_rounded_quotient(binding: relax.Binding, readers: dict[relax.Var, list[r
             name = op_name(reader.value)
             if name in _ROUNDINGS or (name == "astype" and "float" not in str(reader.var.ty.dtype)):
                 return True
-            if name in _KEEP_WHOLE and reader.var not in seen:
+            if reader.var not in seen and (name in MOVES or is_elementwise(rewriter, reader.value)):
                 seen.add(reader.var)
                 pending.append(reader.var)
     return False

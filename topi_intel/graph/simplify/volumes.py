@@ -23,12 +23,10 @@ from ...kernels.operand import Shape, ceil_div
 from ...kernels.window import taps_on_image
 from ...shapes.symbolic import relax_shape
 from ...workloads.base import FLOATS, span
+from ..elementwise import is_elementwise, tensors_of, with_tensors
 from ..rewriter import Rewriter, rewrite
 from .canonical import canonical
 from .constants import fold_constants
-from .layouts import ELEMENTWISE
-
-_POINTWISE = ELEMENTWISE | {"greater", "greater_equal", "less", "less_equal", "where"}
 
 
 def _as_image(shape: Shape) -> Shape:
@@ -40,11 +38,10 @@ def _numbers(attrs: Any, *names: str) -> list[list[int]]:
 
 
 class _Flattener(Rewriter):
-    """`functions` collects the formulas that it defines."""
+    """Rebuilds a block with images in the place of volumes."""
 
-    def __init__(self, module: ir.IRModule, functions: relax.BlockBuilder) -> None:
+    def __init__(self, module: ir.IRModule) -> None:
         super().__init__(module, (fold_constants, canonical, lambda _, call: self._rule(call)))
-        self._functions = functions
         self._volumes: set[relax.Expr] = set()
 
     def _rule(self, call: relax.Call) -> relax.Expr | None:
@@ -65,7 +62,7 @@ class _Flattener(Rewriter):
         return result
 
     def formula(self, define: Callable[..., te.Tensor], value: relax.Expr, *args: Any) -> relax.Expr:
-        return self.emit(call_te(self._functions, lambda x: define(x, *args), [value], define.__name__))
+        return self.emit(call_te(self.functions, lambda x: define(x, *args), [value], define.__name__))
 
     def unfolded(self, data: relax.Expr, depth: Slide, height: Slide, rows: int, fill: float = 0) -> relax.Expr:
         if rows == 1 and all((s.stride, s.before, s.outputs) == (1, 0, s.size) for s in (depth, height)):
@@ -90,24 +87,22 @@ class _Flattener(Rewriter):
     def _follower(self, call: relax.Call, shape: Shape) -> relax.Expr | None:
         """An operator on a layer's result that treats depth and height alike."""
         name = op_name(call)
-        operands = list(getattr(call.args[0], "fields", [])) if name == "concat" else list(call.args)
+        operands = list(getattr(call.args[0], "fields", [])) if name == "concat" else tensors_of(call)
         if self._volumes.isdisjoint(operands):
             return None
-        tensors = [isinstance(each.ty, relax.TensorType) and each.ty.ndim != 0 for each in operands]
-        shapes = [shape_of(each) for each, tensor in zip(operands, tensors, strict=True) if tensor]
         if name in ("mean", "sum", "max", "min") and call.attrs.axis is not None:
             axes = {int(axis) % 5 for axis in call.attrs.axis}
             if (2 in axes) != (3 in axes):
                 return None
-            folded = getattr(op, name)(self.image(operands[0]), sorted({axis - (axis > 2) for axis in axes}), True)
-            return self.volume(self.emit(folded), shape)
-        if not (name in _POINTWISE or (name == "concat" and call.attrs.axis in (1, -4))):
+            reduced = getattr(op, name)(self.image(operands[0]), sorted({axis - (axis > 2) for axis in axes}), True)
+            return self.volume(self.emit(reduced), shape)
+        if not (call.attrs.axis in (1, -4) if name == "concat" else is_elementwise(self, call)):
             return None
-        if any(own is None or (1, 1, *own)[-3:-1] not in ((1, 1), shape[2:4]) for own in shapes):
+        if any(own is None or (1, 1, 1, *own)[-3:-1] not in ((1, 1), shape[2:4]) for own in map(shape_of, operands)):
             return None
-        images = [self.image(each) if tensor else each for each, tensor in zip(operands, tensors, strict=True)]
+        images = [self.image(each) if each.ty.ndim else each for each in operands]
         return self.volume(
-            self.emit(op.concat(images, 1) if name == "concat" else self.with_arguments(call, images)), shape
+            self.emit(op.concat(images, 1)) if name == "concat" else with_tensors(self, call, images), shape
         )
 
 
@@ -212,9 +207,4 @@ def volumes_as_images(module: ir.IRModule) -> ir.IRModule:
     bodies = (each for each in module.functions.values() if isinstance(each, relax.Function))
     if not any(op_name(binding.value) in _WINDOWS for body in bodies for binding in bindings_of(body)):
         return module
-    functions = relax.BlockBuilder(module.clone())
-    result = rewrite(module, lambda: _Flattener(module, functions))
-    for name, function in functions.get().functions_items():
-        if name not in result.functions:
-            result[name] = function
-    return result
+    return rewrite(module, lambda: _Flattener(module))
