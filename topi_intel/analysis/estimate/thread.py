@@ -1,6 +1,6 @@
 """One hardware thread's way through a kernel, with a core to itself: what it issues, moves and waits for.
 
-Instructions issue in order, and wait as their scoreboard marks say. An `if` on an unknown value is entered.
+Instructions issue in order, and wait as their scoreboard marks say. An `if` on unknown data takes its longer arm.
 """
 
 from __future__ import annotations
@@ -169,12 +169,15 @@ class _Thread:
         if enabled is None and target < following:
             taken, self._trace.guessed = False, True
         elif enabled is None:
-            # The compiler enters an `if` either by falling through, or by hopping over a jump past it.
-            hops = target == following + 1 and self._code.instructions[following].opcode == "jmpi"
+            last = self._code.instructions[
+                target - 1
+            ]  # A jump here ends the first arm of an `if`, and skips the other.
+            end = self._code.labels[last.label] if last.label and not last.predicate else target
+            longer = end - target > target - following
             # The other way may be a loop's only exit, so it is taken in the end.
             self._unknown_branches[following] += 1
             gives_up = self._unknown_branches[following] > _MOST_UNKNOWN_TURNS
-            taken, self._trace.guessed = hops != gives_up, self._trace.guessed or gives_up
+            taken, self._trace.guessed = longer != gives_up, self._trace.guessed or gives_up
         else:
             taken = enabled != (instruction.opcode == "if")
         self._now += _BRANCH * taken
