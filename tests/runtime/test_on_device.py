@@ -128,7 +128,7 @@ def test_an_input_that_starts_off_a_cache_line_is_copied_and_not_lent():
         host[:] = sample(seed).ravel()
         x = Array(executor.queue, (4, 16), np.float32, data=kind(context, flag, hostbuf=host))
         assert_array_equal(executor.run([x])[0], expected(sample(seed)))
-        assert executor._memory.argument(WHOLE[0]).int_ptr != x.data.int_ptr
+        assert executor._memory.buffers[0].int_ptr != x.data.int_ptr
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from tests.support.plans import affine, expected, sample
 from topi_intel.runtime import Executor, check_limits
 
 RUNTIME = str(Path(topi_intel.runtime.__file__).parent)
-STATEFUL = tuple(f"{RUNTIME}/{name}.py" for name in ("executor", "memory", "results", "queues"))
+STATEFUL = tuple(f"{RUNTIME}/{name}.py" for name in ("executor", "launcher", "memory", "program", "results", "queues"))
 
 
 def doubling(shape):

@@ -128,9 +128,9 @@ def test_a_picture_that_does_not_fit(pyramid, side, message):
 
 
 def test_a_size_past_the_devices_memory(encoder, monkeypatch):
-    executor = encoder.prepare()
-    limits = dataclasses.replace(executor.device.limits, memory=1 << 20)
-    monkeypatch.setattr(executor, "device", dataclasses.replace(executor.device, limits=limits))
+    memory = encoder.prepare()._memory
+    limits = dataclasses.replace(memory.device.limits, memory=1 << 20)
+    monkeypatch.setattr(memory, "device", dataclasses.replace(memory.device, limits=limits))
     with pytest.raises(topi_intel.Error, match="of memory"):
         encoder.run(sentences(100, 90))
     agrees(encoder, ENCODER, sentences(1, 7))

@@ -2,7 +2,7 @@
 
     plan.json         the format's version, and the plan
     kernels/N.cl      each distinct source
-    constants/N.bin   the contents of buffer N, little-endian
+    constants/N.bin   each distinct constant, little-endian; up to version 2, that of buffer N
 
 The archive's comment, which is the end of the file, is the SHA-256 of every byte before it.
 """
@@ -27,11 +27,12 @@ from ..errors import Error
 from ..shapes import sizes
 from ..shapes.sizes import Need
 from ..support.files import PathLike, atomic_open
-from .plan import Check, Kernel, Plan, Port, View
-from .sizing import substitution
-from .stored import Member, StoredConstants
+from .plan import Assign, Block, Check, Copy, Draw, Kernel, Plan, Port, Read, Step, View
+from .sizing import fields_of
+from .steps import computed_names, every_step
+from .stored import ConstantPool, Member, StoredConstants
 
-VERSION = 2
+VERSION = 3
 _FORMAT = "topi-intel model"
 _MANIFEST = "plan.json"
 _OUTSIDE = "a tensor lies outside its buffer"
@@ -47,6 +48,7 @@ class _Constant:
     buffer: int
     dtype: str
     shape: tuple[int, ...]
+    member: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,20 +67,31 @@ class _Manifest:
     kernels: tuple[Kernel, ...]
     checks: tuple[Check, ...]
     needs: tuple[Need, ...] = ()
+    steps: tuple[Step, ...] = ()
+    fallbacks: tuple[_Manifest, ...] = ()
 
 
 def write_plan(plan: Plan, path: PathLike, *, durable: bool = True) -> str:
     """Returns the file's checksum."""
-    sources = {source: f"kernels/{n}.cl" for n, source in enumerate(dict.fromkeys(k.source for k in plan.kernels))}
-    constants = {n: np.asarray(array, array.dtype.newbyteorder("<"), "C") for n, array in plan.constants.items()}
-    stored: dict[str, Any] = vars(plan) | {
-        "constants": tuple(_Constant(n, array.dtype.name, array.shape) for n, array in constants.items()),
-        "kernels": tuple(dataclasses.replace(kernel, source=sources[kernel.source]) for kernel in plan.kernels),
-    }
-    manifest = _Manifest(_FORMAT, VERSION, __version__, **stored)
-    members: dict[str, Any] = {_MANIFEST: json.dumps(manifest, default=_plain)}
+    sources, pool = dict[str, str](), ConstantPool()
+
+    def constant(buffer: int, array: np.ndarray) -> _Constant:
+        array = np.asarray(array, array.dtype.newbyteorder("<"), "C")
+        return _Constant(buffer, array.dtype.name, array.shape, pool.index(array))
+
+    def manifest(plan: Plan) -> _Manifest:
+        for kernel in plan.kernels:
+            sources.setdefault(kernel.source, f"kernels/{len(sources)}.cl")
+        stored: dict[str, Any] = vars(plan) | {
+            "constants": tuple(constant(*each) for each in plan.constants.items()),
+            "kernels": tuple(dataclasses.replace(kernel, source=sources[kernel.source]) for kernel in plan.kernels),
+            "fallbacks": tuple(map(manifest, plan.fallbacks)),
+        }
+        return _Manifest(_FORMAT, VERSION, __version__, **stored)
+
+    members: dict[str, Any] = {_MANIFEST: json.dumps(manifest(plan), default=_plain)}
     members |= {name: source for source, name in sources.items()}
-    members |= {f"constants/{n}.bin": array.reshape(-1).view(np.uint8).data for n, array in constants.items()}
+    members |= {f"constants/{n}.bin": array.reshape(-1).view(np.uint8).data for n, array in enumerate(pool.arrays)}
     with atomic_open(path, durable=durable) as file:
         with zipfile.ZipFile(file, "w") as archive:
             archive.comment = bytes(_CHECKSUM_BYTES)
@@ -95,6 +108,8 @@ def write_plan(plan: Plan, path: PathLike, *, durable: bool = True) -> str:
 def _plain(value: Any) -> Any:
     if sizes.is_open(value):
         return sizes.to_json(value)
+    if isinstance(value, msgspec.Struct):
+        return {"type": type(value).__name__, **msgspec.structs.asdict(value)}
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     return value.item() if isinstance(value, np.generic) else dict(value)
@@ -166,7 +181,8 @@ def _read(file: IO[bytes], name: str, expected: str | None) -> Plan:
     try:
         _require(kind == _FORMAT and version >= 1, "unknown format")
         plan = _decode(_typed(manifest), archive, name)
-        _validate(plan)
+        for each in (plan, *plan.fallbacks):
+            _validate(each)
     except (LookupError, TypeError, ValueError, msgspec.ValidationError, zipfile.BadZipFile) as error:
         raise Error(f"{name} does not hold a valid model ({error}); {again}") from error
     return plan
@@ -175,29 +191,49 @@ def _read(file: IO[bytes], name: str, expected: str | None) -> Plan:
 def _typed(manifest: Any) -> _Manifest:
     """msgspec checks the types, with a stand-in number in the place of each open size."""
     found: dict[int, int] = {}
+    numbers: dict[str, int] = {}
 
     def numbered(value: Any) -> Any:
         if isinstance(value, dict) and value.keys() == {"sum"}:
-            found[number := _FIRST_STAND_IN + len(found)] = sizes.from_json(value)
-            return number
+            if (text := repr(value)) not in numbers:
+                numbers[text] = _FIRST_STAND_IN + len(found)
+                found[numbers[text]] = sizes.from_json(value)
+            return numbers[text]
         if isinstance(value, dict):
             return {key: own if key in ("workload", "config") else numbered(own) for key, own in value.items()}
         return [*map(numbered, value)] if isinstance(value, list) else value
 
-    if not any(isinstance(n, dict) for port in manifest["inputs"] for n in port["shape"]):
+    def restored(part: Any, used: list[int]) -> Any:
+        if type(part) is int and part in found:
+            used.append(found[part])
+            return found[part]
+        if not (fields := fields_of(part)):
+            return part
+        fields = [restored(each, used) for each in fields]
+        return tuple(fields) if isinstance(part, tuple) else type(part)(*fields)
+
+    def checked(typed: _Manifest) -> _Manifest:
+        used: list[int] = []
+        own = restored(dataclasses.replace(typed, fallbacks=()), used)
+        given = {each.name for port in own.inputs for size in port.shape if (each := sizes.as_symbol(size))}
+        given.update(computed_names(own.steps))
+        _require(all(each.name in given for each in sizes.symbols_of(*used)), "an open dimension is not an input's")
+        return dataclasses.replace(own, fallbacks=tuple(map(checked, typed.fallbacks)))
+
+    is_open = any(isinstance(n, dict) for port in manifest["inputs"] for n in port["shape"])
+    if not (is_open or manifest.get("steps") or manifest.get("fallbacks")):
         return msgspec.convert(manifest, _Manifest)
-    typed = msgspec.convert(numbered(manifest), _Manifest)
-    restore = substitution(typed, lambda value: type(value) is int and value in found)
-    typed = restore(found.__getitem__) if restore else typed
-    given = {sizes.as_symbol(size) for port in typed.inputs for size in port.shape}
-    _require(given.issuperset(sizes.symbols_of(*found.values())), "an open dimension is not an input's")
-    return typed
+    return checked(msgspec.convert(numbered(manifest), _Manifest))
 
 
-def _decode(manifest: _Manifest, archive: zipfile.ZipFile, name: str) -> Plan:
+def _decode(manifest: _Manifest, archive: zipfile.ZipFile, name: str, large: bool | None = None) -> Plan:
     sources = {member: archive.read(member).decode() for member in {kernel.source for kernel in manifest.kernels}}
     members = {
-        each.buffer: Member(f"constants/{each.buffer}.bin", _numeric(each.dtype).newbyteorder("<"), each.shape)
+        each.buffer: Member(
+            f"constants/{each.buffer if each.member is None else each.member}.bin",
+            _numeric(each.dtype).newbyteorder("<"),
+            each.shape,
+        )
         for each in manifest.constants
     }
     for index, member in members.items():
@@ -205,11 +241,13 @@ def _decode(manifest: _Manifest, archive: zipfile.ZipFile, name: str) -> Plan:
         _require(whole, "a constant is not of its shape's size")
         _require(0 <= index < len(manifest.buffers) and member.size <= manifest.buffers[index], _OUTSIDE)
     constants = StoredConstants(archive, members, name)
-    large = sum(member.size for member in members.values()) >= _LEFT_ON_DISK_BYTES
+    if large is None:
+        large = sum(member.size for member in members.values()) >= _LEFT_ON_DISK_BYTES
 
     fields = {field.name: getattr(manifest, field.name) for field in dataclasses.fields(Plan)}
     fields["constants"] = constants if large else dict(constants)
     fields["kernels"] = tuple(dataclasses.replace(k, source=sources[k.source]) for k in manifest.kernels)
+    fields["fallbacks"] = tuple(_decode(each, archive, name, large) for each in manifest.fallbacks)
     return Plan(**fields)
 
 
@@ -248,3 +286,17 @@ def _validate(plan: Plan) -> None:
         _require(len(kernel.global_size) == len(kernel.local_size) <= 3, "a kernel's ranges differ in rank")
         for view in kernel.args:
             inside(view)
+    for step in every_step(plan.steps):
+        if isinstance(step, Block):
+            _require(0 <= step.start <= step.stop <= len(plan.kernels), "a step names a kernel that is not there")
+            _require(all(index >= 0 and sizes.is_open(plan.buffers[index]) for index, _ in step.buffers), _OUTSIDE)
+        elif isinstance(step, Read):
+            _require(np.dtype(step.dtype).kind in "biu", "a size is not read from whole numbers")
+            inside(step.view, len(step.names) * np.dtype(step.dtype).itemsize)
+        elif isinstance(step, Copy):
+            inside(step.source)
+            inside(step.target)
+        elif isinstance(step, Assign):
+            _require(len(step.names) == len(step.sizes), "a step has more or fewer names than sizes")
+        elif isinstance(step, Draw):
+            counts(step.seed or 0)

@@ -9,10 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..shapes.sizes import below, larger
+from ..shapes.sizes import below, is_open, larger
 from .devices import Device
-from .plan import Check, IndexRange, Kernel, Plan, Port, View
+from .plan import Block, Check, IndexRange, Kernel, Plan, Port, View
 from .ports import HALF_ADVICE
+from .steps import steps_of
 
 _GROUP = 64
 _FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
@@ -25,8 +26,9 @@ class Edges:
     """A plan whose float ports hold the caller's types, by way of kernels before and after its own."""
 
     plan: Plan
-    own: range
-    """Where the model's kernels are among the plan's."""
+    """It always has steps. The model's own kernels keep their places, and the conversions follow them."""
+    at_start: tuple[tuple[int, int], ...]
+    """The open buffers to make before the first step, each with its size."""
     tests: tuple[tuple[tuple[Kernel, Check], ...], ...]
     """By input, what tests its indices if the host cannot."""
 
@@ -97,12 +99,18 @@ def with_edges(plan: Plan, device: Device) -> Edges:
     inputs = tuple(converted(port, True) for port in plan.inputs)
     outputs = tuple(converted(port, False) for port in plan.outputs)
     tests = tuple(tuple(test(port, allowed) for allowed in port.ranges) for port in inputs)
+    first, second, kernels = len(plan.kernels), len(plan.kernels) + len(before), (*plan.kernels, *before, *after)
+    # Without steps every size is known at the start. With them, only the inputs' are.
+    early = {port.view.buffer for port in (*plan.inputs, *inputs)} if plan.steps else set(range(len(buffers)))
+    late = tuple((k.args[1].buffer, k.args[1].size) for k in after if plan.steps and is_open(k.args[1].size))
+    opening, closing = [Block(first, second)] * bool(before), [Block(second, len(kernels), late)] * bool(after)
     whole = dataclasses.replace(
         plan,
         buffers=tuple(buffers),
         inputs=inputs,
         outputs=outputs,
-        kernels=(*before, *plan.kernels, *after),
+        kernels=kernels,
         checks=(*checks, *plan.checks),
+        steps=(*opening, *steps_of(plan), *closing),
     )
-    return Edges(whole, range(len(before), len(before) + len(plan.kernels)), tests)
+    return Edges(whole, tuple((n, buffers[n]) for n in sorted(early) if is_open(buffers[n])), tests)

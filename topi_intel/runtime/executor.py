@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
-import math
 import threading
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -16,18 +18,21 @@ from pyopencl.array import Array
 
 from ..errors import Error
 from .devices import Device, find_device
-from .edges import Edges, with_edges
-from .limits import check_limits, check_memory, recompile_hint, without_unsafe_dpas
-from .memory import Memory
+from .edges import with_edges
+from .launcher import Launcher
+from .limits import check_limits, without_unsafe_dpas
+from .memory import LARGE_BYTES, Memory
 from .opencl import context_of
-from .plan import VIEW_ALIGNMENT, Kernel, Plan, Port, View
-from .ports import Inputs, bind, check_on_device, filled, sizes_of
+from .plan import VIEW_ALIGNMENT, Kernel, Plan, Port, Read, View
+from .ports import Inputs, arrays_of, bind, check_on_device, filled, sizes_of
+from .program import Program, Uploads
 from .programs import build_programs
 from .queues import Queue, Result, Run, doubtful, raise_fault
 from .results import Results
-from .sizing import Values, check_needs, dimensions, sizer
+from .sizing import SizeError, check_needs, dimensions, needs_checker, sizer, values_reader
 
-_Launch = tuple[cl.Kernel, tuple[int, ...], tuple[int, ...]]
+_Target = tuple[Any, cl.Buffer | None]
+"""An output's array, and the buffer through which kernels can write straight to it."""
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -78,8 +83,19 @@ def _mark(queue: cl.CommandQueue) -> cl.Event:
     return event
 
 
+@dataclass
+class _LastCall:
+    """What it takes to repeat a call."""
+
+    values: dict[str, int] = field(default_factory=dict)
+    reads: list[np.ndarray] = field(default_factory=list)
+    lent: list[tuple[View, weakref.ref[np.ndarray]]] = field(default_factory=list)
+    """The host's arrays that kernels read where they were."""
+    fallback: Executor | None = None
+
+
 class Executor:
-    """A plan made ready: programs built, buffers made and arguments set, all once. Calls take turns.
+    """A plan made ready: programs built and buffers made, once. Calls take turns.
 
     `poison` fills all but the constants with NaN before each run, so that a value left unwritten shows.
     `guard` surrounds each buffer with bands that `damaged_buffers` verifies.
@@ -94,87 +110,89 @@ class Executor:
         poison: bool = False,
         guard: bool = False,
         cache: bool = True,
+        queue: Queue | None = None,
     ) -> None:
         self.plan, self.device = plan, find_device(device)
         check_limits(plan, self.device)
         self._edges = with_edges(without_unsafe_dpas(plan, self.device), self.device)
         self._whole = whole = self._edges.plan
-        self._sizer = sizer((self._edges, plan.inputs)) if dimensions(plan.inputs) else None
-        self._inputs, self._values = plan.inputs, dict[str, int]()
-        self._poison, self._cache = poison, cache
+        self._values_of = values_reader(plan.inputs) if dimensions(plan.inputs) else None
+        self._check_needs = needs_checker(plan.needs)
+        self._sized_inputs, self._sized_outputs = sizer((whole.inputs, self._edges.at_start)), sizer(whole.outputs)
+        self._poison, self._guard, self._cache = poison, guard, cache
         self._lock = threading.RLock()
         self._torn = False
         """Set while buffers, arguments and the queue may disagree. An exception leaves it set, for `_recover`."""
-        self._arguments: dict[int, list[tuple[cl.Kernel, int, View]]] = collections.defaultdict(list)
-        self._tests: dict[tuple[str, int], cl.Kernel] = {}
-        self._launches: dict[int, _Launch] = {}
+        self._tests: dict[int, Launcher] = {}
         self._replaceable = set() if poison or guard else _replaceable(whole)
-        self._start(guard)
+        self._fallbacks: dict[int, Executor] = {}
+        self._last = _LastCall()
+        self._start(queue)
 
     @_exclusive
-    def _start(self, guard: bool) -> None:
+    def _start(self, queue: Queue | None) -> None:
         whole = self._whole
-        self.queue = Queue(context_of(self.device.handle))
+        self.queue = queue or Queue(context_of(self.device.handle))
         with ThreadPoolExecutor(1) as thread:  # Loading weights takes as long as loading the programs.
-            memory = thread.submit(Memory, whole, self.device, self.queue, guard=guard)
+            memory = thread.submit(Memory, whole, self.device, self.queue, guard=self._guard)
             programs = build_programs((kernel.source for kernel in whole.kernels), self.device, cache=self._cache)
         self._memory = memory.result()
         self._results = Results(self.queue, self.device.shares_memory)
-        self._functions = [self._function(kernel, programs[kernel.source]) for kernel in whole.kernels]
-        if self._sizer is None:
-            self._set_arguments()
+        self._program = Program(whole, programs, self._memory, self.device)
 
     def _recover(self) -> None:
         """After a call that an exception cut short, trust nothing that calls change."""
         if self._torn:
             cl.CommandQueue.finish(self.queue)
             self._memory.recover()
-            self._values = {}
-            if self._sizer is None:
-                self._set_arguments()
             self._torn = False
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """The plan's, at the sizes of the last run."""
-        return self._whole.kernels[self._edges.own.start : self._edges.own.stop]
+        if self._last.fallback is not None:
+            return self._last.fallback.kernels
+        return sizer(self.plan.kernels)(collections.defaultdict(int, self._last.values))
 
     @property
     def nbytes(self) -> int:
         """The device memory that its buffers take now."""
-        return self._memory.nbytes
+        return self._memory.nbytes + sum(fallback.nbytes for fallback in self._fallbacks.values())
 
     @_exclusive
     def run(self, inputs: Inputs, *, on_device: bool = False) -> list[Any]:
         """The outputs, in new arrays: numpy's, or with `on_device` pyopencl's, which are not waited for."""
-        if self._sizer is not None:
-            self._resize(sizes_of(self.plan.inputs, inputs), self._sizer)
-        return self._run(inputs, on_device)
+        try:
+            return self._run(arrays_of(self.plan.inputs, inputs), on_device)
+        except SizeError:
+            for index, plan in enumerate(self.plan.fallbacks):
+                with contextlib.suppress(SizeError):
+                    if index not in self._fallbacks:
+                        check_needs(plan.needs, sizes_of(plan.inputs, inputs))
+                        options = {"poison": self._poison, "guard": self._guard, "cache": self._cache}
+                        self._fallbacks[index] = Executor(plan, self.device, queue=self.queue, **options)
+                    self._last = _LastCall(fallback=self._fallbacks[index])
+                    return self._fallbacks[index].run(inputs, on_device=on_device)
+            raise
 
-    def _resize(self, values: dict[str, int], sized: Callable[[Values], tuple[Edges, tuple[Port, ...]]]) -> None:
-        edges, inputs = self._edges, self._inputs
-        if values != self._values:
-            check_needs(self.plan.needs, values)
-            edges, inputs = sized(values)
-            check_memory(edges.plan, self.device)
+    def _run(self, given: Sequence[Any], on_device: bool) -> list[Any]:
+        values = self._values_of([array.shape for array in given]) if self._values_of else {}
+        self._check_needs(values)
+        inputs, buffers = self._sized_inputs(values)
+        self._memory.calls += 1
         self._torn = True
-        self._edges, self._whole, self._inputs, self._values = edges, edges.plan, inputs, values
-        if self._memory.resize(self._whole.buffers):
-            self._set_arguments()
+        self._memory.reserve(buffers)
         self._torn = False
-
-    def _run(self, inputs: Inputs, on_device: bool) -> list[Any]:
-        ports = self._whole.outputs
-        arrays = bind(self._whole.inputs, inputs)
-        for port, array in zip(self._whole.inputs, arrays, strict=True):
+        arrays = bind(inputs, given)
+        for port, array in zip(inputs, arrays, strict=True):
             self._check_context(port, array)
-        for port in ports if on_device else ():
+        for port in self._whole.outputs if on_device else ():
             check_on_device(port)
-        self._results.trim(ports)
+        self._last = _LastCall(values)
         # The shape of a counted output is known only after a wait.
-        if on_device and not any(port.count for port in ports):
-            return self._run_ahead(arrays)
-        outputs = self._run_and_wait(arrays)
+        if on_device and not any(port.count for port in self._whole.outputs):
+            return self._run_ahead(inputs, arrays)
+        outputs = self._run_and_wait(inputs, arrays)
         if not on_device:
             return outputs
         results = [Result(self.queue, output.shape, output.dtype) for output in outputs]
@@ -182,65 +200,76 @@ class Executor:
             result.set(output)
         return results
 
-    def _run_ahead(self, arrays: Sequence[Any]) -> list[Result]:
+    def _run_ahead(self, inputs: Sequence[Port], arrays: Sequence[Any]) -> list[Result]:
         self.queue.make_room()
-        results = [self._results.on_device(port) for port in self._whole.outputs]
         # The caller may change a host array as soon as this returns.
         arrays = [array if isinstance(array, Array) else array.copy() for array in arrays]
         self._torn = True
-        runs = self._enqueue(arrays, [(result, _buffer_of(result)) for result in results], {}, waiting=False)
+        results, runs = self._enqueue(inputs, arrays, {}, waiting=False)
         self.queue.watch(runs)
         self._torn = False
         for result in results:
             result.runs, result.events = runs, [runs[-1].done]
         return results
 
-    def _run_and_wait(self, arrays: Sequence[Any]) -> list[np.ndarray]:
+    def _run_and_wait(self, inputs: Sequence[Port], arrays: Sequence[Any]) -> list[np.ndarray]:
         ports = self._whole.outputs
         counts = {port.count.view: np.empty(1, np.int32) for port in ports if port.count}
-        targets = [self._results.on_host(index, port) for index, port in enumerate(ports)]
         self._torn = True
-        runs = self._enqueue(arrays, targets, counts, waiting=True)
+        results, runs = self._enqueue(inputs, arrays, counts, waiting=True)
         cl.CommandQueue.finish(self.queue)
+        if self._last.lent:  # A loan would keep the caller's arrays alive.
+            self._memory.borrow({})
         self._torn = False
         if runs[-1].has_finished() and runs[-1].fault:  # The host's own conversion can name the value.
-            for port, array in zip(self._inputs, arrays, strict=True):
+            for port, array in zip(sizer(self.plan.inputs)(self._last.values), arrays, strict=True):
                 if isinstance(array, np.ndarray):
                     bind([port], [array])
         raise_fault(runs)
         self.queue.report()
         outputs = [
             filled(array, port.count.axis, int(counts[port.count.view][0])) if port.count else array
-            for port, (array, _) in zip(ports, targets, strict=True)
+            for port, array in zip(ports, results, strict=True)
         ]
         return [array.astype(port.dtype, copy=False) for port, array in zip(ports, outputs, strict=True)]
 
-    def _enqueue(
-        self,
-        arrays: Sequence[Any],
-        targets: Sequence[tuple[Any, cl.Buffer | None]],
-        counts: Mapping[View, np.ndarray],
-        *,
-        waiting: bool,
-    ) -> tuple[Run, ...]:
-        """All of a run's commands. Returns the runs that its results depend on, itself last.
+    def _targets(self, waiting: bool) -> list[tuple[Port, _Target]]:
+        ports = self._sized_outputs(self._last.values)
+        self._results.trim(ports)
+        if waiting:
+            return [(port, self._results.on_host(index, port)) for index, port in enumerate(ports)]
+        return [(port, (result := self._results.on_device(port), _buffer_of(result))) for port in ports]
 
-        A target is an output's array, and the buffer through which kernels can write straight to it.
-        """
-        plan, memory = self._whole, self._memory
+    def _loans(
+        self, placed: Sequence[tuple[View, Any]], targets: Sequence[tuple[Port, _Target]], waiting: bool
+    ) -> dict[int, cl.Buffer]:
+        """The caller's memory that kernels can use where it is."""
+        loans: dict[int, cl.Buffer | None] = {}
+        for view, array in (each for each in placed if each[0].buffer in self._replaceable and each[1].size):
+            if isinstance(array, Array):
+                loans[view.buffer] = _buffer_of(array) if _is_aligned(array.base_data) else None
+            elif waiting and self.device.kind == "cpu" and array.nbytes >= LARGE_BYTES:
+                if not array.ctypes.data % VIEW_ALIGNMENT:  # As our own results do, such as a cache that comes back.
+                    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
+                    loans[view.buffer] = cl.Buffer(self.queue.context, flags, hostbuf=array)
+                    self._last.lent.append((view, weakref.ref(array)))
+        # Only a kernel's output is written in place, and for one port alone.
+        writable = self._replaceable - {view.buffer for view, _ in placed}
+        loans |= {port.view.buffer: buffer for port, (_, buffer) in targets if port.view.buffer in writable}
+        return {index: buffer for index, buffer in loans.items() if buffer is not None}
+
+    def _enqueue(
+        self, inputs: Sequence[Port], arrays: Sequence[Any], counts: Mapping[View, np.ndarray], *, waiting: bool
+    ) -> tuple[list[Any], tuple[Run, ...]]:
+        """All of a run's commands. Returns its outputs, and the runs that they depend on, itself last."""
+        plan, memory, last = self._whole, self._memory, self._last
         given = {index: array for index, array in enumerate(arrays) if isinstance(array, Array) and array.size}
         tests = [test for index in given for test in self._edges.tests[index]]
         flags = [(check, np.empty(1, np.int32)) for check in (*(check for _, check in tests), *plan.checks)]
-
-        sources = {plan.inputs[n].view.buffer: _buffer_of(a) for n, a in given.items() if _is_aligned(a.base_data)}
-        # Only a kernel's output is written in place, and for one port alone.
-        taken = {port.view.buffer for port in plan.inputs}
-        sinks = {
-            p.view.buffer: to for p, (_, to) in zip(plan.outputs, targets, strict=True) if p.view.buffer not in taken
-        }
-        lent = {n: buffer for n, buffer in (sources | sinks).items() if buffer is not None and n in self._replaceable}
-        self._borrow(lent)
-        launches = [*(self._test(kernel) for kernel, _ in tests), *self._launches.values()]
+        placed = [(port.view, array) for port, array in zip(inputs, arrays, strict=True)]
+        # Steps may decide the outputs' sizes, so only a plan without them writes straight to the results.
+        targets = [] if self.plan.steps else self._targets(waiting)
+        memory.borrow(lent := self._loans(placed, targets, waiting))
 
         others = {array.queue for array in given.values()} - {self.queue, None}
         earlier = [event for array in given.values() for event in array.events] + [_mark(queue) for queue in others]
@@ -249,21 +278,26 @@ class Executor:
         if self._poison:
             memory.poison()
         # Dropping a copy's event waits for the copy, so all are kept until the end.
-        kept: list[Any] = [
-            memory,
-            *memory.in_use(),
-            *lent.values(),
-            *earlier,
-            *(array.base_data for array in given.values()),
-        ]
-        placed = [(port.view, array) for port, array in zip(plan.inputs, arrays, strict=True)]
-        kept += memory.fill(((view, a) for view, a in placed if not isinstance(a, Array)), waiting=waiting)
+        kept: list[Any] = [self._program, self._tests, *lent.values(), *earlier]
+        kept += [array.base_data for array in given.values()]
+        on_host = ((view, a) for view, a in placed if not isinstance(a, Array) and view.buffer not in lent)
+        uploads = Uploads(memory, on_host, waiting=waiting)
         kept += [memory.copy_in(*placed[index]) for index in given if placed[index][0].buffer not in lent]
         kept += [memory.clear(check.view) for check, _ in flags]
-        for launch in launches:
-            last = cl.enqueue_nd_range_kernel(self.queue, *launch)
-        kept += [last] if launches else []
-        for port, (array, buffer) in zip(plan.outputs, targets, strict=True):
+        for kernel, _ in tests:
+            for launch in filter(None, self._test(kernel).launches(last.values)):
+                cl.enqueue_nd_range_kernel(self.queue, *launch)
+
+        def read(step: Read) -> np.ndarray:
+            last.reads.append(uploads.read(step).copy())
+            return last.reads[-1]
+
+        event = None
+        for _, events in self._program.run(self.queue, last.values, uploads.supply, read):
+            event = next(filter(None, reversed(events)), event)
+        targets = self._targets(waiting) if self.plan.steps else targets
+        uploads.supply(port.view.buffer for port in plan.outputs)
+        for port, (array, buffer) in targets:
             in_place = buffer is not None and lent.get(port.view.buffer) is buffer
             if not isinstance(array, Array):
                 kept += memory.publish(port.view, array) if in_place else [memory.read(port.view, array, wait=False)]
@@ -271,6 +305,8 @@ class Executor:
                 kept.append(memory.copy_out(port.view, array))
         kept += [memory.read(check.view, flag, wait=False) for check, flag in flags]
         kept += [memory.read(view, count, wait=False) for view, count in counts.items()]
+        kept += [event, *uploads.events, *memory.retired]
+        memory.retired = []
 
         done = _mark(self.queue)
         # Whatever changes an input next must come after the kernels that read it.
@@ -279,31 +315,38 @@ class Executor:
         for array in given.values():
             array.events[:] = [done]
         inherited = doubtful(run for array in arrays if isinstance(array, Result) for run in array.runs)
-        return (*inherited, Run(done, flags, kept))
+        return [array for _, (array, _) in targets], (*inherited, Run(done, flags, kept))
 
     @_exclusive
     def times(self, repeats: int = 1) -> np.ndarray:
-        """Seconds on the device, a row for each pass over the plan and a column for each launch.
+        """Seconds on the device, a row for each pass over the plan and a column for each of its kernels.
 
-        The passes work on the inputs of the last `run`, which must come first and be given numpy arrays.
+        The passes repeat the last `run`, which must come first and be given numpy arrays. A loop's turns are added up.
         """
-        seconds = np.zeros((repeats, len(self.plan.kernels)))
-        own = self._edges.own
-        launches = {index - own.start: launch for index, launch in self._launches.items() if index in own}
+        last = self._last
+        if last.fallback is not None:
+            return last.fallback.times(repeats)
+        seconds = np.zeros((repeats, len(self._whole.kernels)))
         cl.CommandQueue.finish(self.queue)
         self._torn = True
-        self._borrow({})
-        self._torn = False
+        self._memory.borrow({})
+        for view, reference in last.lent:
+            if (array := reference()) is not None:
+                self._memory.write(view, array)
         # Profiling slows every launch, so it has a queue of its own.
         queue = cl.CommandQueue(self.queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         try:
             for row in seconds:
-                events = [cl.enqueue_nd_range_kernel(queue, *launch) for launch in launches.values()]
+                read = functools.partial(lambda reads, _: next(reads), iter(last.reads))
+                blocks = list(self._program.run(queue, dict(last.values), lambda _: None, read))
                 queue.finish()
-                row[list(launches)] = [(event.profile.end - event.profile.start) * 1e-9 for event in events]
+                for start, events in blocks:
+                    for index, event in enumerate(events, start):
+                        row[index] += (event.profile.end - event.profile.start) * 1e-9 if event else 0
         finally:
             queue.finish()
-        return seconds
+        self._torn = False
+        return seconds[:, : len(self.plan.kernels)]
 
     @_exclusive
     def read(self, view: View, dtype: Any = np.uint8) -> np.ndarray:
@@ -315,7 +358,7 @@ class Executor:
     @_exclusive
     def damaged_buffers(self) -> list[int]:
         """Indices of the buffers that a kernel has written before or past. Needs `guard=True`."""
-        return self._memory.damaged()
+        return self._memory.damaged() + [n for each in self._fallbacks.values() for n in each.damaged_buffers()]
 
     def _check_context(self, port: Port, array: Any) -> None:
         if isinstance(array, Array) and array.size:
@@ -325,45 +368,9 @@ class Executor:
                     "make it with pyopencl.array.to_device(model.queue, ...)"
                 )
 
-    def _borrow(self, buffers: Mapping[int, cl.Buffer]) -> None:
-        for changed in self._memory.borrow(buffers):
-            for function, index, view in self._arguments[changed]:
-                function.set_arg(index, self._memory.argument(view))
-
-    def _test(self, kernel: Kernel) -> _Launch:
+    def _test(self, kernel: Kernel) -> Launcher:
         """Built when first needed, as most callers never pass indices on the device."""
-        if (key := (kernel.source, kernel.args[-1].buffer)) not in self._tests:
+        if (flag := kernel.args[-1].buffer) not in self._tests:
             programs = build_programs([kernel.source], self.device, cache=self._cache)
-            self._tests[key] = self._function(kernel, programs[kernel.source])
-        return self._launch(kernel, self._tests[key])
-
-    def _set_arguments(self) -> None:
-        self._arguments.clear()
-        self._launches = {}
-        for position, (kernel, function) in enumerate(zip(self._whole.kernels, self._functions, strict=True)):
-            if all(kernel.global_size):  # OpenCL refuses an empty range.
-                self._launches[position] = self._launch(kernel, function)
-                for index, view in enumerate(kernel.args):
-                    self._arguments[view.buffer].append((function, index, view))
-
-    def _launch(self, kernel: Kernel, function: cl.Kernel) -> _Launch:
-        for index, value in enumerate((*map(self._memory.argument, kernel.args), *map(np.int32, kernel.sizes))):
-            function.set_arg(index, value)
-        return function, kernel.global_size or (1,), kernel.local_size or (1,)
-
-    def _function(self, kernel: Kernel, program: Any) -> cl.Kernel:
-        function, device = cl.Kernel(program, kernel.name), self.device
-        # These two are known only once the driver has compiled the kernel.
-        local_memory = function.get_work_group_info(cl.kernel_work_group_info.LOCAL_MEM_SIZE, device.handle)
-        if local_memory > device.limits.local_memory:
-            raise Error(
-                f"kernel {kernel.name} takes {local_memory:,} bytes of local memory, and {device.name} has "
-                f"{device.limits.local_memory:,}; {recompile_hint(device)}"
-            )
-        work_group = function.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, device.handle)
-        if math.prod(kernel.local_size) > work_group:
-            raise Error(
-                f"kernel {kernel.name} has work-groups of {kernel.local_size}, and {device.name} allows it "
-                f"{work_group} work-items; {recompile_hint(device)}"
-            )
-        return function
+            self._tests[flag] = Launcher([kernel], programs, self._memory, self.device)
+        return self._tests[flag]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ..errors import Error
-from .plan import Kernel, Plan
-from .sizing import check_needs, dimensions, sizer
+from .plan import Block, Kernel, Loop, Plan, Read
+from .sizing import SizeError, check_needs, dimensions, sizer
+from .steps import Walker, every_step, steps_of, values_read
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,8 @@ class Launch(Kernel):
     """In the order of the kernel function's parameters."""
 
 
-def _values(plan: Plan, given: Mapping[str, int]) -> dict[str, int]:
+def _values(names: Sequence[str], given: Mapping[str, int]) -> dict[str, int]:
     """The size of each open dimension. Other names are ignored: the compiler may have derived them from these."""
-    names = dimensions(plan.inputs)
     if missing := [name for name in names if name not in given]:
         example = dict.fromkeys(names, 1)
         raise Error(f"no size is given for {', '.join(map(repr, missing))}; give each open dimension, as in {example}")
@@ -44,7 +47,17 @@ def launches_of(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
     """What a call with these sizes of the open dimensions would run, in order."""
     if not isinstance(sizes, Mapping):
         raise Error(f"sizes must map the names of open dimensions to numbers, not be a {type(sizes).__name__}")
-    values = _values(plan, sizes)
+    try:
+        return _launches(plan, sizes)
+    except SizeError:
+        for fallback in plan.fallbacks:
+            with contextlib.suppress(Error):
+                return _launches(fallback, sizes)
+        raise
+
+
+def _launches(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
+    values = _values(dimensions(plan.inputs), sizes)
     check_needs(plan.needs, values)
     kinds = {port.view.buffer: "output" for port in plan.outputs}
     kinds |= {port.view.buffer: "input" for port in plan.inputs} | dict.fromkeys(plan.constants, "weight")
@@ -53,4 +66,13 @@ def launches_of(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
         buffers = (BufferArgument(view.size, kinds.get(view.buffer, "temporary")) for view in kernel.args)
         return Launch(**vars(kernel), arguments=(*buffers, *kernel.sizes))
 
-    return tuple(launch(kernel) for kernel in sizer(plan.kernels)(values) if all(kernel.global_size))
+    looped = [each for step in every_step(plan.steps) if isinstance(step, Loop) for each in every_step(step.body)]
+    kernels: list[Kernel] = []
+    for step in Walker().walk(steps_of(plan), values):
+        if isinstance(step, Block):
+            kernels += sizer(plan.kernels[step.start : step.stop])(values)
+        elif isinstance(step, Read):
+            if step in looped:
+                raise Error("the model has a loop that depends on the data, so only a run can tell its launches")
+            values |= values_read(step, np.array([*_values(step.names, sizes).values()]))
+    return tuple(launch(kernel) for kernel in kernels if all(kernel.global_size))

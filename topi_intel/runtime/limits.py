@@ -55,17 +55,28 @@ def without_unsafe_dpas(plan: Plan, device: Device) -> Plan:
     return dataclasses.replace(plan, kernels=kernels)
 
 
+def check_total(size: int, device: Device) -> None:
+    """Refuse buffers of `size` bytes in all that the device cannot hold."""
+    if size > device.limits.memory:
+        raise Error(
+            f"the model takes {size_text(size)} of memory, and {device.name} has "
+            f"{size_text(device.limits.memory)}; {_SMALLER}"
+        )
+
+
+def tensor_name(plan: Plan, buffer: int) -> str:
+    """What a message calls a buffer."""
+    names = (f"tensor {port.name!r}" for port in (*plan.inputs, *plan.outputs) if port.view.buffer == buffer)
+    return next(names, "a tensor")
+
+
 def check_memory(plan: Plan, device: Device) -> None:
     """Refuse buffers that the device cannot hold. Open ones count at their least."""
-    limits, buffers = device.limits, [int(max(bounds(size)[0], 0)) if is_open(size) else size for size in plan.buffers]
-    names = {port.view.buffer: f"tensor {port.name!r}" for port in (*plan.outputs, *plan.inputs)}
+    buffers = [int(max(bounds(size)[0], 0)) if is_open(size) else size for size in plan.buffers]
     for index, size in enumerate(buffers):
-        check_allocation(size, device, names.get(index, "a tensor"))
-    if sum(buffers) > limits.memory:
-        raise Error(
-            f"the model takes {size_text(sum(buffers))} of memory, and {device.name} has "
-            f"{size_text(limits.memory)}; {_SMALLER}"
-        )
+        if size > device.limits.allocation:
+            check_allocation(size, device, tensor_name(plan, index))
+    check_total(sum(buffers), device)
 
 
 def check_limits(plan: Plan, device: Device) -> None:

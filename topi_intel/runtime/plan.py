@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ..shapes.sizes import Need
@@ -55,7 +56,7 @@ class Port:
     ranges: tuple[IndexRange, ...] = ()
     """For an input that kernels index with. The host tests a host array, which takes no launch."""
     count: Count | None = None
-    """For an output whose size depends on the data. `shape` is then the largest that it can have."""
+    """Only in files of version 2, for an output whose size depends on the data. `shape` is then its largest."""
 
     @property
     def nbytes(self) -> int:
@@ -100,11 +101,68 @@ class Kernel:
     """The int32 arguments that follow `args`."""
 
 
+class Block(msgspec.Struct, frozen=True, tag=True):
+    """Launch the plan's kernels from `start` up to `stop`. One whose range is empty at a call's sizes is left out."""
+
+    start: int
+    stop: int
+    buffers: tuple[tuple[int, int], ...] = ()
+    """The buffers of open size that they write, each with the bytes that it must have."""
+    needs: tuple[Need, ...] = ()
+
+
+class Read(msgspec.Struct, frozen=True, tag=True):
+    """Wait for some whole numbers or flags, and take them as open sizes. `steps.values_read` says how."""
+
+    view: View
+    dtype: str
+    names: tuple[str, ...]
+
+
+class Assign(msgspec.Struct, frozen=True, tag=True):
+    """Give open sizes the values of formulas, all at once."""
+
+    names: tuple[str, ...]
+    sizes: tuple[int, ...]
+
+
+class Draw(msgspec.Struct, frozen=True, tag=True):
+    """Give open sizes the next numbers of a random generator, for kernels to take as seeds."""
+
+    names: tuple[str, ...]
+    seed: int | None
+
+
+class Copy(msgspec.Struct, frozen=True, tag=True):
+    """Copy bytes. The target's buffer grows if it must, and keeps what lies before the target."""
+
+    source: View
+    target: View
+
+
+class Branch(msgspec.Struct, frozen=True, tag=True):
+    """Take `then` unless the size `condition` is zero."""
+
+    condition: int
+    then: tuple[Step, ...]
+    otherwise: tuple[Step, ...]
+
+
+class Loop(msgspec.Struct, frozen=True, tag=True):
+    """Repeat until the size `condition` is zero."""
+
+    condition: int
+    body: tuple[Step, ...]
+
+
+Step = Block | Read | Assign | Draw | Copy | Branch | Loop
+
+
 @dataclass(frozen=True)
 class Plan:
-    """All that is needed to run a model. Kernels run in order; buffers are reused between them.
+    """All that is needed to run a model.
 
-    Where inputs have open dimensions, any number in it may be a `Size`, and `sizing` works those out for a call.
+    Any number in it may be a `Size`: a formula of the inputs' open dimensions, and of the sizes that its steps give.
     """
 
     target: str
@@ -120,3 +178,8 @@ class Plan:
     kernels: tuple[Kernel, ...]
     checks: tuple[Check, ...] = ()
     needs: tuple[Need, ...] = ()
+    """What the inputs' open dimensions must meet."""
+    steps: tuple[Step, ...] = ()
+    """Without any, all kernels run in order."""
+    fallbacks: tuple[Plan, ...] = field(default=(), repr=False)
+    """The same model for rare sizes that this plan refuses, such as a 1 that broadcasts. The first that fits runs."""

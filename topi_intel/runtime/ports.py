@@ -11,7 +11,7 @@ from pyopencl.array import Array
 from ..errors import Error
 from ..support.text import axes_advice
 from .plan import Port
-from .sizing import example_ports, values_of
+from .sizing import SizeError, example_ports, values_of
 
 Inputs = Mapping[str, Any] | Sequence[Any] | np.ndarray
 """Arrays by name, arrays in order, or the one array of a model with one input."""
@@ -23,10 +23,14 @@ def bind(ports: Sequence[Port], inputs: Inputs) -> list[Any]:
     return [_convert(port, value) for port, value in zip(ports, _in_order(ports, inputs), strict=True)]
 
 
+def arrays_of(ports: Sequence[Port], inputs: Inputs) -> list[Any]:
+    """One array a port, of any shape and type."""
+    return list(map(_as_array, ports, _in_order(ports, inputs)))
+
+
 def sizes_of(ports: Sequence[Port], inputs: Inputs) -> dict[str, int]:
     """The open dimensions, as the inputs have them."""
-    arrays = map(_as_array, ports, _in_order(ports, inputs))
-    return values_of(ports, [array.shape for array in arrays])
+    return values_of(ports, [array.shape for array in arrays_of(ports, inputs)])
 
 
 def _as_array(port: Port, value: Any) -> Any:
@@ -42,7 +46,7 @@ def _expected(ports: Sequence[Port]) -> str:
 
 def _in_order(ports: Sequence[Port], inputs: Inputs) -> Sequence[Any]:
     if isinstance(inputs, Mapping):
-        names = [port.name for port in ports]
+        names = dict.fromkeys(port.name for port in ports)
         faults = [f"unknown input {name!r}" for name in inputs if name not in names]
         faults += [f"missing input {name!r}" for name in names if name not in inputs]
         if faults:
@@ -59,7 +63,7 @@ def _in_order(ports: Sequence[Port], inputs: Inputs) -> Sequence[Any]:
 def _check_shape(port: Port, shape: tuple[int, ...]) -> None:
     if shape != port.shape:
         advice = axes_advice(shape, port.shape) or "pass that shape, or compile again if the model allows this one"
-        raise Error(f"input {port.name!r} has shape {shape}, but the model was compiled for {port.shape}; {advice}")
+        raise SizeError(f"input {port.name!r} has shape {shape}, but the model was compiled for {port.shape}; {advice}")
 
 
 def check_on_device(port: Port) -> None:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
+
+import msgspec
 
 from ..errors import Error
 from ..shapes import sizes
@@ -20,31 +22,67 @@ Values = Mapping[str, int]
 _EXAMPLE_PICTURE, _EXAMPLE_LENGTH = 224, 128
 
 
-def substitution(part: T, wanted: Callable[[Any], bool]) -> Callable[[Callable[[Any], Any]], T] | None:
-    """What rebuilds nested tuples and dataclasses with each `wanted` leaf mapped; None if there is no such leaf."""
-    if wanted(part):
-        return lambda function: function(part)
+class SizeError(Error):
+    """A plan cannot take a call's sizes."""
+
+
+def fields_of(part: Any) -> list[Any] | None:
+    """What a tuple, a dataclass or a step is made from; None for anything else."""
     if isinstance(part, tuple):
-        items, make = list(part), lambda *items: items
-    elif dataclasses.is_dataclass(part):
-        items, make = [getattr(part, field.name) for field in dataclasses.fields(part)], type(part)  # type: ignore[assignment]
-    else:
-        return None
-    changing = [(index, own) for index, item in enumerate(items) if (own := substitution(item, wanted))]
+        return list(part)
+    if isinstance(part, msgspec.Struct):
+        return list(msgspec.structs.astuple(part))
+    return [getattr(part, each.name) for each in dataclasses.fields(part)] if dataclasses.is_dataclass(part) else None
 
-    def rebuild(function: Callable[[Any], Any]) -> Any:
-        new = items.copy()
-        for index, own in changing:
-            new[index] = own(function)
-        return make(*new)
 
-    return rebuild if changing else None
+class _Source:
+    """Python that builds a part of a plan. It holds only numbers and names of its own: all else is in `constants`."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.constants: dict[str, Any] = {}
+        self._known: dict[Any, str] = {}
+
+    def constant(self, value: Any) -> str:
+        self.constants[name := f"c{len(self.constants)}"] = value
+        return name
+
+    def part(self, part: Any) -> str | None:
+        """None if nothing in it is open."""
+        if sizes.is_open(part):
+            return self._size(part)
+        fields = fields_of(part) or []
+        texts = [self.part(each) for each in fields]
+        if not any(texts):
+            return None
+        listed = "".join(f"{text or self.constant(each)}, " for text, each in zip(texts, fields, strict=True))
+        return f"({listed})" if isinstance(part, tuple) else f"{self.constant(type(part))}({listed})"
+
+    def _size(self, size: Any) -> str:
+        """Of a number, a size or an atom. Each is worked out once."""
+        if not isinstance(size, sizes.Size | sizes.Symbol | sizes.Applied):
+            return str(int(size))
+        if size not in self._known:
+            if isinstance(size, sizes.Symbol):
+                text = f"values[{self.constant(size.name)}]"
+            elif isinstance(size, sizes.Applied):
+                a, b = self._size(size.first), self._size(size.second)
+                picks = {"min": f"{a} if {a} < {b} else {b}", "max": f"{a} if {a} > {b} else {b}"}
+                text = picks.get(size.operation, f"{a} // {b} if {b} else 0")
+            else:
+                text = " + ".join(" * ".join(map(self._size, (count, *factors))) for factors, count in size.terms)
+            self._known[size] = f"s{len(self._known)}"
+            self.lines.append(f"{self._known[size]} = {text}")
+        return self._known[size]
 
 
 def sizer(part: T) -> Callable[[Values], T]:
-    """What gives a plan, or any part of one, at the sizes of a call."""
-    rebuild = substitution(part, sizes.is_open)
-    return lambda values: rebuild(functools.cache(lambda size: sizes.at(size, values))) if rebuild else part
+    """What gives a plan, or any part of one, at the sizes of a call: one compiled function for all its formulas."""
+    source = _Source()
+    if (result := source.part(part)) is None:
+        return lambda _: part
+    exec("\n    ".join(["def sized(values):", *source.lines, f"return {result}"]), source.constants)
+    return source.constants["sized"]
 
 
 def dimensions(ports: Sequence[Port]) -> list[str]:
@@ -59,18 +97,34 @@ def values_of(ports: Sequence[Port], shapes: Sequence[Sequence[int]]) -> dict[st
         if not fits(shape, port.shape):
             advice = axes_advice(shape, port.shape) or "only its open dimensions can vary"
             takes = declared_text(port.shape)
-            raise Error(f"input {port.name!r} has shape {tuple(shape)}, but the model takes {takes}; {advice}")
+            raise SizeError(f"input {port.name!r} has shape {tuple(shape)}, but the model takes {takes}; {advice}")
         for own, size in zip(port.shape, shape, strict=True):
             if each := sizes.as_symbol(own):
                 found.setdefault(each.name, size)
     for port, shape in zip(ports, shapes, strict=True):
         for axis, (own, size) in enumerate(zip(port.shape, shape, strict=True)):
             if (expected := sizes.at(own, found)) != size:
-                raise Error(
+                raise SizeError(
                     f"the inputs' dimensions disagree: axis {axis} of {port.name!r} is {size}, but it must be {own}, "
                     f"which is {expected} in {_sources(ports, own)}"
                 )
     return found
+
+
+def values_reader(ports: Sequence[Port]) -> Callable[[Sequence[Sequence[int]]], dict[str, int]]:
+    """A quick `values_of` for one model."""
+    symbols = ((sizes.as_symbol(size), n, axis) for n, port in enumerate(ports) for axis, size in enumerate(port.shape))
+    places = {each.name: (index, axis) for each, index, axis in symbols if each}
+    expected = sizer(tuple(port.shape for port in ports))
+
+    def read(shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+        with contextlib.suppress(IndexError):
+            values = {name: shapes[index][axis] for name, (index, axis) in places.items()}
+            if expected(values) == tuple(shapes):
+                return values
+        return values_of(ports, shapes)
+
+    return read
 
 
 def _sources(ports: Sequence[Port], size: int) -> str:
@@ -79,14 +133,25 @@ def _sources(ports: Sequence[Port], size: int) -> str:
     return " and ".join(dict.fromkeys(repr(port.name) for port in firsts))
 
 
+def needs_checker(needs: Sequence[Need]) -> Callable[[Values], None]:
+    """What refuses sizes that the model cannot take."""
+    sized = sizer(tuple((need.size, need.low, need.high) for need in needs))
+
+    def check(values: Values) -> None:
+        for need, (size, low, high) in zip(needs, sized(values), strict=True):
+            if (low is not None and size < low) or (high is not None and size > high):
+                own = {each.name for each in sizes.symbols_of(need.size, need.low or 0, need.high or 0)}
+                given = ", ".join(f"{printable(name)} = {value}" for name, value in values.items() if name in own)
+                limit = f"{low}" if low == high else f"at least {low}" if high is None else f"at most {high}"
+                fault = f"{need.message} (a size that must be {limit} is {size})"
+                raise SizeError(f"the model cannot take {given or 'these inputs'}: {fault}")
+
+    return check
+
+
 def check_needs(needs: Sequence[Need], values: Values) -> None:
-    """Refuse sizes that the model cannot take."""
-    for need in needs:
-        size, low, high = (None if x is None else sizes.at(x, values) for x in (need.size, need.low, need.high))
-        if (low is not None and size < low) or (high is not None and size > high):  # type: ignore[operator]
-            given = ", ".join(f"{printable(name)} = {value}" for name, value in values.items())
-            limit = f"{low}" if low == high else f"at least {low}" if high is None else f"at most {high}"
-            raise Error(f"the model cannot take {given}: {need.message} (a size that must be {limit} is {size})")
+    """As `needs_checker`, for one set of sizes."""
+    needs_checker(needs)(values)
 
 
 def example_values(shapes: Iterable[Sequence[int]]) -> dict[str, int]:

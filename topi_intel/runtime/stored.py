@@ -70,3 +70,26 @@ def pieces_of(constants: Mapping[int, np.ndarray], index: int) -> Iterator[np.nd
     if isinstance(constants, StoredConstants):
         return (np.frombuffer(piece, np.uint8) for piece in constants.pieces(index))
     return iter([np.ascontiguousarray(constants[index])])
+
+
+class ConstantPool:
+    """Finds the arrays that have equal contents, so that they are stored once."""
+
+    def __init__(self) -> None:
+        self.arrays: list[np.ndarray] = []
+        self._alike: dict[tuple[int, bytes], list[int]] = {}
+
+    def index(self, array: np.ndarray) -> int:
+        """Of the first array with these bytes."""
+        raw = _bytes_of(array)
+        alike = self._alike.setdefault((raw.size, raw[:: max(1, raw.size // 256) | 1].tobytes()), [])
+        for index in alike:
+            if np.array_equal(_bytes_of(self.arrays[index]), raw):
+                return index
+        alike.append(len(self.arrays))
+        self.arrays.append(array)
+        return alike[-1]
+
+
+def _bytes_of(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1).view(np.uint8)
