@@ -9,14 +9,10 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from ..dtypes import DTYPES as DTYPES
 from ..errors import Error
 from ..ir import check_size, constant
 from ..shapes.sizes import Need
-
-DTYPES = frozenset(
-    {"bool", "float16", "float32", "float64"}
-    | {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
-)
 
 
 @dataclass(frozen=True)

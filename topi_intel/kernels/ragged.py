@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from tvm import ir, relax, s_tir, te, tirx
 
+from ..dtypes import DTYPES
 from ..ir import binds_threads, collect
 from ..lowering.lanes import is_call
 from ..target import Family
@@ -109,7 +110,7 @@ def _sorted_by_row(pad: PadAndUnflatten, owners: int, indices: Operand) -> list[
 def scatter_rows(pad: PadAndUnflatten, owners: int, data: Operand, indices: Operand, finish: Finish) -> te.Tensor:
     """PadAndUnflatten as a matrix of rows, each of which gathers what is aimed at it. Halves add up in float32."""
     counts, ends, order = _sorted_by_row(pad, owners, indices)
-    accumulator = "float32" if pad.dtype == "float16" else pad.dtype
+    accumulator = DTYPES[pad.dtype].accumulator
 
     def add_up(row: Expr, column: Expr) -> Expr:
         # TVM starts a sum in its first iteration, so there must be one.

@@ -19,7 +19,7 @@ from ..target import BLOCK_2D, family_of
 from .intrinsics import ELEMENTS, Block2dRead
 from .lanes import LaneRewriter, is_call, lanes_of, map_kernels
 
-COPY_2D = "topi_intel.rectangle"
+COPY_2D = "topi_intel.copy_2d"
 """Loop annotation: the loop copies rows to registers, an element to a lane. It may be in a loop over such blocks."""
 
 _OUTSIDE = -64
@@ -124,7 +124,7 @@ class _Copies(LaneRewriter):
         for first in range(0, blocks, 4 // size):
             access = Block2dRead(size, rows, min(4 // size, blocks - first))
             for top in range(0, int(row.extent), rows):
-                values = tirx.decl_buffer((access.count,), f"uint{8 * size}", "rectangle", scope="local")
+                values = tirx.decl_buffer((access.count,), f"uint{8 * size}", "block2d", scope="local")
                 surface = base, int(width) * size, tirx.max(height, 1), pitch * size
                 call = access.call(source.data, *surface, x + first * columns, y + top, values.data)
                 statements += [tirx.AllocBuffer(values), tirx.Evaluate(call)]

@@ -169,8 +169,8 @@ class _Checker:
         node = mutator.default_mutate(node)
         if access := BlockAccess.of(node):
             return self._block(access, node)
-        if rectangle := Block2dRead.of(node):
-            return self._rectangle(rectangle, node)
+        if read_2d := Block2dRead.of(node):
+            return self._block_2d(read_2d, node)
         if (dpas := Dpas.of(node)) and not self.known_full:
             self.known_full = dpas.lanes == self.lanes
             self.helpers[_IF] = None
@@ -196,7 +196,7 @@ class _Checker:
         zero = tirx.const(0, access.dtype)
         return tirx.if_then_else(holds != 0, call, zero if access.width == 1 else tirx.Broadcast(zero, access.width))
 
-    def _rectangle(self, access: Block2dRead, call: ir.Call) -> ir.Expr:
+    def _block_2d(self, access: Block2dRead, call: ir.Call) -> ir.Expr:
         _, data, base, width, height, pitch, x, y, _ = call.args
         buffer = _variable(data)
         assert buffer is not None

@@ -14,6 +14,7 @@ import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 from tvm.script import tirx as T
 
+from ..dtypes import DTYPES
 from ..errors import Error
 from .intrinsics import ELEMENTS, PREFIX
 from .lanes import is_call
@@ -90,7 +91,7 @@ class Dpas:
 
     @property
     def sum_dtype(self) -> str:
-        return "float32" if self.dtype == "float16" else "int32"
+        return DTYPES[self.dtype].accumulator
 
     def _part(self, packed: ir.Expr, part: Any, dtype: str) -> ir.Expr:
         if str(packed.ty.dtype) != dtype:

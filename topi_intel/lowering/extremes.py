@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
 import tvm
 import tvm_ffi
 from tvm import tirx
 
+from ..dtypes import DTYPES, FLOATS
 from .lanes import GENERIC
 
 
 def _widen(constant: tirx.FloatImm) -> tirx.FloatImm:
     dtype = str(constant.ty.dtype)
-    extreme = dtype in ("float16", "float32") and abs(constant.value) == float(np.finfo(dtype).max)
+    extreme = dtype in FLOATS and abs(constant.value) == DTYPES[dtype].highest
     return tirx.const(math.copysign(math.inf, constant.value), dtype) if extreme else constant
 
 

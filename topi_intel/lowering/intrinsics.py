@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 from tvm import ir, tirx
 
+from ..dtypes import BYTES, DTYPES, FLOATS
 from .lanes import is_call
 
 PREFIX = "ti_"
@@ -30,17 +31,14 @@ class Element:
     extension: str
 
 
-_WORD = (4, "uint", "", "cl_intel_subgroups")
-_SHORT = (2, "ushort", "_us", "cl_intel_subgroups_short")
-_BYTE = (1, "uchar", "_uc", "cl_intel_subgroups_char")
+_CARRIERS = {
+    4: ("uint", "", "cl_intel_subgroups"),
+    2: ("ushort", "_us", "cl_intel_subgroups_short"),
+    1: ("uchar", "_uc", "cl_intel_subgroups_char"),
+}
 ELEMENTS = {
-    "float32": Element("float", *_WORD),
-    "int32": Element("int", *_WORD),
-    "uint32": Element("uint", *_WORD),
-    "float16": Element("half", *_SHORT),
-    "int16": Element("short", *_SHORT),
-    "int8": Element("char", *_BYTE),
-    "uint8": Element("uchar", *_BYTE),
+    name: Element(DTYPES[name].storage, DTYPES[name].size, *_CARRIERS[DTYPES[name].size])
+    for name in (*FLOATS, *BYTES, "int16", "int32", "uint32")
 }
 
 
@@ -126,7 +124,7 @@ class Block2dRead:
 
     @property
     def name(self) -> str:
-        return f"{PREFIX}rectangle_{self.size}_{self.rows}_{self.blocks}"
+        return f"{PREFIX}block2d_{self.size}_{self.rows}_{self.blocks}"
 
     @property
     def count(self) -> int:
@@ -136,7 +134,7 @@ class Block2dRead:
     @staticmethod
     def of(node: Any) -> Block2dRead | None:
         """The read that a node calls, if it calls one."""
-        if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "rectangle_")):
+        if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "block2d_")):
             return None
         return Block2dRead(*map(int, node.args[0].value.split("_")[-3:]))
 

@@ -9,6 +9,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..dtypes import DTYPES
 from ..target import family_of
 from . import addresses, dpas, functions, intrinsics, prefetch, unrolling, words
 from .intrinsics import ELEMENTS, BlockAccess
@@ -38,9 +39,15 @@ def _exact(constant: tirx.FloatImm) -> ir.Expr:
     return tirx.call_pure_extern("float32", "as_float", tirx.const(int(value.view(np.int32)), "int32"))
 
 
+def _extensions(dtype: str) -> list[str]:
+    """What a device needs for a type, or for vectors of it."""
+    kind = DTYPES.get(dtype.partition("x")[0])
+    return [kind.extension] if kind and kind.extension else []
+
+
 def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
     lines: dict[str, None] = {}
-    extensions = set()
+    extensions: set[str] = set()
 
     def call(node: ir.Call) -> ir.Expr:
         if access := BlockAccess.of(node):
@@ -48,7 +55,7 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
             extensions.add(ELEMENTS[access.dtype].extension)
         elif wrapped := intrinsics.Blend.of(node) or intrinsics.Block2dRead.of(node) or dpas.Dpas.of(node):
             lines[wrapped.wrapper()] = None
-            extensions.update(["cl_khr_fp16"] * (getattr(wrapped, "dtype", "") == "float16"))
+            extensions.update(_extensions(getattr(wrapped, "dtype", "")))
         elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
             lines[f"#define {intrinsics.SYNC}() sub_group_barrier(CLK_LOCAL_MEM_FENCE)"] = None
         elif is_call(node, "call_pure_extern") and node.args[0].value in _C_NAMES:
@@ -59,7 +66,7 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
 
     def declared(node: Any) -> Any:
         dtype = str(node.buffer.dtype if isinstance(node, tirx.Stmt) else node.ty.dtype)
-        extensions.update(f"cl_khr_fp{bits}" for bits in (16, 64) if dtype.startswith(f"float{bits}"))
+        extensions.update(_extensions(dtype))
         return node
 
     large: list[bool] = []

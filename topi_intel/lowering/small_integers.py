@@ -1,4 +1,4 @@
-"""Arithmetic on 8- and 16-bit integers, which OpenCL C widens to `int`."""
+"""Arithmetic on 8- and 16-bit integers, which OpenCL C promotes to `int`."""
 
 from __future__ import annotations
 
@@ -8,14 +8,16 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-_NARROW = frozenset({"int8", "uint8", "int16", "uint16"})
+from ..dtypes import DTYPES, INTEGERS
+
+_SMALL = frozenset(name for name in INTEGERS if DTYPES[name].bits < 32)
 _BITWISE = (tirx.BitwiseAnd, tirx.BitwiseNot, tirx.BitwiseOr, tirx.BitwiseXor, tirx.LShift, tirx.RShift)
 _OPERATORS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, *_BITWISE, ir.Call)
 
 
-def _narrowed(node: ir.Expr) -> ir.Expr:
+def _cast_back(node: ir.Expr) -> ir.Expr:
     dtype = str(getattr(node.ty, "dtype", ""))
-    return tirx.Cast(dtype, tirx.Cast("int32", node)) if dtype in _NARROW else node
+    return tirx.Cast(dtype, tirx.Cast("int32", node)) if dtype in _SMALL else node
 
 
 def _literal(node: tirx.IntImm) -> ir.Expr:
@@ -28,6 +30,6 @@ def KeepSmallIntegers() -> tvm.transform.Pass:
     """Convert each result back. Else it would not wrap around, and `select`, `min` and `max` would be ambiguous."""
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
-        return func.with_body(tvm_ffi.structural_map(func.body, [(_OPERATORS, _narrowed), (tirx.IntImm, _literal)]))
+        return func.with_body(tvm_ffi.structural_map(func.body, [(_OPERATORS, _cast_back), (tirx.IntImm, _literal)]))
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.KeepSmallIntegers")

@@ -14,6 +14,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 import numpy as np
 
 from .. import registry
+from ..dtypes import BYTES as BYTES
+from ..dtypes import DTYPES
+from ..dtypes import FLOATS as FLOATS
+from ..dtypes import INTEGERS as INTEGERS
 from ..errors import Error
 from ..shapes import sizes
 from .draws import Draw
@@ -24,10 +28,6 @@ if TYPE_CHECKING:
 else:
     Sizes = int | Sequence[int]
 
-FLOATS = ("float32", "float16")
-INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
-BYTES = ("int8", "uint8")
-"""Types of the data of a quantised `Conv2d` or `Dense`. Its weights are int8 and its result is int32."""
 TYPICAL = 448
 """Tokens, or rows and columns of a picture, that an open model's configs are chosen for."""
 IMAGE = {"data": (0, 2, 3)}
@@ -126,7 +126,8 @@ class Workload:
         if slot.bounds is not None:
             return rng.integers(slot.bounds[0], max(slot.bounds[1], slot.bounds[0] + 1), slot.shape)
         if np.dtype(slot.dtype).kind != "f":
-            return rng.integers({"bool": 2, "int8": 256, "uint8": 256}.get(slot.dtype, 100), size=slot.shape)
+            kind = DTYPES[slot.dtype]
+            return rng.integers(int(kind.highest - kind.lowest) + 1 if kind.bits == 8 else 100, size=slot.shape)
         # Weights are scaled so that results stay near 1, however long the sum.
         terms = max(1, self.flops / 2 / max(1, math.prod(self.output))) if slot.name == "weight" else 1
         return np.asarray(rng.standard_normal(slot.shape, np.float32) / np.float32(math.sqrt(terms)))

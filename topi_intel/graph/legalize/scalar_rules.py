@@ -6,6 +6,7 @@ from typing import Any
 from tvm import ir, relax, te, tirx
 
 from ...compute import activations
+from ...dtypes import FLOATS
 from ...ir import call_te, static_shape
 from ...kernels.arithmetic import quotient
 
@@ -81,7 +82,7 @@ def _exactly(rounding: Callable[[tirx.Expr, tirx.Expr, tirx.Expr], tirx.Expr]) -
 
     def rule(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
         dtype = str(call.ty.dtype)
-        if dtype not in ("float16", "float32") or not all(isinstance(x.ty, relax.TensorType) for x in call.args):
+        if dtype not in FLOATS or not all(isinstance(x.ty, relax.TensorType) for x in call.args):
             return call.op.get_attr("FLegalize")(builder, call)
 
         def divide(x: tirx.Expr, y: tirx.Expr) -> tirx.Expr:

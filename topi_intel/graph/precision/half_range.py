@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import tvm
 
+from ...dtypes import DTYPES
 from ...errors import Error
 from ...ir import array_of, bindings_of, op_name
 from .fragile import masked
 from .roles import Role, peak_of, read_steps
 
-LARGEST = float(np.finfo(np.float16).max)
+LARGEST = DTYPES["float16"].highest
 SMALLEST = float(np.finfo(np.float16).smallest_normal) / 16
 """Below this, float16 keeps fewer than 7 of its 11 bits."""
 

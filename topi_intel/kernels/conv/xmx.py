@@ -69,7 +69,7 @@ def _shares_lines(conv: Conv2d) -> bool:
 
 
 def columns_product(conv: Conv2d, tile: XmxTile) -> XmxProduct:
-    """A line runs down a column. Its inputs are a rectangle of one plane, which neighbouring kernel columns share."""
+    """A line runs down a column. Its inputs are a 2-D block of one plane, which neighbouring kernel columns share."""
     batch, _, height, width = conv.output
     grid = batch, ceil_div(height, tile.pixels), ceil_div(width, tile.lines)
     taps = conv.kernel[1] if _shares_lines(conv) else 1

@@ -45,7 +45,7 @@ def _reduce(graph: Graph, call: relax.Call) -> relax.Expr | None:
 
 @matcher("variance", "std")
 def _variance(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    if shape_of(call.args[0]) is None or dtype_of(call) not in ("float16", "float32") or not axes_of(call):
+    if shape_of(call.args[0]) is None or dtype_of(call) not in FLOATS or not axes_of(call):
         return None
     emit, op, axes = graph.emit, relax.op, list(axes_of(call))
     data = emit(op.astype(call.args[0], "float32"))

@@ -7,9 +7,9 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 from tvm import te, tirx
 
+from ...dtypes import DTYPES, FLOATS
 from ...workloads import ByteRange, Reduce
 from ..arithmetic import larger, quantize, quotient, smaller
 from ..matching import template
@@ -19,7 +19,7 @@ from .cross_lane import Sweep, SweepConfig, Swept
 
 
 def _limit(dtype: str, sign: int) -> Expr:
-    if dtype in ("float32", "float16"):
+    if dtype in FLOATS:
         return tirx.const(sign * math.inf, dtype)
     return tirx.max_value(dtype) if sign > 0 else tirx.min_value(dtype)
 
@@ -36,7 +36,7 @@ def reduce(workload: Reduce, split: int, data: Operand, finish: Finish) -> te.Te
     """In 32 bits or more. An index takes a second pass, for the first element that equals the extreme."""
     sweep = Sweep(workload.data, workload.axes, workload.packed, split)
     data, kind = data.reshape(sweep.shape), workload.kind.removeprefix("arg")
-    dtype = workload.dtype if np.dtype(workload.dtype).itemsize >= 4 else "int32" if "int" in data.dtype else "float32"
+    dtype = DTYPES[workload.dtype].accumulator
     join, start = {
         "max": (larger, _limit(dtype, -1)),
         "min": (smaller, _limit(dtype, 1)),
