@@ -8,10 +8,11 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import tvm_ffi
-from tvm import ir, relax, s_tir, tirx
+from tvm import relax, s_tir, tirx
+from tvm.script.ir_builder import IRBuilder
+from tvm.script.ir_builder import tirx as T
 
 from ..ir import BOUNDS, ROUTINE, Bounds, bounds_attr, check_size, dtype_of, static_shape
 from ..shapes.symbolic import defining, expression, size_arguments, with_size_params
@@ -24,8 +25,8 @@ THREADS = 64
 class Array:
     """A flat buffer that a routine indexes, and assigns to."""
 
-    def __init__(self, routine: Routine, buffer: tirx.Var) -> None:
-        self._routine, self._buffer, self.dtype = routine, buffer, str(buffer.dtype)
+    def __init__(self, buffer: tirx.Var) -> None:
+        self._buffer, self.dtype = buffer, str(buffer.dtype)
 
     def _indices(self, index: Expr) -> list[Expr]:
         # TVM flattens this back to the offset.
@@ -36,7 +37,7 @@ class Array:
 
     def __setitem__(self, index: Expr, value: Expr) -> None:
         value = tirx.const(value, self.dtype) if isinstance(value, int | float) else tirx.convert(value)
-        self._routine.add(tirx.BufferStore(self._buffer, value.astype(self.dtype), self._indices(index)))
+        T.buffer_store(self._buffer, value.astype(self.dtype), self._indices(index))
 
     @property
     def value(self) -> Expr:
@@ -49,30 +50,11 @@ class Array:
 
 
 class Routine:
-    """The statements of a kernel, as they are written."""
-
-    def __init__(self) -> None:
-        self._blocks: list[list[tirx.Stmt]] = [[]]
-
-    def add(self, statement: tirx.Stmt) -> None:
-        self._blocks[-1].append(statement)
-
-    def body(self) -> tirx.Stmt:
-        """Takes the statements of the innermost block."""
-        statements = self._blocks.pop()
-        return statements[0] if len(statements) == 1 else tirx.SeqStmt(statements)
-
-    @contextlib.contextmanager
-    def _inside(self, wrap: Callable[[tirx.Stmt], tirx.Stmt], given: Any = None) -> Iterator[Any]:
-        self._blocks.append([])
-        yield given
-        self.add(wrap(self.body()))
+    """Writes the statements of a kernel through TVM's `IRBuilder`. `statements` gives one."""
 
     def array(self, size: int, dtype: str, name: str, scope: str = "local") -> Array:
         """Memory of the thread, or with the scope `shared`, of its group."""
-        buffer = tirx.decl_buffer((size,), dtype, name, scope=scope)
-        self.add(tirx.AllocBuffer(buffer))
-        return Array(self, buffer)
+        return Array(IRBuilder.name(name, T.alloc_buffer((size,), dtype, scope=scope, layout=None)))
 
     def variable(self, start: Expr, name: str, dtype: str | None = None) -> Array:
         """By default of the type of `start`."""
@@ -84,21 +66,24 @@ class Routine:
         """A value that is computed once, here."""
         return self.variable(value, name).value
 
-    def loop(self, count: Expr, name: str) -> contextlib.AbstractContextManager[Expr]:
-        index = tirx.Var(name, "int32")
-        return self._inside(lambda body: tirx.For(index, 0, count, tirx.ForKind.SERIAL, body), index)
+    @contextlib.contextmanager
+    def loop(self, count: Expr, name: str) -> Iterator[Expr]:
+        with T.serial(0, tirx.convert(count).astype("int32")) as index:
+            yield IRBuilder.name(name, index)
 
     def repeat_while(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
-        return self._inside(lambda body: tirx.While(condition, body))
+        return T.While(condition)
 
-    def when(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
-        return self._inside(lambda body: tirx.IfThenElse(condition, body, None))
+    @contextlib.contextmanager
+    def when(self, condition: Expr) -> Iterator[None]:
+        with T.If(condition), T.Then():
+            yield
 
-    def threads(self, count: int, tag: str) -> contextlib.AbstractContextManager[Expr]:
+    @contextlib.contextmanager
+    def threads(self, count: Expr, tag: str) -> Iterator[Expr]:
         """A loop over the groups, `blockIdx.x`, or over the threads of one, `threadIdx.x` or `threadIdx.y`."""
-        index = tirx.Var(tag.partition("I")[0], "int32")
-        thread = tirx.IterVar(ir.Range(0, count), tirx.Var(tag, "int32"), tirx.IterVar.ThreadIndex, tag)
-        return self._inside(lambda body: tirx.For(index, 0, count, tirx.ForKind.THREAD_BINDING, body, thread), index)
+        with T.thread_binding(0, tirx.convert(count).astype("int32"), tag) as index:
+            yield IRBuilder.name(tag.partition("I")[0], index)
 
     @contextlib.contextmanager
     def items(self, *shape: int) -> Iterator[list[Expr]]:
@@ -120,6 +105,13 @@ class Routine:
         return first.value
 
 
+def statements(write: Callable[..., None], buffers: Sequence[tirx.Var]) -> tirx.Stmt:
+    """What `write(routine, *arrays)` does to these buffers."""
+    with IRBuilder() as builder, T.serial(1):  # The builder collects statements only inside a frame.
+        write(Routine(), *map(Array, buffers))
+    return builder.get().body
+
+
 def call_routine(
     builder: relax.BlockBuilder,
     write: Callable[..., None],
@@ -138,9 +130,7 @@ def call_routine(
             tirx.decl_buffer([*map(expression, shape)], dtype, names[n] if n < len(names) else f"operand{n}")
             for n, (shape, dtype) in enumerate(kinds)
         ]
-        routine = Routine()
-        write(routine, *(Array(routine, buffer) for buffer in buffers))
-        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", routine.body()))
+        root = s_tir.SBlockRealize([], True, s_tir.SBlock([], [], [], "root", statements(write, buffers)))
         func = with_size_params(tirx.PrimFunc(buffers, root), len(operands))
         arguments = [*operands, *size_arguments(func)]
     func = func.with_attr(attrs | ({BOUNDS: bounds_attr(bounds)} if bounds else {}))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from ..workloads import FlattenAndUnpad, PadAndUnflatten, Ragged, Workload
 from .anchor import anchor
 from .base import Config, Effort, Template
 from .gemm.tiling import largest_divisor
+from .imperative import Array, Routine, statements
 from .matching import Graph, matcher, template
 from .operand import BLOCK, Expr, Operand, ceil_div, unravel
 from .output import OUTPUT, Finish
@@ -47,12 +49,6 @@ def gather_rows(unpad: FlattenAndUnpad, data: Operand, indices: Operand, finish:
     return te.compute((unpad.count, unpad.width), element, name=OUTPUT)
 
 
-def _loop(name: str, extent: int, body: Callable[[Expr], Sequence[tirx.Stmt]]) -> tirx.Stmt:
-    var = tirx.Var(name, "int32")
-    first, *rest = body(var)
-    return tirx.For(var, 0, extent, tirx.ForKind.SERIAL, tirx.SeqStmt([first, *rest]) if rest else first)
-
-
 def _sorted_by_row(pad: PadAndUnflatten, owners: int, indices: Operand) -> list[te.Tensor]:
     """A stable counting sort: `order[ends[row] - counts[row] : ends[row]]` are the positions that name a row.
 
@@ -61,50 +57,33 @@ def _sorted_by_row(pad: PadAndUnflatten, owners: int, indices: Operand) -> list[
     """
     span = ceil_div(pad.rows, owners)
 
-    def sort(_inputs: Sequence[tirx.Var], outputs: Sequence[tirx.Var]) -> tirx.Stmt:
-        counts, ends, order = outputs
-
-        def put(table: tirx.Var, at: Expr, value: Expr) -> tirx.Stmt:
-            return tirx.BufferStore(table, tirx.const(0, "int32") + value, [at])
-
-        def own_rows(owner: Expr) -> Sequence[tirx.Stmt]:
-            first = owner * span
-
-            def named(k: Expr, low: Expr, high: Expr, then: Callable[[Expr], Sequence[tirx.Stmt]]) -> tirx.Stmt:
-                row = indices.read(k).astype("int32")
-                head, *rest = then(row)
-                inside = tirx.all(_valid(indices.read(k), pad.rows), row >= low, row < high)
-                return tirx.IfThenElse(inside, tirx.SeqStmt([head, *rest]) if rest else head, None)
-
-            def count(k: Expr) -> Sequence[tirx.Stmt]:
-                earlier = named(k, 0, first, lambda _: [put(ends, first, ends[first] + 1)])
-                return [earlier, named(k, first, first + span, lambda row: [put(counts, row, counts[row] + 1)])]
-
-            def start(offset: Expr) -> Sequence[tirx.Stmt]:
-                return [put(ends, first + offset + 1, ends[first + offset] + counts[first + offset])]
-
-            def file(k: Expr) -> Sequence[tirx.Stmt]:
-                def append(row: Expr) -> Sequence[tirx.Stmt]:
-                    return [put(order, ends[row], k), put(ends, row, ends[row] + 1)]
-
-                return [named(k, first, first + span, append)]
-
-            return [
-                put(ends, first, 0),
-                _loop("row", span, lambda offset: [put(counts, first + offset, 0)]),
-                _loop("k", pad.count, count),
-                _loop("row", span - 1, start),
-                _loop("k", pad.count, file),
-            ]
+    def sort(code: Routine, counts: Array, ends: Array, order: Array) -> None:
+        @contextlib.contextmanager
+        def named_row(k: Expr, low: Expr, high: Expr) -> Iterator[Expr]:
+            row = indices.read(k).astype("int32")
+            with code.when(tirx.all(_valid(indices.read(k), pad.rows), row >= low, row < high)):
+                yield row
 
         # A schedule cannot reach the loops of an extern stage, so this one is bound here.
-        owner = tirx.Var("owner", "int32")
-        work_group = tirx.IterVar(None, tirx.Var("group", "int32"), tirx.IterVar.ThreadIndex, "blockIdx.x")
-        return tirx.For(owner, 0, owners, tirx.ForKind.THREAD_BINDING, tirx.SeqStmt(own_rows(owner)), work_group)
+        with code.threads(owners, "blockIdx.x") as owner:
+            first = owner * span
+            ends[first] = 0
+            with code.loop(span, "row") as offset:
+                counts[first + offset] = 0
+            with code.loop(pad.count, "k") as k:
+                with named_row(k, 0, first):
+                    ends[first] += 1
+                with named_row(k, first, first + span) as row:
+                    counts[row] += 1
+            with code.loop(span - 1, "row") as offset:
+                ends[first + offset + 1] = ends[first + offset] + counts[first + offset]
+            with code.loop(pad.count, "k") as k, named_row(k, first, first + span) as row:
+                order[ends[row]] = k
+                ends[row] += 1
 
     shapes = [(owners * span,), (owners * span,), (pad.count,)]
     # The indices are a parameter of the function, so no stage has to run before this one.
-    return list(te.extern(shapes, [], sort, name="order", dtype=["int32"] * 3))
+    return list(te.extern(shapes, [], lambda _, outputs: statements(sort, outputs), name="order", dtype=["int32"] * 3))
 
 
 def scatter_rows(pad: PadAndUnflatten, owners: int, data: Operand, indices: Operand, finish: Finish) -> te.Tensor:

@@ -6,9 +6,10 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from tvm import ir, tirx
+from tvm import tirx
 
 from ..ir import bounds_of
+from ..kernels.imperative import Array, Routine, statements
 from ..kernels.operand import BLOCK
 from ..lowering.launches import Launch, lower
 from ..runtime.plan import IndexRange
@@ -24,20 +25,18 @@ def _test(dtype: str) -> tirx.PrimFunc:
     """A scheduled function of indices, a flag and a range. It sets the flag if one of them is out of that range."""
     count, low, high = (tirx.Var(name, "int32") for name in ("count", "low", "high"))
     indices, flag = tirx.decl_buffer((count,), dtype, "indices"), tirx.decl_buffer((1,), "int32", "flag")
-    piece, turn, lane = (tirx.Var(name, "int32") for name in ("piece", "turn", "lane"))
-    index = indices[tirx.min((piece * _TURNS + turn) * BLOCK + lane, count - 1)]
-    outside = (
-        index >= high.astype(dtype)
-        if dtype == "uint64"
-        else tirx.any(index.astype("int64") < low, index.astype("int64") >= high)
-    )
-    body = tirx.IfThenElse(outside, tirx.BufferStore(flag, 1, [0]), None)
-    body = tirx.For(turn, 0, tirx.min(_TURNS, (count + BLOCK - 1) // BLOCK), tirx.ForKind.SERIAL, body)
-    pieces = (count + _TURNS * BLOCK - 1) // (_TURNS * BLOCK)
-    for var, extent, tag in ((lane, BLOCK, "threadIdx.x"), (piece, pieces, "blockIdx.x")):
-        thread = tirx.IterVar(ir.Range(0, extent), var, tirx.IterVar.ThreadIndex, tag)
-        body = tirx.AttrStmt(thread, "thread_extent", extent, body)
-    return tirx.PrimFunc([indices, flag, low, high], body)
+
+    def test(code: Routine, indices: Array, flag: Array) -> None:
+        pieces = (count + _TURNS * BLOCK - 1) // (_TURNS * BLOCK)
+        with code.threads(pieces, "blockIdx.x") as piece, code.threads(BLOCK, "threadIdx.x") as lane:
+            with code.loop(tirx.min(_TURNS, (count + BLOCK - 1) // BLOCK), "turn") as turn:
+                index = indices[tirx.min((piece * _TURNS + turn) * BLOCK + lane, count - 1)]
+                signed = index.astype("int64")
+                outside = index >= high.astype(dtype) if dtype == "uint64" else tirx.any(signed < low, signed >= high)
+                with code.when(outside):
+                    flag.value = 1
+
+    return tirx.PrimFunc([indices, flag, low, high], statements(test, [indices, flag]))
 
 
 class IndexChecks:
