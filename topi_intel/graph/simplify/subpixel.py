@@ -7,6 +7,7 @@ import numpy as np
 from tvm import relax
 
 from ...ir import array_of, constant, op_name, shape_of
+from ...kernels.conv.phases import phase_kernels
 from ...kernels.operand import BLOCK
 from ..rewriter import Rewriter
 
@@ -24,9 +25,9 @@ def phases_as_channels(rewriter: Rewriter, call: relax.Call) -> relax.Expr | Non
     top, left, *after = map(int, attrs.padding)
     if any(int(extra) > pad for extra, pad in zip(attrs.output_padding, after, strict=True)):
         return None
-    rows, columns = height // stride, width // stride
-    phases = weight.reshape(inputs, outputs, rows, stride, columns, stride)[:, :, ::-1, :, ::-1]
-    kernel = constant(np.transpose(phases, (1, 3, 5, 0, 2, 4)).reshape(-1, inputs, rows, columns))
+    sources = phase_kernels((height, width), (stride, stride), (1, 1))
+    phases, (rows, columns) = weight.reshape(inputs, outputs, -1)[:, :, sources], sources.shape[1:]
+    kernel = constant(np.moveaxis(phases, 0, 2).reshape(-1, inputs, rows, columns))
     emit, op = rewriter.emit, relax.op
     result = emit(op.nn.conv2d(call.args[0], kernel, padding=(rows - 1, columns - 1), out_dtype=str(call.ty.dtype)))
     result = emit(op.nn.pixel_shuffle(result, stride))

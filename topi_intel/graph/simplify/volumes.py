@@ -18,8 +18,9 @@ from tvm.relax import op
 
 from ...ir import array_of, bindings_of, call_te, constant, dtype_of, op_name, shape_of, static_shape
 from ...kernels.conv import volumes
+from ...kernels.conv.phases import phase_kernels
 from ...kernels.conv.volumes import Slide
-from ...kernels.operand import Shape, ceil_div
+from ...kernels.operand import Shape
 from ...kernels.window import taps_on_image
 from ...shapes.symbolic import relax_shape
 from ...workloads.base import FLOATS, span
@@ -138,11 +139,8 @@ def _phase_weights(
 ) -> relax.Expr:
     """A transposed convolution's weights, as those of a plain one with a channel for each output and phase."""
     inputs, outputs, *kernel = static_shape(weight)
-    count, spans = math.prod(kernel), [*map(span, kernel, dilation)]
-    taps = [*map(ceil_div, spans, strides)]
-    sources = np.full(np.multiply(taps, strides), count, np.int32)
-    sources[tuple(map(slice, [0] * 3, spans, dilation))] = np.arange(count).reshape(kernel)
-    sources = sources.reshape(np.ravel([taps, strides], "F")).transpose(1, 3, 5, 0, 2, 4)[..., ::-1, ::-1, ::-1]
+    count, sources = math.prod(kernel), phase_kernels(kernel, strides, dilation)
+    taps = sources.shape[1:]
     zeros = constant(np.zeros((inputs, outputs, 1), dtype_of(weight)))
     padded = graph.emit(op.concat([graph.reshape(weight, (inputs, outputs, count)), zeros], 2))
     taken = graph.emit(op.take(padded, constant(sources.ravel()), 2))

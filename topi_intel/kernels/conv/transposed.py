@@ -1,8 +1,4 @@
-"""Transposed convolution.
-
-Output positions that are equal modulo the stride, a *phase*, use the same kernel taps. Each phase is an ordinary
-convolution with those taps alone, so no zero between the inputs is ever multiplied.
-"""
+"""Transposed convolution on the vector units, a phase of the stride at a time."""
 
 from __future__ import annotations
 
@@ -22,6 +18,7 @@ from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, choose, packed_shape
 from ..output import OUTPUT, Finish, tiled_output
 from .match import straddles
+from .phases import phase_taps
 
 
 def as_oihw(conv: Conv2dTranspose, weight: Weights) -> Weights:
@@ -36,19 +33,18 @@ def tiles_exactly(conv: Conv2dTranspose) -> bool:
     return plain and conv.kernel == conv.stride and (conv.groups == 1 or conv.group_inputs % BLOCK == 0)
 
 
-def _spacing(conv: Conv2dTranspose, axis: int) -> int:
-    """The distance between two taps of one phase."""
-    return int(conv.stride[axis] // math.gcd(conv.stride[axis], conv.dilation[axis]))
+def _most_taps(conv: Conv2dTranspose, axis: int) -> int:
+    return max(map(len, phase_taps(conv, axis)))
 
 
 def _tap(conv: Conv2dTranspose, axis: int, phase: Expr, number: Expr) -> tuple[Expr, Expr]:
     """A phase's nth tap, past the kernel if it has none, and how far its input is from `output // stride`."""
     if tiles_exactly(conv):
         return phase, 0
-    stride, dilation, padding, taps = conv.stride[axis], conv.dilation[axis], conv.padding[axis], conv.kernel[axis]
-    first = [next((t for t in range(taps) if (p + padding - t * dilation) % stride == 0), taps) for p in range(stride)]
-    tap = choose(phase, [tirx.const(t, "int32") for t in first]) + number * _spacing(conv, axis)
-    return tap, (phase + padding - tap * dilation) // stride
+    stride, dilation = conv.stride[axis], conv.dilation[axis]
+    first = [tirx.const(taps[0][0] if taps else conv.kernel[axis], "int32") for taps in phase_taps(conv, axis)]
+    tap = choose(phase, first) + number * (stride // math.gcd(stride, dilation))
+    return tap, (phase + conv.padding[axis] - tap * dilation) // stride
 
 
 def phases_product(conv: Conv2dTranspose, tile: Tile) -> Product:
@@ -56,7 +52,7 @@ def phases_product(conv: Conv2dTranspose, tile: Tile) -> Product:
     batch, channels, height, width = conv.output
     steps, depth = block_depth(conv.group_inputs)
     grid = (batch, height, ceil_div(width, conv.stride[1] * tile.pixels), conv.stride[1])
-    taps = math.prod(ceil_div(conv.kernel[axis], _spacing(conv, axis)) for axis in range(2))
+    taps = math.prod(_most_taps(conv, axis) for axis in range(2))
     return Product(tile, grid, channels, steps, taps, 1, depth, (tile.pixels - 1) * BLOCK + depth, conv.groups)
 
 
@@ -68,7 +64,7 @@ def output_coordinates(conv: Conv2dTranspose, *index: Expr) -> list[Expr]:
 
 def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
     """The transposed convolution as `phases_product`."""
-    across, stride = ceil_div(conv.kernel[1], _spacing(conv, 1)), conv.stride[1]
+    across, stride = _most_taps(conv, 1), conv.stride[1]
 
     def taps(tile_index: Sequence[Expr], number: Expr) -> tuple[Expr, Expr, Expr, Expr]:
         _, row, _, phase = tile_index

@@ -17,22 +17,17 @@ from ..gemm.xmx import STEP_BYTES, XmxConfig, XmxProduct, XmxTile
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div
 from ..output import Finish, tiled_output
+from .phases import phase_taps
 from .transposed import as_oihw
 from .xmx import XmxConvolution
 from .xmx_halo import HALO, Halo, HaloAxis, divided, listed, row_and_column
-
-
-def _phase_taps(conv: Conv2dTranspose, axis: int) -> list[list[tuple[int, int]]]:
-    """For each phase of the output, its taps, each with how far its input is from `output // stride`."""
-    stride, reach = conv.stride[axis], [conv.padding[axis] - t * conv.dilation[axis] for t in range(conv.kernel[axis])]
-    return [[(t, (p + r) // stride) for t, r in enumerate(reach) if (p + r) % stride == 0] for p in range(stride)]
 
 
 def phases_halo(conv: Conv2dTranspose) -> Halo:
     """The halo that all phases of a transposed convolution read."""
     axes = []
     for axis in range(2):
-        shifts = [shift for taps in _phase_taps(conv, axis) for _, shift in taps]
+        shifts = [shift for taps in phase_taps(conv, axis) for _, shift in taps]
         offsets = 0, max(shifts) - min(shifts)
         axes.append(HaloAxis(1, -min(shifts), ceil_div(conv.output[2 + axis], conv.stride[axis]), offsets))
     return Halo(conv, *axes)
@@ -41,7 +36,7 @@ def phases_halo(conv: Conv2dTranspose) -> Halo:
 def phases_product(conv: Conv2dTranspose, tile: XmxTile) -> XmxProduct:
     """A line is consecutive positions of one phase. Every phase loops over as many taps as the one with most."""
     grid = conv.data[0], ceil_div(phases_halo(conv).outputs, tile.pixels), math.prod(conv.stride)
-    rows = math.prod(max(map(len, _phase_taps(conv, axis))) for axis in range(2))
+    rows = math.prod(max(map(len, phase_taps(conv, axis))) for axis in range(2))
     steps = ceil_div(conv.group_inputs, tile.dpas.depth) // tile.depth
     return tile.product(conv, grid, rows=rows, steps=steps, taps=tile.depth, read_lines=tile.depth)
 
@@ -56,7 +51,7 @@ def phase_coordinates(
 
 def by_phases(conv: Conv2dTranspose, tile: XmxTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """The transposed convolution as `phases_product`. A tap that a phase lacks reads rows of zeros below the data."""
-    (data, weight), halo, tables = inputs, phases_halo(conv), [_phase_taps(conv, axis) for axis in range(2)]
+    (data, weight), halo, tables = inputs, phases_halo(conv), [phase_taps(conv, axis) for axis in range(2)]
     most, width = [max(map(len, table)) for table in tables], halo.pitch
     empty = larger(halo.down.extent, conv.data[2] + halo.down.padding)
     rows = empty + 1 if is_open(halo.outputs) else max(empty + 1, ceil_div(halo.plane(tile), width))
