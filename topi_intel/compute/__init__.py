@@ -1,8 +1,8 @@
-"""What to compute: the TE definitions, with no loops and no device."""
+"""What to compute: the TE definitions, plain and untiled, for any target."""
 
 from . import activations
-from .bare import dense, global_pool, pool2d, softmax
 from .convolution import conv2d, pack_conv2d_weights
+from .layers import dense, global_pool, pool2d, softmax
 from .layout import pack, unpack
 from .ragged import flatten_and_unpad, pad_and_unflatten
 

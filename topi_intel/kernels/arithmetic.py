@@ -73,15 +73,9 @@ def tree(join: Join, values: Sequence[Expr]) -> Expr:
     return join(tree(join, values[:half]), tree(join, values[half:])) if half else values[0]
 
 
-def reduce_max(value: Expr, axis: list[Expr]) -> Expr:
-    """The largest value; NaN is passed over, as in ONNX. OpenCL leaves `max` undefined for infinities."""
-
-    def larger(best: Expr, new: Expr) -> Expr:
-        # Bound first: a read that stood in the branch would be repeated, by only some of the lanes.
-        a, b = tirx.Var("best", best.ty), tirx.Var("candidate", new.ty)
-        return tirx.Let(a, best, tirx.Let(b, new, tirx.Select(b > a, b, a)))
-
-    return te.comm_reducer(larger, lambda dtype: tirx.const(-math.inf, dtype))(value, axis=axis)
+def reduce_max(value: Expr, axis: Sequence[Expr]) -> Expr:
+    """The largest value; NaN is passed over, as in ONNX."""
+    return folded(larger, tirx.const(-math.inf, value.ty.dtype), value, axis)
 
 
 def maximum(x: Expr, y: Expr) -> Expr:

@@ -1,4 +1,4 @@
-"""Operators that fold any axes of a tensor: reductions, and norms by the data's own statistics."""
+"""Operators that reduce any axes of a tensor: reductions, and norms by the data's own statistics."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Fold(Workload):
 
     @property
     def count(self) -> int:
-        """Elements that are folded into one."""
+        """Elements that are reduced into one."""
         return math.prod(self.data[axis] for axis in self.axes)
 
     @property
@@ -57,7 +57,7 @@ class Fold(Workload):
 
 @dataclass(frozen=True)
 class Reduce(Fold):
-    """The folded axes stay, with size 1. `max` and `min` pass over NaN. An index is the first, and NaN wins it."""
+    """The reduced axes stay, with size 1. `max` and `min` pass over NaN. An index is the first, and NaN wins it."""
 
     operator = "reduce"
 
@@ -87,8 +87,8 @@ class Reduce(Fold):
     def reference(self, data: np.ndarray) -> Any:
         if self.finds:
             return getattr(data, self.kind)(self.axes[0], keepdims=True)
-        fold = {"max": np.fmax.reduce, "min": np.fmin.reduce}.get(self.kind) or getattr(np, self.kind)
-        return fold(data, self.axes, keepdims=True).astype(data.dtype)
+        reduce = {"max": np.fmax.reduce, "min": np.fmin.reduce}.get(self.kind) or getattr(np, self.kind)
+        return reduce(data, self.axes, keepdims=True).astype(data.dtype)
 
     def needs(self) -> list[Need]:
         return [] if self.kind in ("sum", "prod") else super().needs()

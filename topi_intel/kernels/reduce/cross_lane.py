@@ -20,20 +20,20 @@ from ...target import Family
 from ..arithmetic import Join, folded, tree
 from ..base import Config, Effort, Template, W
 from ..operand import BLOCK, Expr, Shape, ceil_div, let, reshaped, unravel
-from ..output import OUTPUT
+from ..output import OUTPUT, Finish, tiled_output
 from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, launch, stages_before
 
 LONGEST_SUM = 512
 """Terms that a lane adds up one after another, before the sum moves on to a second one."""
-Known = Callable[[Expr, Expr, Expr], Expr]
-"""A fold's result at `(place, part, lane)`."""
+Reduced = Callable[[Expr, Expr, Expr], Expr]
+"""A reduction's result as the thread `(group, part, lane)` knows it."""
 
 
 @dataclass(frozen=True)
-class Sweep:
-    """How a tensor is gone through. A work-group has one *place* among the kept axes, and *steps* along the others.
+class Reduction:
+    """How a reduction is spread over threads. Each work-group has one index along the axes that are kept.
 
-    Its sub-groups each take a *part* of the steps. Lanes lie along one axis, which may be of either kind.
+    Its sub-groups each take a *part* of the *steps* along the reduced axes. Lanes lie along one axis, of either kind.
     """
 
     plain: Shape
@@ -43,7 +43,7 @@ class Sweep:
 
     @cached_property
     def _merged(self) -> list[tuple[bool, int]]:
-        """Each axis, and whether it is folded. In plain data, neighbours of one kind are one axis."""
+        """Each axis, and whether it is reduced. In plain data, neighbours of one kind are one axis."""
         axes = [(axis in self.plain_axes, size) for axis, size in enumerate(self.plain)]
         if self.packed:
             return axes
@@ -55,22 +55,22 @@ class Sweep:
         return tuple(size for _, size in self._merged)
 
     @property
-    def wide(self) -> int:
+    def lane_axis(self) -> int:
         """The lanes' axis: that of neighbours in memory, unless it would leave most lanes idle."""
         longest = int(np.argmax([bounds(size)[1] for size in self.shape]))
         return 1 if self.packed else longest if below(self.shape[-1], 5) else len(self.shape) - 1
 
     @property
-    def pooled(self) -> bool:
-        """Whether lanes lie along a folded axis, and so pool what each has."""
-        return self._merged[self.wide][0]
+    def crosses_lanes(self) -> bool:
+        """Whether lanes lie along a reduced axis, so that their partial results must be joined."""
+        return self._merged[self.lane_axis][0]
 
-    def _blocks(self, folds: bool) -> list[int]:
-        sizes = (ceil_div(size, BLOCK) if axis == self.wide else size for axis, size in enumerate(self.shape))
-        return [size for size, (kind, _) in zip(sizes, self._merged, strict=True) if kind == folds]
+    def _blocks(self, is_reduced: bool) -> list[int]:
+        sizes = (ceil_div(size, BLOCK) if axis == self.lane_axis else size for axis, size in enumerate(self.shape))
+        return [size for size, (kind, _) in zip(sizes, self._merged, strict=True) if kind == is_reduced]
 
     @property
-    def places(self) -> int:
+    def work_groups(self) -> int:
         return math.prod(self._blocks(False))
 
     @property
@@ -82,115 +82,139 @@ class Sweep:
         """Steps of one part."""
         return ceil_div(self.steps, self.split)
 
-    def index(self, place: Expr, step: Expr, lane: Expr) -> list[Expr]:
+    def index(self, group: Expr, step: Expr, lane: Expr) -> list[Expr]:
         """The coordinates in `shape`. Past the last step or lane, one of them is past its end."""
-        along = {kind: iter(unravel(at, self._blocks(kind))) for kind, at in ((False, place), (True, step))}
+        along = {kind: iter(unravel(at, self._blocks(kind))) for kind, at in ((False, group), (True, step))}
         index = [next(along[kind]) for kind, _ in self._merged]
-        index[self.wide] = index[self.wide] * BLOCK + lane
+        index[self.lane_axis] = index[self.lane_axis] * BLOCK + lane
         return index
 
     def in_plain(self, index: Sequence[Expr]) -> Sequence[Expr]:
         """Coordinates in `shape`, as the workload's own."""
         return reshaped(index, self.shape, self.plain)
 
-    def fold(self, name: str, join: Join, start: Expr, term: Callable[..., Expr]) -> Known:
-        """Stages that fold `term(index, place, part, lane)`. Their names say where each is kept."""
-        threads, width = (self.places, self.split, BLOCK), self.shape[self.wide]
+    def reduce(self, name: str, join: Join, start: Expr, term: Callable[..., Expr]) -> Reduced:
+        """Stages that reduce `term(index, group, part, lane)`. Their names say where each is kept."""
+        threads, width = (self.work_groups, self.split, BLOCK), self.shape[self.lane_axis]
         segments = ceil_div(self.run, LONGEST_SUM) if join is operator.add else 1
         length = sizes.smaller(self.run, LONGEST_SUM) if is_open(segments) else ceil_div(self.run, segments)
 
-        def element(step: Expr, place: Expr, part: Expr, lane: Expr) -> Expr:
-            index, counts = self.index(place, step, lane), []
+        def element(step: Expr, group: Expr, part: Expr, lane: Expr) -> Expr:
+            index, counts = self.index(group, step, lane), []
             if self.split * segments * length != self.steps:
                 counts.append(step < self.steps)
-            if self.pooled and width % BLOCK and not self.packed and not is_open(width) and width > BLOCK:
+            if self.crosses_lanes and width % BLOCK and not self.packed and not is_open(width) and width > BLOCK:
                 # The last block starts early and so stays one read. Its lanes that repeat do not count.
-                first = self.index(place, step, 0)[self.wide]
-                index[self.wide] = tirx.min(first, width - BLOCK) + lane
-                counts.append(index[self.wide] >= first)
-            elif self.pooled and width % BLOCK:
-                counts.append(index[self.wide] < width)
-            value = term(index, place, part, lane)
+                first = self.index(group, step, 0)[self.lane_axis]
+                index[self.lane_axis] = tirx.min(first, width - BLOCK) + lane
+                counts.append(index[self.lane_axis] >= first)
+            elif self.crosses_lanes and width % BLOCK:
+                counts.append(index[self.lane_axis] < width)
+            value = term(index, group, part, lane)
             return let(value, lambda known: tirx.Select(tirx.all(*counts), known, start)) if counts else value
 
-        def line(place: Expr, part: Expr, segment: Expr, lane: Expr) -> Expr:
+        def line(group: Expr, part: Expr, segment: Expr, lane: Expr) -> Expr:
             step = te.reduce_axis((0, length), "step")
-            return folded(join, start, element((part * segments + segment) * length + step, place, part, lane), [step])
+            return folded(join, start, element((part * segments + segment) * length + step, group, part, lane), [step])
 
-        def of_lines(place: Expr, part: Expr, lane: Expr) -> Expr:
+        def of_lines(group: Expr, part: Expr, lane: Expr) -> Expr:
             segment = te.reduce_axis((0, segments), "segment")
-            return folded(join, start, lines(place, part, segment, lane), [segment])
+            return folded(join, start, lines(group, part, segment, lane), [segment])
 
         if segments != 1:
             lines = te.compute((*threads[:2], segments, BLOCK), line, f"{name}_line")
         known = te.compute(
             threads, of_lines if segments != 1 else lambda p, s, lane: line(p, s, 0, lane), f"{name}_own"
         )
-        if self.pooled:
-            lanes = self.derived(f"{name}_warp", known)
-            known = self.derived(f"{name}_pooled", lambda p, s, _: tree(join, [lanes(p, s, n) for n in range(BLOCK)]))
+        if self.crosses_lanes:
+            lanes = self.per_thread(f"{name}_warp", known)
+            known = self.per_thread(
+                f"{name}_joined", lambda p, s, _: tree(join, [lanes(p, s, n) for n in range(BLOCK)])
+            )
         if self.split > 1:
-            parts = self.derived(f"{name}_shared", known)
-            known = self.derived(name, lambda p, _, lane: tree(join, [parts(p, n, lane) for n in range(self.split)]))
+            parts = self.per_thread(f"{name}_shared", known)
+            known = self.per_thread(name, lambda p, _, lane: tree(join, [parts(p, n, lane) for n in range(self.split)]))
         return known
 
-    def derived(self, name: str, value: Known) -> Known:
-        """A stage that each thread computes once for its place."""
-        return te.compute((self.places, self.split, BLOCK), lambda place, part, lane: value(place, part, lane), name)
+    def stored_at(self, group: Expr, part: Expr, step: Expr, lane: Expr) -> list[Expr]:
+        """Where an element of `mapped` is stored: as NCHW16c, or in `shape`."""
+        index = self.index(group, part * self.run + step, 0 if self.packed else lane)
+        return [index[0], index[1] // BLOCK, *index[2:], lane] if self.packed else index
+
+    def mapped(self, shape: Shape, element: Callable[..., Expr], finish: Finish) -> te.Tensor:
+        """A last stage with `element(index, group, part, lane)` for each element of the data, which has `shape`."""
+
+        def value(group: Expr, part: Expr, step: Expr, lane: Expr) -> Expr:
+            return element(self.index(group, part * self.run + step, lane), group, part, lane)
+
+        def plain(group: Expr, part: Expr, step: Expr, lane: Expr) -> Expr:
+            index = reshaped(self.stored_at(group, part, step, lane), self.shape, shape)
+            return finish(value(group, part, step, lane), index)
+
+        loops = (self.work_groups, self.split, self.run, BLOCK)
+        if self.packed:
+            return tiled_output(loops, shape[1], self.stored_at, value, finish)
+        return te.compute(loops, plain, OUTPUT)
+
+    def per_thread(self, name: str, value: Reduced) -> Reduced:
+        """A stage that each thread computes once for its group."""
+        return te.compute(
+            (self.work_groups, self.split, BLOCK), lambda group, part, lane: value(group, part, lane), name
+        )
 
 
 JOIN_STEPS = 8
-"""What the sub-groups of a split pay to join their parts, counted in steps."""
+"""Cost of joining the sub-groups' partial results, in steps."""
 START_STEPS = 16
-"""Likewise, the start of a work-group."""
+"""Cost of starting a work-group, in steps."""
 
 
 @dataclass(frozen=True)
-class SweepConfig(Config):
-    """Knobs of a sweep."""
+class CrossLaneConfig(Config):
+    """Knobs of a cross-lane reduction."""
 
     split: int = 1
-    """Sub-groups that each take a part of the folded axes."""
+    """Sub-groups that each take a part of the reduced axes."""
     repeat: int = 1
-    """Places that a work-group does in turn."""
+    """Results that a work-group computes in turn."""
 
 
-S = TypeVar("S", bound=SweepConfig)
+S = TypeVar("S", bound=CrossLaneConfig)
 
 
-class Swept(Template[W, S]):
-    """The last stage has the loops place, part, perhaps a step, and lane."""
+class CrossLane(Template[W, S]):
+    """Base of the templates whose last stage has the loops group, part, perhaps a step, and lane."""
 
     takes_open_sizes = True
 
-    def sweep(self, workload: W, split: int) -> Sweep:
-        """How the data is gone through."""
+    def reduction(self, workload: W, split: int) -> Reduction:
+        """How the workload is spread over threads."""
         raise NotImplementedError
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return dict(split=(1, 2, 4, 8, 16)) if family.gpu else dict(repeat=(1, 4, 16, 64))
 
     def reads_packed(self, workload: W) -> bool:
-        return self.sweep(workload, 1).packed
+        return self.reduction(workload, 1).packed
 
     def fit(self, workload: W, config: S) -> S:
-        sweep = self.sweep(workload, config.split)
-        split = config.split if is_open(sweep.steps) else ceil_div(sweep.steps, sweep.run)
-        return dataclasses.replace(config, split=split, repeat=capped(config.repeat, sweep.places))
+        reduction = self.reduction(workload, config.split)
+        split = config.split if is_open(reduction.steps) else ceil_div(reduction.steps, reduction.run)
+        return dataclasses.replace(config, split=split, repeat=capped(config.repeat, reduction.work_groups))
 
     def misfit(self, workload: W, config: S, family: Family) -> str | None:
         fits = config.split * BLOCK <= family.work_group
         return None if fits else f"split={config.split} needs a work-group of more than {family.work_group}"
 
     def effort(self, workload: W, config: S) -> Effort:
-        sweep = self.sweep(workload, config.split)
-        threads = ceil_div(sweep.places, config.repeat) * config.split
-        steps = config.repeat * (sweep.run + JOIN_STEPS * (config.split > 1)) + START_STEPS
+        reduction = self.reduction(workload, config.split)
+        threads = ceil_div(reduction.work_groups, config.repeat) * config.split
+        steps = config.repeat * (reduction.run + JOIN_STEPS * (config.split > 1)) + START_STEPS
         return Effort(threads * steps * BLOCK * 4, threads)
 
     def schedule(self, sch: s_tir.Schedule, workload: W, config: S, family: Family) -> None:
-        """Every stage goes inside the loop over places, where its name says; then all threads are bound."""
-        places, part, *steps, lane = sch.get_loops(sch.get_sblock(OUTPUT))
+        """Every stage goes inside the loop over work-groups, in the scope that its name ends with."""
+        groups, part, *steps, lane = sch.get_loops(sch.get_sblock(OUTPUT))
         sch.reorder(lane, *steps)
         threads = [(part, lane)]
         reductions: list[tuple[Block, Loop]] = []
@@ -199,12 +223,25 @@ class Swept(Template[W, S]):
             if kind == "line":
                 reductions.append((block, compute_at(sch, block, reductions[-1][1])[-1]))
                 continue
-            _, part, lane, *step = compute_at(sch, block, places, kind if kind in ("warp", "shared") else "local")
+            _, part, lane, *step = compute_at(sch, block, groups, kind if kind in ("warp", "shared") else "local")
             threads.append((part, lane))
             reductions += [(block, loop) for loop in step]
         for part, lane in threads:
             bind_parts(sch, part)
             bind_lanes(sch, lane)
-        launch(sch, [places], config.repeat)
+        launch(sch, [groups], config.repeat)
         for block, loop in reversed(reductions):
             sch.decompose_reduction(block, loop)
+
+
+class Normalizing(CrossLane[W, S]):
+    """Base of the templates that reduce their data, and then store each of its elements in the layout it came in."""
+
+    def writes_packed(self, workload: W) -> bool:
+        return self.reads_packed(workload)
+
+    def stored_at(self, workload: W, config: S, index: Sequence[Expr]) -> Sequence[Expr]:
+        return self.reduction(workload, config.split).stored_at(*index)
+
+    def stored_shape(self, workload: W, config: S) -> Shape | None:
+        return None if self.reads_packed(workload) else self.reduction(workload, config.split).shape

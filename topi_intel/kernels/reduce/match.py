@@ -17,7 +17,7 @@ from ..gemm.tiling import largest_divisor
 from ..matching import Graph, axes_of, described, matcher, window_of
 from ..operand import Shape
 
-LONGEST_FOLD = 1 << 17
+LONGEST_REDUCTION = 1 << 17
 """Elements of one result, past which a second launch costs less than the threads that one work-group leaves idle."""
 
 
@@ -37,7 +37,7 @@ def _reduce(graph: Graph, call: relax.Call) -> relax.Expr | None:
         return None
     outputs, trailing = math.prod(result), axes == tuple(range(axes[0], len(shape)))
     parts = 1 if whole.symbols else largest_divisor(whole.count, 256 // outputs)
-    if parts > 1 and whole.count > LONGEST_FOLD and trailing and not whole.finds and whole.dtype != "float16":
+    if parts > 1 and whole.count > LONGEST_REDUCTION and trailing and not whole.finds and whole.dtype != "float16":
         data = graph.emit(anchor(Reduce((outputs * parts, whole.count // parts), 1, kind, dtype=whole.dtype), data))
         whole = Reduce((outputs, parts), 1, kind, dtype=whole.dtype)
     return anchor(whole, data, shape=result)

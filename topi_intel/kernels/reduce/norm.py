@@ -11,9 +11,9 @@ from tvm import te, tirx
 from ...workloads import Norm
 from ..arithmetic import larger
 from ..matching import template
-from ..operand import BLOCK, Expr, Operand, Shape, let, reshaped
-from ..output import OUTPUT, Finish, tiled_output
-from .cross_lane import Sweep, SweepConfig, Swept
+from ..operand import Expr, Operand, let
+from ..output import Finish
+from .cross_lane import CrossLaneConfig, Normalizing, Reduction
 
 ZERO = tirx.const(0, "float32")
 
@@ -30,23 +30,17 @@ def norm_factor(norm: Norm, total: Expr) -> Expr:
     return let(size, lambda known: tirx.Select(known == 0, ZERO, 1 / known) if norm.keeps_zeros else 1 / known)
 
 
-def sweep_of(norm: Norm, split: int) -> Sweep:
-    """Plain data in groups is gone through as rows."""
+def reduction_of(norm: Norm, split: int) -> Reduction:
+    """Plain data in groups is reduced as rows."""
     if norm.groups > 1:
-        return Sweep((norm.data[0] * norm.groups, norm.count), (1,), False, split)
-    return Sweep(norm.data, norm.axes, norm.packed, split)
+        return Reduction((norm.data[0] * norm.groups, norm.count), (1,), False, split)
+    return Reduction(norm.data, norm.axes, norm.packed, split)
 
 
-def swept_at(sweep: Sweep, place: Expr, part: Expr, step: Expr, lane: Expr) -> list[Expr]:
-    """Where an element of `swept` is stored: as NCHW16c, or in the sweep's own shape."""
-    index = sweep.index(place, part * sweep.run + step, 0 if sweep.packed else lane)
-    return [index[0], index[1] // BLOCK, *index[2:], lane] if sweep.packed else index
-
-
-def swept(norm: Norm, split: int, data: Operand, finish: Finish) -> te.Tensor:
-    """One work-group finds the statistics of a place, and then stores its elements."""
-    sweep = sweep_of(norm, split)
-    data = data.reshape(sweep.shape)
+def normalize(norm: Norm, split: int, data: Operand, finish: Finish) -> te.Tensor:
+    """One work-group finds the statistics of some elements, and then stores them."""
+    reduction = reduction_of(norm, split)
+    data = data.reshape(reduction.shape)
 
     def read(index: Sequence[Expr]) -> Expr:
         return data.clamped(*index).astype("float32")
@@ -55,34 +49,24 @@ def swept(norm: Norm, split: int, data: Operand, finish: Finish) -> te.Tensor:
         return read(index) - pivot(*thread) - mean(*thread) if norm.kind == "layer" else read(index)
 
     first = tirx.const(0, "int32")
-    pivot = sweep.derived("pivot", lambda at, _, lane: read(sweep.index(at, first, 0 if sweep.pooled else lane)))
-    total = sweep.fold("total", operator.add, ZERO, lambda index, *thread: read(index) - pivot(*thread))
-    mean = sweep.derived("mean", lambda *thread: total(*thread) / norm.count)
-    spread = sweep.fold("spread", operator.add, ZERO, lambda *where: norm_term(norm, centred(*where)))
-    factor = sweep.derived("factor", lambda *thread: norm_factor(norm, spread(*thread)))
+    pivot = reduction.per_thread(
+        "pivot", lambda at, _, lane: read(reduction.index(at, first, 0 if reduction.crosses_lanes else lane))
+    )
+    total = reduction.reduce("total", operator.add, ZERO, lambda index, *thread: read(index) - pivot(*thread))
+    mean = reduction.per_thread("mean", lambda *thread: total(*thread) / norm.count)
+    spread = reduction.reduce("spread", operator.add, ZERO, lambda *where: norm_term(norm, centred(*where)))
+    factor = reduction.per_thread("factor", lambda *thread: norm_factor(norm, spread(*thread)))
 
-    def value(place: Expr, part: Expr, step: Expr, lane: Expr) -> Expr:
-        index = sweep.index(place, part * sweep.run + step, lane)
-        return (centred(index, place, part, lane) * factor(place, part, lane)).astype(norm.dtype)
-
-    def plain(place: Expr, part: Expr, step: Expr, lane: Expr) -> Expr:
-        return finish(
-            value(place, part, step, lane), reshaped(swept_at(sweep, place, part, step, lane), sweep.shape, norm.data)
-        )
-
-    loops = (sweep.places, split, sweep.run, BLOCK)
-    if norm.packed:
-        return tiled_output(loops, norm.data[1], lambda *index: swept_at(sweep, *index), value, finish)
-    return te.compute(loops, plain, OUTPUT)
+    return reduction.mapped(norm.data, lambda at, *own: (centred(at, *own) * factor(*own)).astype(norm.dtype), finish)
 
 
 @dataclass(frozen=True)
-class NormConfig(SweepConfig):
+class NormConfig(CrossLaneConfig):
     template = "norm"
 
 
 @template
-class NormTemplate(Swept[Norm, NormConfig]):
+class NormTemplate(Normalizing[Norm, NormConfig]):
     """A work-group goes through its data up to three times: for the mean, for the spread, and to store."""
 
     config = NormConfig
@@ -91,17 +75,8 @@ class NormTemplate(Swept[Norm, NormConfig]):
     def declines(self, workload: Norm) -> str | None:
         return "groups of packed channels cut across the lanes" if workload.packed and workload.groups > 1 else None
 
-    def sweep(self, workload: Norm, split: int) -> Sweep:
-        return sweep_of(workload, split)
-
-    def writes_packed(self, workload: Norm) -> bool:
-        return workload.packed
+    def reduction(self, workload: Norm, split: int) -> Reduction:
+        return reduction_of(workload, split)
 
     def define(self, workload: Norm, config: NormConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return swept(workload, config.split, inputs[0], finish)
-
-    def stored_at(self, workload: Norm, config: NormConfig, index: Sequence[Expr]) -> Sequence[Expr]:
-        return swept_at(self.sweep(workload, config.split), *index)
-
-    def stored_shape(self, workload: Norm, config: NormConfig) -> Shape | None:
-        return None if workload.packed else self.sweep(workload, config.split).shape
+        return normalize(workload, config.split, inputs[0], finish)

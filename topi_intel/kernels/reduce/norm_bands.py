@@ -106,7 +106,7 @@ def banded(norm: Norm, bands: int, data: Operand, finish: Finish) -> te.Tensor:
 
 
 LAUNCH_STEPS = 4096
-"""What two more launches cost, counted in a sweep's steps."""
+"""What two more launches cost, counted in a cross-lane reduction's steps."""
 
 
 @dataclass(frozen=True)
@@ -140,9 +140,9 @@ class BandsTemplate(Template[Norm, BandsConfig]):
         return BandsConfig(ceil_div(workload.data[2], ceil_div(workload.data[2], config.bands)))
 
     def effort(self, workload: Norm, config: BandsConfig) -> Effort:
-        *places, rows, width, _ = band_loops(workload, config.bands)
+        *grid, rows, width, _ = band_loops(workload, config.bands)
         steps = rows * width + 2 * START_STEPS + 4 * (channels_together(workload) or 1)
-        return Effort((math.prod(places) * steps + LAUNCH_STEPS) * BLOCK * 4, math.prod(places))
+        return Effort((math.prod(grid) * steps + LAUNCH_STEPS) * BLOCK * 4, math.prod(grid))
 
     def define(self, workload: Norm, config: BandsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
         return banded(workload, config.bands, inputs[0], finish)
@@ -151,24 +151,24 @@ class BandsTemplate(Template[Norm, BandsConfig]):
         return banded_at(workload, config.bands, index)
 
     def schedule(self, sch: s_tir.Schedule, workload: Norm, config: BandsConfig, family: Family) -> None:
-        *places, row, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
+        *grid, row, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
         sch.reorder(lane, row, column)
-        launches, reductions = [(places, lane)], []
+        launches, reductions = [(grid, lane)], []
         for last, names in (
             ("statistics", ("group_spread", "group_mean")),
             ("moments", ("band_spread", "band_mean", "band_total", "band_pivot")),
         ):
-            *places, which, lane = sch.get_loops(sch.get_sblock(last))
+            *grid, which, lane = sch.get_loops(sch.get_sblock(last))
             sch.reorder(lane, which)
             unroll(sch, which)
-            launches.append((places, lane))
+            launches.append((grid, lane))
             for name, block in [(name, block) for name in names if (block := stage(sch, name)) is not None]:
-                if folds := compute_at(sch, block, lane)[len(places) + 1 :]:
-                    reductions.append((block, folds[0]))
+                if summed := compute_at(sch, block, lane)[len(grid) + 1 :]:
+                    reductions.append((block, summed[0]))
                 if (line := stage(sch, f"{name}_line")) is not None:
-                    reductions.append((line, compute_at(sch, line, folds[0])[-1]))
-        for places, lane in launches:
+                    reductions.append((line, compute_at(sch, line, summed[0])[-1]))
+        for grid, lane in launches:
             bind_lanes(sch, lane)
-            launch(sch, places)
+            launch(sch, grid)
         for block, loop in reversed(reductions):
             sch.decompose_reduction(block, loop)

@@ -15,7 +15,7 @@ from ..arithmetic import larger, quantize, quotient, smaller
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, let
 from ..output import OUTPUT, Finish
-from .cross_lane import Sweep, SweepConfig, Swept
+from .cross_lane import CrossLane, CrossLaneConfig, Reduction
 
 
 def _limit(dtype: str, sign: int) -> Expr:
@@ -24,29 +24,33 @@ def _limit(dtype: str, sign: int) -> Expr:
     return tirx.max_value(dtype) if sign > 0 else tirx.min_value(dtype)
 
 
-def reduced_at(sweep: Sweep, place: Expr, part: Expr, lane: Expr) -> list[Expr]:
+def reduced_at(reduction: Reduction, group: Expr, part: Expr, lane: Expr) -> list[Expr]:
     """A thread's result, in the plain coordinates of the data. All but one of those that share it are past the end."""
-    index = sweep.index(place, tirx.const(0, "int32"), 0 if sweep.pooled else lane)
-    spare = part + (lane if sweep.pooled else tirx.Select(index[sweep.wide] < sweep.shape[sweep.wide], 0, 1))
-    first, *rest = (0 if axis in sweep.plain_axes else at for axis, at in enumerate(sweep.in_plain(index)))
-    return [tirx.Select(spare == 0, first, sweep.plain[0]), *rest]
+    index = reduction.index(group, tirx.const(0, "int32"), 0 if reduction.crosses_lanes else lane)
+    spare = part + (
+        lane
+        if reduction.crosses_lanes
+        else tirx.Select(index[reduction.lane_axis] < reduction.shape[reduction.lane_axis], 0, 1)
+    )
+    first, *rest = (0 if axis in reduction.plain_axes else at for axis, at in enumerate(reduction.in_plain(index)))
+    return [tirx.Select(spare == 0, first, reduction.plain[0]), *rest]
 
 
 def reduce(workload: Reduce, split: int, data: Operand, finish: Finish) -> te.Tensor:
     """In 32 bits or more. An index takes a second pass, for the first element that equals the extreme."""
-    sweep = Sweep(workload.data, workload.axes, workload.packed, split)
-    data, kind = data.reshape(sweep.shape), workload.kind.removeprefix("arg")
+    reduction = Reduction(workload.data, workload.axes, workload.packed, split)
+    data, kind = data.reshape(reduction.shape), workload.kind.removeprefix("arg")
     dtype = DTYPES[workload.dtype].accumulator
     join, start = {
         "max": (larger, _limit(dtype, -1)),
         "min": (smaller, _limit(dtype, 1)),
         "prod": (operator.mul, tirx.const(1, dtype)),
     }.get(kind, (operator.add, tirx.const(0, dtype)))
-    total = sweep.fold("total", join, start, lambda index, *_: data.clamped(*index).astype(dtype))
+    total = reduction.reduce("total", join, start, lambda index, *_: data.clamped(*index).astype(dtype))
     most = 2**31 - 1
 
     def candidate(index: Sequence[Expr], *thread: Expr) -> Expr:
-        at = sweep.in_plain(index)[workload.axes[0]] + tirx.const(0, "int32")
+        at = reduction.in_plain(index)[workload.axes[0]] + tirx.const(0, "int32")
 
         def rank(value: Expr) -> Expr:
             found = tirx.Select(value == total(*thread), at, most)
@@ -54,23 +58,27 @@ def reduce(workload: Reduce, split: int, data: Operand, finish: Finish) -> te.Te
 
         return let(data.clamped(*index).astype(dtype), rank)
 
-    first = sweep.fold("first", smaller, tirx.const(most, "int32"), candidate) if workload.finds else total
+    first = reduction.reduce("first", smaller, tirx.const(most, "int32"), candidate) if workload.finds else total
 
-    def element(place: Expr, part: Expr, lane: Expr) -> Expr:
-        value = first(place, part, lane)
+    def element(group: Expr, part: Expr, lane: Expr) -> Expr:
+        value = first(group, part, lane)
         value = tirx.Select(value < 0, value + most, value) if workload.finds else value
         if kind == "mean":
             value = quotient(value, workload.count) if "float" in str(value.ty.dtype) else value / workload.count
-        index = sweep.in_plain(sweep.index(place, tirx.const(0, "int32"), 0 if sweep.pooled else lane))
+        index = reduction.in_plain(
+            reduction.index(group, tirx.const(0, "int32"), 0 if reduction.crosses_lanes else lane)
+        )
         return finish(value.astype(workload.output_dtype), index)
 
-    return te.compute((sweep.places, split, BLOCK), element, OUTPUT)
+    return te.compute((reduction.work_groups, split, BLOCK), element, OUTPUT)
 
 
-def byte_range(sweep: Sweep, data: Operand, finish: Finish) -> te.Tensor:
+def byte_range(reduction: Reduction, data: Operand, finish: Finish) -> te.Tensor:
     """The first two lanes hold the scale and the zero point."""
-    data, zero = data.reshape(sweep.shape), tirx.const(0, "float32")
-    low, high = (sweep.fold(join.__name__, join, zero, lambda at, *_: data.clamped(*at)) for join in (smaller, larger))
+    data, zero = data.reshape(reduction.shape), tirx.const(0, "float32")
+    low, high = (
+        reduction.reduce(join.__name__, join, zero, lambda at, *_: data.clamped(*at)) for join in (smaller, larger)
+    )
 
     def element(*thread: Expr) -> Expr:
         def either(step: Expr) -> Expr:
@@ -80,50 +88,50 @@ def byte_range(sweep: Sweep, data: Operand, finish: Finish) -> te.Tensor:
 
         return finish(let(quotient(high(*thread) - low(*thread), 255), either), thread[2:])
 
-    return te.compute((1, sweep.split, BLOCK), element, OUTPUT)
+    return te.compute((1, reduction.split, BLOCK), element, OUTPUT)
 
 
 @dataclass(frozen=True)
-class ReduceConfig(SweepConfig):
+class ReduceConfig(CrossLaneConfig):
     template = "reduce"
 
 
 @template
-class ReduceTemplate(Swept[Reduce, ReduceConfig]):
+class ReduceTemplate(CrossLane[Reduce, ReduceConfig]):
     """It reads either layout, and writes the plain one."""
 
     config = ReduceConfig
     operators = (Reduce,)
 
-    def sweep(self, workload: Reduce, split: int) -> Sweep:
-        return Sweep(workload.data, workload.axes, workload.packed, split)
+    def reduction(self, workload: Reduce, split: int) -> Reduction:
+        return Reduction(workload.data, workload.axes, workload.packed, split)
 
     def define(self, workload: Reduce, config: ReduceConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
         return reduce(workload, config.split, inputs[0], finish)
 
     def stored_at(self, workload: Reduce, config: ReduceConfig, index: Sequence[Expr]) -> Sequence[Expr]:
-        return reduced_at(self.sweep(workload, config.split), *index)
+        return reduced_at(self.reduction(workload, config.split), *index)
 
 
 @dataclass(frozen=True)
-class ByteRangeConfig(SweepConfig):
+class ByteRangeConfig(CrossLaneConfig):
     template = "byte_range"
 
 
 @template
-class ByteRangeTemplate(Swept[ByteRange, ByteRangeConfig]):
+class ByteRangeTemplate(CrossLane[ByteRange, ByteRangeConfig]):
     """Both extremes, and the arithmetic on them, in one launch."""
 
     config = ByteRangeConfig
     operators = (ByteRange,)
 
-    def sweep(self, workload: ByteRange, split: int) -> Sweep:
-        return Sweep(workload.data, tuple(range(len(workload.data))), False, split)
+    def reduction(self, workload: ByteRange, split: int) -> Reduction:
+        return Reduction(workload.data, tuple(range(len(workload.data))), False, split)
 
     def define(
         self, workload: ByteRange, config: ByteRangeConfig, inputs: Sequence[Operand], finish: Finish
     ) -> te.Tensor:
-        return byte_range(self.sweep(workload, config.split), inputs[0], finish)
+        return byte_range(self.reduction(workload, config.split), inputs[0], finish)
 
     def stored_at(self, workload: ByteRange, config: ByteRangeConfig, index: Sequence[Expr]) -> Sequence[Expr]:
         return [2 * index[1] + index[2]]
