@@ -15,9 +15,20 @@ from ...shapes.sizes import is_open
 from ...target import Family
 from ...workloads import Conv2d
 from ..base import Effort
-from ..gemm.simd import ADDRESS_FLOPS, GUARD_FLOPS, Nest, Product, T, Tile, TileConfig, Tiled, gang_of, refetched
+from ..gemm.simd import (
+    ADDRESS_FLOPS,
+    GUARD_FLOPS,
+    Nest,
+    SimdProduct,
+    SimdTile,
+    T,
+    TileConfig,
+    Tiled,
+    gang_of,
+    refetched,
+)
 from ..gemm.tiling import Span, block_depth
-from ..gemm.weights import Dot, as_words, pack_weights, per_word, weight_words
+from ..gemm.weights import as_words, pack_weights, per_word, weight_words
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div
 from ..output import OUTPUT, Finish, flat_output, packed_output
@@ -48,16 +59,16 @@ def _unpadded(conv: Conv2d, *axes: int) -> list[int]:
     return [0, *(axis for axis in axes if not any(conv.padding[axis - 2 :: 2]))]
 
 
-def _line_pixels(conv: Conv2d, tile: Tile) -> int:
+def _line_pixels(conv: Conv2d, tile: SimdTile) -> int:
     return int((tile.pixels - 1) * conv.stride[1] + (conv.kernel[1] - 1) * conv.dilation[1] + 1)
 
 
-def _row_grid(conv: Conv2d, tile: Tile) -> tuple[int, int, int]:
+def _row_grid(conv: Conv2d, tile: SimdTile) -> tuple[int, int, int]:
     batch, _, height, width = conv.output
     return batch, height, Span(width, tile.pixels).count
 
 
-def _row_output(conv: Conv2d, tile: Tile, result: Expr, finish: Finish) -> te.Tensor:
+def _row_output(conv: Conv2d, tile: SimdTile, result: Expr, finish: Finish) -> te.Tensor:
     def value(image: Expr, block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
         columns = Span(conv.output[3], tile.pixels)
         return columns.find(column, lambda index, pixel: result((image, row, index), block, pixel, lane))
@@ -65,16 +76,16 @@ def _row_output(conv: Conv2d, tile: Tile, result: Expr, finish: Finish) -> te.Te
     return packed_output(conv.output, value, finish)
 
 
-def rows_product(conv: Conv2d, tile: Tile) -> Product:
+def rows_product(conv: Conv2d, tile: SimdTile) -> SimdProduct:
     """A tile lies in one output row. A line is a stretch of one input row, which all kernel columns reuse."""
     steps, depth = block_depth(_inputs(conv), pitch_of(conv))
     line = (_line_pixels(conv, tile) - 1) * pitch_of(conv) + depth
     grid, (rows, taps) = _row_grid(conv, tile), conv.kernel
-    return Product(tile, grid, conv.output[1], steps, rows, taps, depth, line, conv.groups, Dot.of(conv))
+    return tile.product(conv, grid, steps=steps, rows=rows, taps=taps, depth=depth, line=line)
 
 
 def by_rows(
-    conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+    conv: Conv2d, tile: SimdTile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
 ) -> te.Tensor:
     """The convolution as `rows_product`."""
     columns, pitch = Span(conv.output[3], tile.pixels), pitch_of(conv)
@@ -95,17 +106,17 @@ def by_rows(
 
 
 @functools.lru_cache(64)  # Choosing a config asks for each tile many times.
-def pixels_product(conv: Conv2d, tile: Tile) -> Product:
+def pixels_product(conv: Conv2d, tile: SimdTile) -> SimdProduct:
     """A tile is consecutive pixels, across rows. A line holds what each of them reads for one kernel position."""
-    batch, channels, height, width = conv.output
+    batch, _, height, width = conv.output
     steps, depth = block_depth(_inputs(conv), pitch_of(conv))
     grid, rows = (batch, Span(height * width, tile.pixels).count), conv.kernel[0] * conv.kernel[1]
     line = (tile.pixels - 1) * pitch_of(conv) + depth
-    return Product(tile, grid, channels, steps, rows, 1, depth, line, conv.groups, Dot.of(conv))
+    return tile.product(conv, grid, steps=steps, rows=rows, depth=depth, line=line)
 
 
 def by_pixels(
-    conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+    conv: Conv2d, tile: SimdTile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
 ) -> te.Tensor:
     """The convolution as `pixels_product`."""
     _, _, height, width = conv.output
@@ -132,13 +143,11 @@ def by_pixels(
     return flat_output(conv.output, value, finish)
 
 
-def planes_product(conv: Conv2d, tile: Tile) -> Product:
+def planes_product(conv: Conv2d, tile: SimdTile) -> SimdProduct:
     """For few input channels, in plain NCHW. A line is a stretch of one channel's row, a column to each lane."""
     height, width = conv.kernel
     grid = _row_grid(conv, tile)
-    return Product(
-        tile, grid, conv.output[1], _inputs(conv), height, 1, width, _line_pixels(conv, tile), 1, Dot.of(conv)
-    )
+    return tile.product(conv, grid, steps=_inputs(conv), rows=height, depth=width, line=_line_pixels(conv, tile))
 
 
 def pack_plane_weights(weight: Weights, blocks: int) -> Weights:
@@ -149,7 +158,7 @@ def pack_plane_weights(weight: Weights, blocks: int) -> Weights:
 
 
 def by_planes(
-    conv: Conv2d, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+    conv: Conv2d, tile: SimdTile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
 ) -> te.Tensor:
     """The convolution as `planes_product`."""
     columns = Span(conv.output[3], tile.pixels)
@@ -230,7 +239,7 @@ class First(_Direct[FirstConfig]):
     def reads_packed(self, workload: Conv2d) -> bool:
         return False
 
-    def product(self, workload: Conv2d, config: FirstConfig) -> Product:
+    def product(self, workload: Conv2d, config: FirstConfig) -> SimdProduct:
         return planes_product(workload, config.tile)
 
     def pack(self, workload: Conv2d, config: FirstConfig, slot: str, weight: Weights) -> Weights:
@@ -251,7 +260,7 @@ class Rows(_Direct[RowsConfig]):
             return "its kernel has one column, so there is no line to reuse"
         return super().declines(workload)
 
-    def product(self, workload: Conv2d, config: RowsConfig) -> Product:
+    def product(self, workload: Conv2d, config: RowsConfig) -> SimdProduct:
         return rows_product(workload, config.tile)
 
     def define(self, workload: Conv2d, config: RowsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
@@ -273,7 +282,7 @@ class Pixels(_Direct[PixelsConfig]):
     def clamps(self, workload: Conv2d, config: PixelsConfig) -> bool:
         return is_open(*workload.output[2:])
 
-    def product(self, workload: Conv2d, config: PixelsConfig) -> Product:
+    def product(self, workload: Conv2d, config: PixelsConfig) -> SimdProduct:
         return pixels_product(workload, config.tile)
 
     def effort(self, workload: Conv2d, config: PixelsConfig) -> Effort:

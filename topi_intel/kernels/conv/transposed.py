@@ -11,7 +11,7 @@ from tvm import s_tir, te, tirx
 
 from ...target import Family
 from ...workloads import Conv2dTranspose
-from ..gemm.simd import Nest, Product, Tile, TileConfig, Tiled
+from ..gemm.simd import Nest, SimdProduct, SimdTile, TileConfig, Tiled
 from ..gemm.tiling import block_depth
 from ..gemm.weights import pack_weights
 from ..matching import template
@@ -47,13 +47,13 @@ def _tap(conv: Conv2dTranspose, axis: int, phase: Expr, number: Expr) -> tuple[E
     return tap, (phase + conv.padding[axis] - tap * dilation) // stride
 
 
-def phases_product(conv: Conv2dTranspose, tile: Tile) -> Product:
+def phases_product(conv: Conv2dTranspose, tile: SimdTile) -> SimdProduct:
     """A tile is consecutive columns of one phase. A line holds what each of them reads for one tap."""
-    batch, channels, height, width = conv.output
+    batch, _, height, width = conv.output
     steps, depth = block_depth(conv.group_inputs)
     grid = (batch, height, ceil_div(width, conv.stride[1] * tile.pixels), conv.stride[1])
     taps = math.prod(_most_taps(conv, axis) for axis in range(2))
-    return Product(tile, grid, channels, steps, taps, 1, depth, (tile.pixels - 1) * BLOCK + depth, conv.groups)
+    return tile.product(conv, grid, steps=steps, rows=taps, depth=depth, line=(tile.pixels - 1) * BLOCK + depth)
 
 
 def output_coordinates(conv: Conv2dTranspose, *index: Expr) -> list[Expr]:
@@ -62,7 +62,7 @@ def output_coordinates(conv: Conv2dTranspose, *index: Expr) -> list[Expr]:
     return [*outer, column * conv.stride[1] + phase, lane]
 
 
-def by_phases(conv: Conv2dTranspose, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
+def by_phases(conv: Conv2dTranspose, tile: SimdTile, data: Operand, weight: te.Tensor, finish: Finish) -> te.Tensor:
     """The transposed convolution as `phases_product`."""
     across, stride = _most_taps(conv, 1), conv.stride[1]
 
@@ -121,7 +121,7 @@ class Phases(Tiled[Conv2dTranspose, PhasesConfig]):
     def clamps(self, workload: Conv2dTranspose, config: PhasesConfig) -> bool:
         return workload.data[3] % config.pixels != 0
 
-    def product(self, workload: Conv2dTranspose, config: PhasesConfig) -> Product:
+    def product(self, workload: Conv2dTranspose, config: PhasesConfig) -> SimdProduct:
         return phases_product(workload, config.tile)
 
     def pack(self, workload: Conv2dTranspose, config: PhasesConfig, slot: str, weight: Weights) -> Weights:

@@ -20,7 +20,7 @@ from tvm import s_tir, te, tirx
 from ...target import Family
 from ...workloads import Conv2d
 from ..base import Effort
-from ..gemm.simd import START_FLOPS, Nest, Product, Tile, TileConfig, Tiled, multiply, refetched
+from ..gemm.simd import START_FLOPS, Nest, SimdProduct, SimdTile, TileConfig, Tiled, multiply, refetched
 from ..gemm.tiling import block_depth
 from ..gemm.weights import pack_weights
 from ..matching import template
@@ -42,11 +42,11 @@ def patch_grid(conv: Conv2d, size: int) -> tuple[int, int, int]:
     return batch, ceil_div(height, size), ceil_div(width, size)
 
 
-def winograd_product(conv: Conv2d, size: int, tile: Tile) -> Product:
+def winograd_product(conv: Conv2d, size: int, tile: SimdTile) -> SimdProduct:
     """For each position in the patch, a tile is consecutive patches, across rows and images."""
     steps, depth = block_depth(conv.data[1])
     grid = (transforms_of(conv, size).span ** 2, ceil_div(math.prod(patch_grid(conv, size)), tile.pixels))
-    return Product(tile, grid, conv.output[1], steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth)
+    return tile.product(conv, grid, steps=steps, depth=depth, line=(tile.pixels - 1) * BLOCK + depth)
 
 
 _PIECE = 512
@@ -79,9 +79,9 @@ def transform_weights(weight: Weights, matrix: np.ndarray, blocks: int) -> Weigh
     return Operand(shape, weight.dtype, element, shape)
 
 
-def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -> te.Tensor:
+def _transform_input(conv: Conv2d, size: int, product: SimdProduct, data: Operand) -> te.Tensor:
     own, apart = transforms_of(conv, size), size * conv.stride[0]
-    span, grid, pixels = own.span, patch_grid(conv, size), product.tile.pixels
+    span, grid, pixels = own.span, patch_grid(conv, size), product.pixels
     outer = (product.grid[1], product.steps, pixels)
 
     def patch(patch_tile: Expr, step: Expr, pixel: Expr, y: Expr, x: Expr, lane: Expr) -> Expr:
@@ -104,7 +104,7 @@ def _transform_input(conv: Conv2d, size: int, product: Product, data: Operand) -
     return te.compute((outer[0], span, span, *outer[1:], BLOCK), down, name="transformed")
 
 
-def output_coordinates(conv: Conv2d, size: int, tile: Tile, *index: Expr) -> list[Expr]:
+def output_coordinates(conv: Conv2d, size: int, tile: SimdTile, *index: Expr) -> list[Expr]:
     """Packed coordinates, from a patch's tile, channel block and number in the tile, and a position in it."""
     patch_tile, block, pixel, y, x, lane = index
     image, row, column = unravel(patch_tile * tile.pixels + pixel, patch_grid(conv, size))
@@ -112,7 +112,7 @@ def output_coordinates(conv: Conv2d, size: int, tile: Tile, *index: Expr) -> lis
 
 
 def winograd(
-    conv: Conv2d, size: int, tile: Tile, data: Operand, weight: Callable[..., Expr], finish: Finish
+    conv: Conv2d, size: int, tile: SimdTile, data: Operand, weight: Callable[..., Expr], finish: Finish
 ) -> te.Tensor:
     """The convolution, with `weight(position, block_tile, step, k, block, lane)` already transformed."""
     own, product = transforms_of(conv, size), winograd_product(conv, size, tile)
@@ -279,7 +279,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
     def most_pixels(self, workload: Conv2d, config: WinogradConfig) -> int:
         return math.prod(patch_grid(workload, config.size))
 
-    def product(self, workload: Conv2d, config: WinogradConfig) -> Product:
+    def product(self, workload: Conv2d, config: WinogradConfig) -> SimdProduct:
         return winograd_product(workload, config.size, config.tile)
 
     def fit(self, workload: Conv2d, config: WinogradConfig) -> WinogradConfig:

@@ -1,7 +1,7 @@
-"""The sum of products behind convolutions and matrix products, in tiles.
+"""The tiled product on the vector units: its definition, its knobs and its schedule.
 
-A tile is some pixels by some blocks of output channels, and a lane is one channel of a block. Every lane needs the
-same inputs, which come as a *line*, and weights of its own:
+A lane is one output channel of a block. Every lane needs the same
+inputs, which come as a *line*, and weights of its own:
 
     sums[pixel, block, lane] = sum of line[step, row, pick(pixel, tap, k)] * weights[step, row, tap, k, block, lane]
 """
@@ -9,7 +9,6 @@ same inputs, which come as a *line*, and weights of its own:
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -23,9 +22,11 @@ from ...lowering.prefetch import PREFETCH
 from ...lowering.rolling import ROLLED
 from ...shapes.sizes import below, capped, is_open
 from ...target import Family
+from ...workloads import Workload
 from ..base import Config, Effort, Template, W
-from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, round_up
+from ..operand import BLOCK, Expr, Operand, ceil_div, round_up
 from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, extent, launch, stage, unroll
+from .product import Product, Tile
 from .tiling import largest_divisor
 from .weights import Dot, term_size
 
@@ -34,41 +35,29 @@ HALF_TERMS = 160
 
 
 @dataclass(frozen=True)
-class Tile:
-    """The share of the output that one sub-group accumulates."""
+class SimdTile(Tile):
+    """A tile on the vector units."""
 
-    blocks: int = 1
-    pixels: int = 1
-    split: int = 1
-    """Sub-groups that each take a part of the sum."""
+    def product(self, workload: Workload, grid: Sequence[int], **extents: Any) -> SimdProduct:
+        """A workload's product in these tiles."""
+        return SimdProduct(**self.extents(workload, grid), dot=Dot.of(workload), **extents)
 
 
-@dataclass(frozen=True)
-class Product:
-    """The extents of a tiled product."""
+@dataclass(frozen=True, kw_only=True)
+class SimdProduct(Product):
+    """A product on the vector units."""
 
-    tile: Tile
-    grid: Shape
-    """The axes that number the tiles of pixels."""
-    channels: int
-    steps: int
-    rows: int
-    taps: int
     depth: int
+    """Input channels in a step."""
     line: int
     """Inputs that a tile needs for one step and row."""
-    groups: int = 1
-    dot: Dot | None = None
+    dot: Dot | None
     """For bytes, whose inputs and weights come, and are counted, in words."""
 
     @property
-    def blocks(self) -> int:
+    def sum_blocks(self) -> int:
         """Blocks of sums in a tile."""
-        return self.tile.blocks + bool(self.dot and self.dot.asymmetric)
-
-    @property
-    def block_tiles(self) -> int:
-        return ceil_div(self.channels, self.tile.blocks * BLOCK)
+        return self.blocks + self.asymmetric
 
     @property
     def terms(self) -> int:
@@ -87,19 +76,10 @@ class Product:
         Takes `line(tile_index, group, step, row, position)`, `pick(pixel, tap, k)` and
         `weight(tile_index, block_tile, step, row, tap, k, block, lane)`; and asymmetric weights' zero points.
         """
-        tile, rank = self.tile, len(self.grid)
-        lines = te.compute(
-            (*self.grid, self.groups, self.steps, self.rows, round_up(self.line, BLOCK)),
-            lambda *index: line(index[:rank], *index[rank:]),
-            name="line",
-        )
-        weights = te.compute(
-            (*self.grid, self.block_tiles, self.steps, self.rows, self.taps, self.depth, self.blocks, BLOCK),
-            lambda *index: weight(index[:rank], *index[rank:]),
-            name="weights",
-        )
+        lines = self.operand("line", (self.groups, self.steps, self.rows, round_up(self.line, BLOCK)), line)
+        weights = self.weights((self.depth, self.sum_blocks, BLOCK), weight)
         dtype = str(lines.dtype)
-        steps = self.steps // tile.split
+        steps = self.steps // self.split
         # A kernel row is never cut, so a very long one adds up in float32 from the start.
         adds = "float32" if dtype == "float16" and self.taps * self.depth > 2 * HALF_TERMS else dtype
         run = largest_divisor(steps, HALF_TERMS // (self.rows * self.taps * self.depth)) if adds == "float16" else steps
@@ -113,12 +93,11 @@ class Product:
             step, row, tap, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
             step = part * steps + segment // (self.rows // rows) * run + step
             row = segment % (self.rows // rows) + row
-            group = block_tile // (self.block_tiles // self.groups) if self.groups > 1 else 0
-            shared = lines(*tile_index, group, step, row, pick(pixel, tap, k))
+            shared = lines(*tile_index, self.group_of(block_tile), step, row, pick(pixel, tap, k))
             own = weights(*tile_index, block_tile, step, row, tap, k, block, lane)
             return te.sum((self.dot or operator.mul)(shared.astype(adds), own.astype(adds)), axis=over)
 
-        outer, inner = (*self.grid, self.block_tiles, tile.split), (tile.pixels, self.blocks, BLOCK)
+        outer, inner = (*self.grid, self.block_tiles, self.split), (self.pixels, self.sum_blocks, BLOCK)
         sums = te.compute((*outer, segments, *inner), add_up, name="sums")
 
         def total(*index: Expr) -> Expr:
@@ -129,18 +108,11 @@ class Product:
             return sums(*index[:-3], 0, *index[-3:])
 
         totals = te.compute((*outer, *inner), total, name="totals") if segments != 1 else only
-        parts = te.compute((*outer, *inner), lambda *index: totals(*index), name="parts") if tile.split > 1 else totals
+        joined = self.joined(totals, inner, dtype, zero_points)
 
         def result(tile_index: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
-            block_tile, block = channel_block // tile.blocks, channel_block % tile.blocks
-
-            def added(block: Expr) -> Expr:
-                terms = (parts(*tile_index, block_tile, part, pixel, block, lane) for part in range(tile.split))
-                return functools.reduce(operator.add, terms).astype(dtype)
-
-            if zero_points is None:
-                return added(block)
-            return added(block) - added(tile.blocks) * zero_points.clamped(channel_block * BLOCK + lane).astype(dtype)
+            own, ones = ((pixel, block, lane) for block in (channel_block % self.blocks, self.blocks))
+            return joined(tile_index, channel_block // self.blocks, channel_block * BLOCK + lane, own, ones)
 
         return result
 
@@ -194,8 +166,8 @@ class TileConfig(Config):
         return self.share in ("patch", "direct")
 
     @property
-    def tile(self) -> Tile:
-        return Tile(self.blocks, self.pixels, self.split)
+    def tile(self) -> SimdTile:
+        return SimdTile(self.blocks, self.pixels, self.split)
 
 
 @dataclass(frozen=True)
@@ -221,7 +193,7 @@ class Tiled(Template[W, T]):
     streams = 1
     """Sequential streams in which a CPU reads weights that are used once, so that more reads are in flight."""
 
-    def product(self, workload: W, config: T) -> Product:
+    def product(self, workload: W, config: T) -> SimdProduct:
         """The product's extents."""
         raise NotImplementedError
 
@@ -251,8 +223,7 @@ class Tiled(Template[W, T]):
     def fit(self, workload: W, config: T) -> T:
         pixels = capped(config.pixels, self.most_pixels(workload, config))
         product = self.product(workload, dataclasses.replace(config, pixels=pixels))
-        blocks = ceil_div(product.channels // product.groups, BLOCK)
-        blocks = capped(config.blocks, blocks) if product.groups == 1 else largest_divisor(blocks, config.blocks)
+        blocks = product.fitting_blocks(config.blocks)
         if (
             config.share == "direct"
             and pixels > CLAMPED_PIXELS
@@ -285,7 +256,7 @@ class Tiled(Template[W, T]):
         lines = product.steps * product.rows if config.share == "patch" else config.split
         in_memory = config.share in ("line", "patch") or (config.share == "shuffle" and not family.sub_groups)
         memory = in_memory * lines * round_up(product.line, BLOCK) * size
-        memory += (config.split > 1) * config.split * product.blocks * config.pixels * BLOCK * 4
+        memory += (config.split > 1) * config.split * product.sum_blocks * config.pixels * BLOCK * 4
         if not below(memory, family.local_memory + 1):
             return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
         registers = self.effort(workload.typical(), config).registers + (GPU_SPARE if family.gpu else 0)
@@ -306,9 +277,9 @@ class Tiled(Template[W, T]):
     def effort(self, workload: W, config: T) -> Effort:
         product, size = self.product(workload, config), term_size(workload.dtype)
         tiles = math.prod(product.grid) * product.block_tiles
-        sums = product.blocks * config.pixels
+        sums = product.sum_blocks * config.pixels
         line = ceil_div(product.line, BLOCK) if config.share == "shuffle" and product.line > BLOCK else 0.5
-        registers = (sums + product.blocks + line) * size / 4 + (sums if size < 4 else 0)
+        registers = (sums + product.sum_blocks + line) * size / 4 + (sums if size < 4 else 0)
         weights = product.block_tiles * _weight_bytes(product, workload.dtype)
         threads = tiles * config.split // (gang_of(product, config, workload.dtype) if config.in_turn else 1)
         flops = 2 * tiles * sums * BLOCK * product.terms
@@ -391,12 +362,12 @@ def refetched(size: float, passes: int) -> float:
     return size * passes * min(max(size / OWN_CACHE - 1, 0), 1)
 
 
-def _weight_bytes(product: Product, dtype: str) -> int:
+def _weight_bytes(product: SimdProduct, dtype: str) -> int:
     """The weights of one block tile."""
-    return product.terms * product.blocks * BLOCK * term_size(dtype)
+    return product.terms * product.sum_blocks * BLOCK * term_size(dtype)
 
 
-def gang_of(product: Product, config: TileConfig, dtype: str) -> int:
+def gang_of(product: SimdProduct, config: TileConfig, dtype: str) -> int:
     """Block tiles that follow each other on the same pixels."""
     if is_open(product.terms):
         return 1

@@ -1,7 +1,7 @@
-"""Bytes four to a word, as the GPUs' dot product takes them.
+"""The layouts of a product's weights, and the decoding of int8 and int4, for the vector units and for XMX.
 
-An int8 product is the float one over words: four neighbouring input channels count as one, and the multiplication is
-their dot product.
+On the vector units an int8 product is the float one over words: four neighbouring input channels count as one, and the
+multiplication is their dot product.
 """
 
 from __future__ import annotations
@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
+from ...lowering.dpas import WORDS, Dpas
 from ...lowering.words import WORD, dot, word
-from ...workloads import BYTES, Conv2d, Dense, Workload
+from ...workloads import BYTES, Workload
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, zero_padded
 from .tiling import block_depth
 
@@ -34,14 +35,11 @@ class Dot:
 
     dtype: str
     """Of the data's bytes. The weights' are signed."""
-    asymmetric: bool
-    """Whether the weights have zero points. A tile then ends in a block of ones, which adds up the inputs for them."""
 
     @staticmethod
     def of(workload: Workload) -> Dot | None:
         """None for floats."""
-        whole = isinstance(workload, Conv2d | Dense) and workload.dtype in BYTES
-        return Dot(workload.dtype, workload.asymmetric) if whole else None  # type: ignore[attr-defined]
+        return Dot(workload.dtype) if workload.dtype in BYTES else None
 
     def __call__(self, data: Expr, weight: Expr) -> Expr:
         return dot(self.dtype, data, weight)
@@ -73,26 +71,26 @@ def as_words(data: Operand, groups: int = 1, fill: int = 0) -> Operand:
     return Operand(resized(data.shape, groups * count), "int32", read, resized(data.limits, reach), filled)
 
 
-def _with_ones(weight: Weights, rows: int) -> Weights:
-    """A block of ones after every `rows` outputs."""
+def _with_ones(weight: Weights, rows: int, ones: int = BLOCK) -> Weights:
+    """Outputs of all ones after every `rows` outputs."""
     tiles = ceil_div(weight.shape[0], rows)
     rest: tuple[int, ...] = weight.shape[1:]
     tiled = zero_padded(weight, (tiles * rows, *rest)).reshape((tiles, rows, *rest))
-    shape = (tiles, rows + BLOCK, *rest)
+    shape = (tiles, rows + ones, *rest)
     if isinstance(tiled, Operand):
         read = tiled.guarded
         tiled = Operand(shape, tiled.dtype, lambda *index: read(*index, fill=1), shape)
     else:
-        tiled = np.concatenate([tiled, np.ones((tiles, BLOCK, *rest), tiled.dtype)], axis=1)
-    return tiled.reshape((tiles * (rows + BLOCK), *rest))
+        tiled = np.concatenate([tiled, np.ones((tiles, ones, *rest), tiled.dtype)], axis=1)
+    return tiled.reshape((tiles * (rows + ones), *rest))
 
 
 def weight_words(workload: Workload, weight: Weights, blocks: int) -> tuple[Weights, int]:
     """OIHW with its inputs in words, and the blocks that a tile then has; floats stay as they are."""
-    kind = Dot.of(workload)
-    if kind is None:
+    if workload.dtype not in BYTES:
         return weight, blocks
-    return in_words(_with_ones(weight, blocks * BLOCK) if kind.asymmetric else weight), blocks + kind.asymmetric
+    asymmetric = getattr(workload, "asymmetric", False)
+    return in_words(_with_ones(weight, blocks * BLOCK) if asymmetric else weight), blocks + asymmetric
 
 
 def in_words(weight: Weights) -> Weights:
@@ -112,3 +110,17 @@ def pack_weights(weight: Weights, blocks: int, pitch: int = BLOCK) -> Weights:
     weight = zero_padded(weight, (outputs, steps * depth, height, width))
     weight = weight.reshape((outputs // (blocks * BLOCK), blocks, BLOCK, steps, depth, height, width))
     return weight.transpose((0, 3, 5, 6, 4, 1, 2))
+
+
+def pack_for_dpas(weight: Weights, dpas: Dpas, blocks: int, asymmetric: bool) -> Weights:
+    """OIHW as (block tile, step, row, tap, slice, word, lane): the order in which a tile reads them."""
+    (outputs, inputs, *kernel), width = weight.shape, blocks * BLOCK
+    tiles, steps, slices = ceil_div(outputs, width), ceil_div(inputs, dpas.depth), width // dpas.lanes + asymmetric
+    weight = _with_ones(weight, width, dpas.lanes) if asymmetric else weight
+    weight = zero_padded(weight, (tiles * slices * dpas.lanes, steps * dpas.depth, *kernel))
+    weight = weight.reshape((tiles, slices, dpas.lanes, steps, WORDS, dpas.per_word, *kernel))
+    weight = weight.transpose((0, 3, 6, 7, 1, 4, 2, 5))
+    if isinstance(weight, np.ndarray):
+        return np.ascontiguousarray(weight).view("<i4")[..., 0]
+    read, shape = weight.read, weight.shape[:-1]
+    return Operand(shape, "int32", lambda *at: word([read(*at, k) for k in range(dpas.per_word)]), shape)

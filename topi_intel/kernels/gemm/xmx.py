@@ -1,4 +1,4 @@
-"""The sum of products on XMX, in tiles.
+"""The tiled product on XMX: its definition, its knobs and its schedule.
 
 A tile is some *lines* of pixels by some blocks of output channels. A *fragment* is 8 pixels of a line, and is the rows
 of one instruction. A *slice* is as many channels as there are lanes, and is its columns:
@@ -13,7 +13,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -28,42 +27,27 @@ from ...lowering.words import word
 from ...shapes.sizes import capped, is_open
 from ...shapes.symbolic import opaque
 from ...target import MATRIX_ENGINES, Family
-from ...workloads import BYTES
+from ...workloads import BYTES, Workload
 from ..base import Config, Effort, Template, W
-from ..operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, round_up, zero_padded
+from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up
 from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, extent, launch, stage, unroll
+from .product import Product, Tile
 from .tiling import largest_divisor
+from .weights import pack_for_dpas
 
 
-@dataclass(frozen=True)
-class XmxProduct:
-    """The extents of a product on XMX."""
+@dataclass(frozen=True, kw_only=True)
+class XmxProduct(Product):
+    """A product on XMX. Its `pixels` are those of one line."""
 
     dpas: Dpas
-    grid: Shape
-    """The axes that number the tiles of pixels."""
-    channels: int
-    blocks: int
-    pixels: int
-    """In a line."""
-    rows: int
-    steps: int
-    taps: int
+    lines: int
     read_lines: int
     """Lines of inputs that a tile needs for one row and step."""
-    lines: int = 1
-    split: int = 1
-    groups: int = 1
-    asymmetric: bool = False
-    """Whether the weights have zero points. A tile then ends in a slice of ones, which adds up the inputs for them."""
 
     @property
     def slices(self) -> int:
         return self.blocks * BLOCK // self.dpas.lanes + self.asymmetric
-
-    @property
-    def block_tiles(self) -> int:
-        return ceil_div(self.channels, self.blocks * BLOCK)
 
     @property
     def fragments(self) -> int:
@@ -86,17 +70,9 @@ class XmxProduct:
         Takes `item(tile_index, group, row, step, line, pixel, lane)`, `pick(line, tap)` and
         `weight(tile_index, block_tile, step, row, tap, slice, word, lane)`; and asymmetric weights' zero points.
         """
-        dpas, rank, lanes = self.dpas, len(self.grid), self.dpas.lanes
-        inputs = te.compute(
-            (*self.grid, self.groups, self.rows, self.steps, self.read_lines, self.pixels, lanes),
-            lambda *index: item(index[:rank], *index[rank:]),
-            name="inputs",
-        )
-        weights = te.compute(
-            (*self.grid, self.block_tiles, self.steps, self.rows, self.taps, self.slices, WORDS, lanes),
-            lambda *index: weight(index[:rank], *index[rank:]),
-            name="weights",
-        )
+        dpas, lanes = self.dpas, self.dpas.lanes
+        inputs = self.operand("inputs", (self.groups, self.rows, self.steps, self.read_lines, self.pixels, lanes), item)
+        weights = self.weights((self.slices, WORDS, lanes), weight)
         steps = self.steps // self.split
 
         def add_up(*index: Expr) -> Expr:
@@ -104,73 +80,39 @@ class XmxProduct:
             axes = dict(step=steps, row=self.rows, tap=self.taps, word=WORDS, k=dpas.per_word)
             step, row, tap, at, k = over = [te.reduce_axis((0, extent), name) for name, extent in axes.items()]
             step = part * steps + step
-            group = block_tile // (self.block_tiles // self.groups) if self.groups > 1 else 0
+            group = self.group_of(block_tile)
             items = functools.partial(inputs, *tile_index, group, row, step, pick(line, tap), fragment * ROWS + pixel)
             column = weights(*tile_index, block_tile, step, row, tap, piece, at, lane)
             return te.sum(dpas.term(items, column, at, k), axis=over)
 
-        shape = (*self.grid, self.block_tiles, self.split, self.slices, self.lines, self.fragments, ROWS, lanes)
-        sums = te.compute(shape, add_up, name="sums")
-        parts = te.compute(shape, lambda *index: sums(*index), name="parts") if self.split > 1 else sums
+        shape = (self.slices, self.lines, self.fragments, ROWS, lanes)
+        sums = te.compute((*self.grid, self.block_tiles, self.split, *shape), add_up, name="sums")
+        joined = self.joined(sums, shape, "float16" if dpas.dtype == "float16" else "int32", zero_points)
 
         def result(tile_index: Sequence[Expr], channel: Expr, line: Expr, pixel: Expr) -> Expr:
             block_tile, within = channel // (self.blocks * BLOCK), channel % (self.blocks * BLOCK)
-
-            def added(piece: Expr) -> Expr:
-                index = piece, line, pixel // ROWS, pixel % ROWS, channel % lanes
-                return functools.reduce(
-                    operator.add, (parts(*tile_index, block_tile, p, *index) for p in range(self.split))
-                )
-
-            if zero_points is None:
-                return added(within // lanes).astype("float16" if dpas.dtype == "float16" else "int32")
-            return added(within // lanes) - added(self.slices - 1) * zero_points.clamped(channel).astype("int32")
+            index = line, pixel // ROWS, pixel % ROWS, channel % lanes
+            return joined(tile_index, block_tile, channel, (within // lanes, *index), (self.slices - 1, *index))
 
         return result
 
     def pack(self, weight: Weights) -> Weights:
-        """(outputs, inputs, rows, taps) as (block tile, step, row, tap, slice, word, lane), the order of reading."""
-        dpas, (_, inputs, rows, taps) = self.dpas, weight.shape
-        outputs, steps = self.blocks * BLOCK, ceil_div(inputs, dpas.depth)
-        weight = zero_padded(weight, (self.block_tiles * outputs, inputs, rows, taps))
-        weight = weight.reshape((self.block_tiles, outputs, inputs, rows, taps))
-        if self.asymmetric:
-            weight = _with_ones(weight, dpas.lanes)
-        weight = zero_padded(weight, (*weight.shape[:2], steps * dpas.depth, rows, taps))
-        weight = weight.reshape((self.block_tiles, self.slices, dpas.lanes, steps, WORDS, dpas.per_word, rows, taps))
-        weight = weight.transpose((0, 3, 6, 7, 1, 4, 2, 5))
-        if isinstance(weight, np.ndarray):
-            return np.ascontiguousarray(weight).view("<i4")[..., 0]
-        read, shape = weight.read, weight.shape[:-1]
-        return Operand(shape, "int32", lambda *at: word([read(*at, k) for k in range(dpas.per_word)]), shape)
+        """(outputs, inputs, rows, taps) in the order of reading."""
+        return pack_for_dpas(weight, self.dpas, self.blocks, self.asymmetric)
 
 
 @dataclass(frozen=True)
-class XmxTile:
-    """The share of the output that one sub-group accumulates, and the steps in the body of its loop."""
+class XmxTile(Tile):
+    """A tile on XMX."""
 
     dpas: Dpas
-    blocks: int
-    pixels: int
-    split: int = 1
-    depth: int = 1
-    lines: int = 1
+    depth: int
+    """Steps in the body of its loop."""
+    lines: int
 
-    def product(self, workload: Any, grid: Sequence[int], **extents: int) -> XmxProduct:
+    def product(self, workload: Workload, grid: Sequence[int], **extents: Any) -> XmxProduct:
         """A workload's product in these tiles."""
-        rest = dict(lines=self.lines, split=self.split, groups=getattr(workload, "groups", 1)) | extents
-        rest["asymmetric"] = getattr(workload, "asymmetric", False)
-        channels = workload.output[1 if hasattr(workload, "groups") else -1]
-        return XmxProduct(self.dpas, tuple(grid), channels, self.blocks, self.pixels, **rest)  # type: ignore[arg-type]
-
-
-def _with_ones(weight: Weights, count: int) -> Weights:
-    """More of axis 1, all ones."""
-    tiles, outputs, *rest = weight.shape
-    if isinstance(weight, np.ndarray):
-        return np.concatenate([weight, np.ones((tiles, count, *rest), weight.dtype)], axis=1)
-    shape = (tiles, outputs + count, *rest)
-    return Operand(shape, weight.dtype, functools.partial(weight.guarded, fill=1), shape)
+        return XmxProduct(**self.extents(workload, grid), dpas=self.dpas, lines=self.lines, **extents)
 
 
 def joined(values: Sequence[Expr]) -> Expr:
@@ -255,7 +197,7 @@ class XmxConfig(Config):
 
     def tile(self, dtype: str) -> XmxTile:
         lines = getattr(self, "columns", 1)
-        return XmxTile(Dpas(dtype, self.lanes), self.blocks, self.pixels, self.split, self.depth, lines)
+        return XmxTile(self.blocks, self.pixels, self.split, Dpas(dtype, self.lanes), self.depth, lines)
 
 
 @dataclass(frozen=True)
@@ -338,9 +280,7 @@ class XmxTemplate(Template[W, E]):
     def fit(self, workload: W, config: E) -> E:
         pixels = round_up(capped(config.pixels, self.most_pixels(workload, config)), ROWS)
         whole = self.product(workload, dataclasses.replace(config, pixels=pixels, depth=1))
-        blocks = ceil_div(whole.channels // whole.groups, BLOCK)
-        blocks = capped(config.blocks, blocks) if whole.groups == 1 else largest_divisor(blocks, config.blocks)
-        depth = largest_divisor(whole.steps, config.depth)
+        blocks, depth = whole.fitting_blocks(config.blocks), largest_divisor(whole.steps, config.depth)
         config = dataclasses.replace(config, blocks=blocks, pixels=pixels, depth=depth)
         product = self.product(workload, config)
         split = largest_divisor(product.steps, config.split)

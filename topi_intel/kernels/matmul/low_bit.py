@@ -19,7 +19,7 @@ from ...target import Family
 from ...workloads import NarrowDense, Workload
 from ..anchor import anchor
 from ..base import Effort
-from ..gemm.simd import Tile, TileConfig
+from ..gemm.simd import SimdTile, TileConfig
 from ..matching import Graph, made_by, matcher, template
 from ..operand import BLOCK, Expr, Operand, Weights, round_up, zero_padded
 from ..output import Finish
@@ -57,7 +57,7 @@ def pack_rows(rows: Weights, blocks: int) -> Weights:
     return tiled.transpose((0, 3, 1, 2))
 
 
-def narrow_dense(workload: NarrowDense, tile: Tile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+def narrow_dense(workload: NarrowDense, tile: SimdTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """Each step of 16 inputs brings its words, its scale and its zero point to registers once."""
     (data, packed, scales, *zero_points), product = inputs, matrix_product(workload, tile)
     steps, count = (product.block_tiles, product.steps), workload.bits // 2

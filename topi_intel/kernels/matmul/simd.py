@@ -12,9 +12,9 @@ from tvm import s_tir, te
 from ...shapes.sizes import below, is_open
 from ...target import Family
 from ...workloads import BYTES, Dense, Matmul, NarrowDense
-from ..gemm.simd import Nest, Product, T, Tile, TileConfig, Tiled
+from ..gemm.simd import Nest, SimdProduct, SimdTile, T, TileConfig, Tiled
 from ..gemm.tiling import Span, block_depth
-from ..gemm.weights import Dot, as_words, pack_weights, per_word, weight_words
+from ..gemm.weights import as_words, pack_weights, per_word, weight_words
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, unravel
 from ..output import OUTPUT, Finish
@@ -22,12 +22,12 @@ from ..output import OUTPUT, Finish
 MatrixWorkload = Dense | Matmul | NarrowDense
 
 
-def matrix_product(workload: MatrixWorkload, tile: Tile) -> Product:
+def matrix_product(workload: MatrixWorkload, tile: SimdTile) -> SimdProduct:
     """A tile is consecutive rows of one matrix. A line holds 16 inputs of each."""
-    *batch, rows, columns = workload.output
+    *batch, rows, _ = workload.output
     steps, depth = block_depth(ceil_div(workload.data[-1], per_word(workload.dtype)))
     grid = (math.prod(batch), Span(rows, tile.pixels).count)
-    return Product(tile, grid, columns, steps, 1, 1, depth, (tile.pixels - 1) * BLOCK + depth, dot=Dot.of(workload))
+    return tile.product(workload, grid, steps=steps, depth=depth, line=(tile.pixels - 1) * BLOCK + depth)
 
 
 def matrix_of(operand: Operand, workload: MatrixWorkload, matrix: Expr) -> list[Expr]:
@@ -38,7 +38,7 @@ def matrix_of(operand: Operand, workload: MatrixWorkload, matrix: Expr) -> list[
 
 def multiply(
     workload: MatrixWorkload,
-    tile: Tile,
+    tile: SimdTile,
     data: Operand,
     weight: Callable[..., Expr],
     finish: Finish,
@@ -62,7 +62,12 @@ def multiply(
 
 
 def dense(
-    workload: Dense, tile: Tile, data: Operand, weight: te.Tensor, finish: Finish, zero_points: Operand | None = None
+    workload: Dense,
+    tile: SimdTile,
+    data: Operand,
+    weight: te.Tensor,
+    finish: Finish,
+    zero_points: Operand | None = None,
 ) -> te.Tensor:
     """`data @ weight.T`, with packed weights."""
     return multiply(workload, tile, as_words(data), lambda _, *index: weight(*index), finish, zero_points)
@@ -79,7 +84,7 @@ def unpacked_weights(workload: Dense, packed: Operand) -> Operand:
     return Operand(workload.weight, packed.dtype, read, workload.weight)
 
 
-def matmul(workload: Matmul, tile: Tile, data: Operand, weight: Operand, finish: Finish) -> te.Tensor:
+def matmul(workload: Matmul, tile: SimdTile, data: Operand, weight: Operand, finish: Finish) -> te.Tensor:
     """`data @ weight`, both read in place."""
 
     def weights(tile_index: Sequence[Expr], block_tile: Expr, step: Expr, *index: Expr) -> Expr:
@@ -118,7 +123,7 @@ class Matrices(Tiled[M, T]):
     def clamps(self, workload: M, config: T) -> bool:
         return is_open(workload.output[-2])
 
-    def product(self, workload: M, config: T) -> Product:
+    def product(self, workload: M, config: T) -> SimdProduct:
         return matrix_product(workload, config.tile)
 
     def schedule(self, sch: s_tir.Schedule, workload: M, config: T, family: Family) -> None:
