@@ -88,7 +88,7 @@ def test_every_workload_has_a_legal_hand_written_config(family):
 @pytest.mark.parametrize("steps", [1, 3, 7, 8])
 def test_one_row_reads_its_weights_in_streams_that_divide_them(steps, intel_device):
     workload = Dense((1, 16 * steps), (80, 16 * steps))
-    config = dict(template="dense", blocks=4, share="direct", unroll=4)
+    config = dict(template="dense", blocks=3, share="direct", unroll=4)
     inputs = workload.sample_inputs(np.random.default_rng(steps))
     (result,) = topi_intel.compile(workload, config=config, device=intel_device, check=True).run(inputs)
     np.testing.assert_allclose(result, reference(workload, inputs), rtol=2e-5, atol=2e-5)

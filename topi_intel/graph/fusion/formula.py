@@ -14,7 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
-from ...ir import DEQUANTIZES, WIDENS, binds_threads, bounds_of, collect
+from ...ir import DEQUANTIZES, binds_threads, bounds_of, collect
 from ...kernels.operand import Expr, Operand, let
 from ...lowering.lanes import is_call
 from ...shapes.sizes import is_open
@@ -201,6 +201,6 @@ def formula_of(func: tirx.PrimFunc, given: Sequence[int] = ()) -> Formula | None
     shared = {param: {axis for axis in range(len(param.shape)) if inside(param, axis)} for param in params}
     moves = _moves(body)
     # A reduction may repeat what it reads through a view, and a variable can be bound only once.
-    body = body if moves or DEQUANTIZES in func.attrs or WIDENS in func.attrs else _loads_first(body)
+    body = body if moves or DEQUANTIZES in func.attrs else _loads_first(body)
     kinds = tuple(pointwise), tuple(keeps), tuple(same)
     return Formula(tuple(params), axes, body, *kinds, moves, bool(indexing), meanings, shared)

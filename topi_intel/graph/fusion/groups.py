@@ -56,8 +56,8 @@ def _reads_pointwise(consumer: Node, var: relax.Var) -> bool:
 
 def _dequantizes_in_place(node: Node, reader: Node) -> bool:
     """Whether an anchor, or a formula that the node cannot join, reads the bytes themselves."""
-    if node.widens:
-        return reader.formula is not None and reader.formula.gathers and reader.inputs[0].same_as(node.var)
+    if node.dequantizes and reader.formula is not None and reader.formula.gathers:
+        return bool(reader.inputs[0].same_as(node.var))
     if not node.dequantizes or not all(isinstance(arg, ir.Constant) and not arg.value.shape for arg in node.inputs[1:]):
         return False
     if reader.workload is not None:
@@ -153,7 +153,7 @@ class _Fuser:
         numbers = all(isinstance(arg, ir.Constant) or below(math.prod(shape_of(arg) or ()), 3) for arg in node.inputs)
         joins = reader not in self.through and _reads_pointwise(reader, node.var)
         room = len(self.home[reader].views) < MOST_FUSED // 2
-        return numbers and room and not joins and not node.widens and not self._follows_anchor(node)
+        return numbers and room and not joins and not node.dequantizes and not self._follows_anchor(node)
 
     def _follows_anchor(self, node: Node, depth: int = 0) -> bool:
         """Whether a formula can be an earlier kernel's epilogue, which computes it once."""

@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 from tvm import ir, relax, tirx
 
-from ...ir import CUTS_CHANNELS, DEQUANTIZES, JOINS_CHANNELS, WIDENS, Bounds, bounds_of, is_reshape, op_name, shape_of
+from ...ir import CUTS_CHANNELS, DEQUANTIZES, JOINS_CHANNELS, Bounds, bounds_of, is_reshape, op_name, shape_of
 from ...kernels.anchor import NAME, anchored
 from ...shapes.sizes import OpenSizeError
 from ...shapes.symbolic import sizes_in_call
@@ -35,7 +35,6 @@ class Node:
     joins_channels: bool = False
     cuts_channels: tuple[int, ...] = ()
     dequantizes: bool = False
-    widens: bool = False
 
     @property
     def var(self) -> relax.Var:
@@ -69,7 +68,7 @@ def _call_node(binding: relax.Binding, func: tirx.PrimFunc, formulas: Callable[.
         formula = None
     if formula is None or any(shape_of(arg) is None for arg in inputs):
         return _passed_on(binding)
-    names = dict(joins_channels=JOINS_CHANNELS, dequantizes=DEQUANTIZES, widens=WIDENS)
+    names = dict(joins_channels=JOINS_CHANNELS, dequantizes=DEQUANTIZES)
     marks: dict[str, Any] = {mark: name in func.attrs for mark, name in names.items()}
     marks["cuts_channels"] = tuple(map(int, func.attrs.get(CUTS_CHANNELS, ())))
     return Node(binding, inputs, formula=formula, bounds=tuple(bounds_of(func)), **marks)

@@ -14,7 +14,7 @@ from ...kernels.operand import BLOCK
 from ..precision.quantized import Quantized
 from ..precision.quantized_rules import LEGALIZERS
 from ..precision.roles import ROLE, TAGGED, Role, role_of
-from .anchoring import Match
+from .anchoring import Match, matching
 from .library import DispatchLibrary
 from .scalar_rules import RULES
 
@@ -48,7 +48,7 @@ def Legalize() -> tvm.transform.Pass:
     """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
-        module = DispatchLibrary()(Match()(Quantized()(module)))
+        module = DispatchLibrary()(Match()(Quantized(matching(last=False))(module)))
         marks: dict[str, dict[str, Any]] = collections.defaultdict(dict)
 
         def marked(builder: relax.BlockBuilder, call: ir.Call) -> relax.Expr:

@@ -10,14 +10,14 @@ import tvm
 from tvm import relax
 
 from ... import notices
-from ...ir import dtype_of, op_name, shape_of
+from ...ir import array_of, dtype_of, op_name, shape_of
 from ...workloads import BYTES
-from ..rewriter import Rewriter, rewrite
+from ..rewriter import Rewriter, Rule, rewrite
 from ..simplify import Simplify
 from ..simplify.canonical import canonical
 from ..simplify.constants import fold_constants
 from . import quantized_rules as rules
-from .quantized_products import Declined, integer_product, is_quantized, weights_only_product
+from .quantized_products import Declined, integer_product, is_quantized
 from .sums import SUMS
 
 _INTEGERS = (*BYTES, "int16", "uint16")
@@ -39,6 +39,11 @@ class _Spreader(Rewriter):
         return self.emit(source) if op_name(source) == "dequantize" else value
 
 
+def _is_constant(rewriter: Rewriter, value: relax.Expr) -> bool:
+    source = rewriter.producer(value)
+    return source is not None and all(array_of(arg) is not None for arg in source.args)
+
+
 def _holds_integers(module: tvm.IRModule) -> bool:
     functions = (func for func in module.functions.values() if isinstance(func, relax.Function))
     calls = (binding.value for func in functions for block in func.body.blocks for binding in block.bindings)
@@ -50,7 +55,7 @@ def _holds_integers(module: tvm.IRModule) -> bool:
     )
 
 
-def Quantized() -> tvm.transform.Pass:
+def Quantized(patterns: Rule) -> tvm.transform.Pass:
     """Replace quantised products by integer ones, and report those that no template takes. Follows `Simplify`."""
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
@@ -65,9 +70,10 @@ def Quantized() -> tvm.transform.Pass:
             kind, reason = dtype_of(call), "there is no int8 template for it"
             if name in ("nn.conv2d", "matmul"):
                 try:
-                    floats = name == "matmul" and not is_quantized(rewriter, call.args[0])
-                    if floats and (narrow := weights_only_product(rewriter, call)) is not None:
-                        return rewriter.emit(narrow)
+                    # Only the weights are quantised, which a matcher may want to keep so.
+                    if not is_quantized(rewriter, call.args[0]) and _is_constant(rewriter, call.args[1]):
+                        if (matched := patterns(rewriter, call)) is not None:
+                            return matched
                     return integer_product(rewriter, call)
                 except Declined as error:
                     reason = str(error)

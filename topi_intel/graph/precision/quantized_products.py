@@ -19,9 +19,7 @@ from ...errors import Error
 from ...ir import array_of, constant, dtype_of, op_name, shape_of
 from ...kernels.anchor import anchor
 from ...kernels.conv.match import conv2d_of
-from ...kernels.matmul.low_bit import narrow_product, narrow_weights
 from ...workloads import BYTES, Conv2d, Dense, Shape
-from ...workloads.base import FLOATS
 from ..rewriter import Rewriter
 
 
@@ -197,18 +195,3 @@ def integer_product(rewriter: Rewriter, call: relax.Call) -> relax.Expr:
         op.multiply(emit(op.astype(result, "float32")), emit(op.multiply(data.scale, by_output(weight.scale))))
     )
     return emit(op.astype(result, dtype_of(call)))
-
-
-def weights_only_product(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
-    """What replaces a `matmul` of floats and a quantised constant matrix, which then stays narrow."""
-    weight = _integers(rewriter, call.args[1])
-    numbers, zero_point, scale = (None if x is None else array_of(x) for x in vars(weight).values())
-    if numbers is None or zero_point is None or scale is None or numbers.ndim != 2 or 0 in weight.axes:
-        return None
-    lowest = min(int(numbers.min()), int(zero_point.min()))
-    reach = max(int(numbers.max()), int(zero_point.max())) - lowest
-    if reach > 255 or dtype_of(call) not in FLOATS:
-        return None
-    scale, zero_point = (np.broadcast_to(x.reshape(-1, 1), (numbers.shape[1], 1)) for x in (scale, zero_point - lowest))
-    numbers, bits = numbers.T.astype(np.int32) - lowest, 4 if reach < 16 else 8
-    return narrow_product(call, *narrow_weights(numbers, bits, numbers.shape[1], scale, zero_point, dtype_of(call)))

@@ -124,3 +124,24 @@ def pack_for_dpas(weight: Weights, dpas: Dpas, blocks: int, asymmetric: bool) ->
         return np.ascontiguousarray(weight).view("<i4")[..., 0]
     read, shape = weight.read, weight.shape[:-1]
     return Operand(shape, "int32", lambda *at: word([read(*at, k) for k in range(dpas.per_word)]), shape)
+
+
+def to_words(numbers: np.ndarray, bits: int) -> np.ndarray:
+    """Unsigned numbers (outputs, inputs) as the `words` of a `NarrowDense`."""
+    numbers = zero_padded(numbers.astype(np.uint8), (len(numbers), round_up(numbers.shape[1], BLOCK)))
+    in_bytes = numbers.reshape(len(numbers), -1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
+    return np.ascontiguousarray(np.bitwise_or.reduce(in_bytes, 2)).view("<i4")
+
+
+def decoded(word: Expr, k: Expr, bits: int, scale: Expr, zero_point: Expr | None) -> Expr:
+    """Input k's weight in float32, from the word that holds it. Without a zero point, it is the middle of the range."""
+    number = ((word >> (k % (32 // bits) * bits).astype("int32")) & (2**bits - 1)).astype("float32")
+    zero_point = tirx.const(2 ** (bits - 1), "float32") if zero_point is None else zero_point.astype("float32")
+    return (number - zero_point) * scale.astype("float32")
+
+
+def pack_rows(rows: Weights, blocks: int) -> Weights:
+    """(outputs, n) as (block tile, n, block, lane)."""
+    outputs, count = round_up(rows.shape[0], blocks * BLOCK), rows.shape[1]
+    tiled = zero_padded(rows, (outputs, count)).reshape((outputs // (blocks * BLOCK), blocks, BLOCK, count))
+    return tiled.transpose((0, 3, 1, 2))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -11,53 +10,113 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tvm import relax, s_tir, te, tirx
+from tvm import relax, s_tir, te
 
+from ...dtypes import FLOATS
 from ...errors import Error
-from ...ir import WIDENS, constant, dtype_of, shape_of
+from ...ir import DEQUANTIZES, array_of, constant, dtype_of, shape_of
 from ...target import Family
 from ...workloads import NarrowDense, Workload
 from ..anchor import anchor
 from ..base import Effort
 from ..gemm.simd import SimdTile, TileConfig
+from ..gemm.weights import decoded, pack_rows, to_words
 from ..matching import Graph, made_by, matcher, template
-from ..operand import BLOCK, Expr, Operand, Weights, round_up, zero_padded
+from ..operand import BLOCK, Expr, Operand, Weights, round_up
 from ..output import Finish
 from ..steps import Loop, compute_at, stage, unroll
 from .simd import Matrices, matrix_product, multiply
 
+LAYER = "topi_intel.low_bit_layer"
+"""Function attribute: the JSON of the `NarrowDense` whose weights the function gives as floats."""
 
-def to_words(numbers: np.ndarray, bits: int) -> np.ndarray:
-    """Unsigned numbers (outputs, inputs) as the `words` of a `NarrowDense`."""
-    numbers = zero_padded(numbers.astype(np.uint8), (len(numbers), round_up(numbers.shape[1], BLOCK)))
-    in_bytes = numbers.reshape(len(numbers), -1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
-    return np.ascontiguousarray(np.bitwise_or.reduce(in_bytes, 2)).view("<i4")
-
-
-def _number(word: Expr, k: Expr, bits: int) -> Expr:
-    return ((word >> (k % (32 // bits) * bits).astype("int32")) & (2**bits - 1)).astype("float32")
+DECODING_FLOPS = 8
+"""Cost of decoding one weight, in operations at the device's peak."""
 
 
-def widened(workload: NarrowDense, words: te.Tensor, scales: te.Tensor, *zero_points: te.Tensor) -> te.Tensor:
-    """The weights as floats, (outputs, inputs)."""
+@dataclass(frozen=True)
+class LowBitWeights:
+    """A constant matrix of few bits."""
 
-    def weight(output: Expr, k: Expr) -> Expr:
-        at = output, k // workload.block
-        zero = zero_points[0](*at).astype("float32") if zero_points else 2 ** (workload.bits - 1)
-        number = _number(words(output, k // (32 // workload.bits)), k, workload.bits)
-        return ((number - zero) * scales(*at).astype("float32")).astype(workload.dtype)
+    layer: NarrowDense
+    """For one row."""
+    constants: Sequence[relax.Expr]
 
-    return te.compute(workload.weight, weight, "widened")
+    @staticmethod
+    def of(
+        numbers: np.ndarray, bits: int, block: int, scales: np.ndarray, zero_points: np.ndarray, dtype: str
+    ) -> LowBitWeights:
+        """From unsigned numbers (outputs, inputs), and their blocks' parameters."""
+        zero_points = np.broadcast_to(zero_points, scales.shape)
+        kept = [zero_points.astype(np.uint8) if zero_points.dtype.kind in "iu" else zero_points]
+        kept = [] if (zero_points == 2 ** (bits - 1)).all() else kept
+        types = str(scales.dtype), str(kept[0].dtype) if kept else ""
+        layer = NarrowDense((1, numbers.shape[1]), numbers.shape, dtype, bits, block, *types)
+        return LowBitWeights(layer, list(map(constant, (to_words(numbers, bits), scales, *kept))))
+
+    def product(self, data: relax.Expr) -> relax.Call | None:
+        """`data @ weights.T`, if the templates take that data."""
+        if not (shape := shape_of(data)) or dtype_of(data) != self.layer.dtype:
+            return None
+        try:
+            layer = dataclasses.replace(self.layer, data=(math.prod(shape[:-1]), shape[-1]))
+        except Error:
+            return None
+        return anchor(layer, data, *self.constants, shape=(*shape[:-1], layer.weight[0]))
+
+    def dequantized(self, builder: relax.BlockBuilder) -> relax.Expr:
+        """As floats, (outputs, inputs). Neither a product with their transpose nor a gather ever stores those."""
+        layer = self.layer
+
+        def define(words: te.Tensor, scales: te.Tensor, zero_points: te.Tensor | None = None) -> te.Tensor:
+            def weight(output: Expr, k: Expr) -> Expr:
+                at, word = (output, k // layer.block), words(output, k // (32 // layer.bits))
+                zero_point = None if zero_points is None else zero_points(*at)
+                return decoded(word, k, layer.bits, scales(*at), zero_point).astype(layer.dtype)
+
+            return te.compute(layer.weight, weight, "dequantized")
+
+        attrs = {DEQUANTIZES: True, LAYER: json.dumps(layer.to_json())}
+        return builder.emit_te(define, *self.constants, primfunc_name_hint="dequantize", primfunc_attrs=attrs)
 
 
-def pack_rows(rows: Weights, blocks: int) -> Weights:
-    """(outputs, n) as (block tile, n, block, lane)."""
-    outputs, count = round_up(rows.shape[0], blocks * BLOCK), rows.shape[1]
-    tiled = zero_padded(rows, (outputs, count)).reshape((outputs // (blocks * BLOCK), blocks, BLOCK, count))
-    return tiled.transpose((0, 3, 1, 2))
+def _by_blocks(graph: Graph, weight: relax.Expr) -> LowBitWeights | None:
+    """The inverse of `dequantized`, transposed."""
+    swap = made_by(graph, weight, "permute_dims")
+    source = None if swap is None else made_by(graph, swap.args[0], "call_tir")
+    func = None if source is None else graph.function(source)
+    if source is None or func is None or LAYER not in func.attrs:
+        return None
+    layer = Workload.from_json(json.loads(str(func.attrs[LAYER])))
+    assert isinstance(layer, NarrowDense)
+    return LowBitWeights(layer, source.args[1].fields)
 
 
-def narrow_dense(workload: NarrowDense, tile: SimdTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+def _by_outputs(graph: Graph, weight: relax.Expr) -> LowBitWeights | None:
+    """A constant matrix of integers that is dequantised with one scale, or with one for each output."""
+    source = made_by(graph, weight, "dequantize")
+    numbers, scale, zero_point = (None,) * 3 if source is None else map(array_of, source.args)
+    if source is None or numbers is None or scale is None or zero_point is None or numbers.ndim != 2:
+        return None
+    if not numbers.size or numbers.dtype.kind not in "iu" or (scale.size > 1 and int(source.attrs.axis) % 2 == 0):
+        return None
+    lowest = min(int(numbers.min()), int(zero_point.min()))
+    reach = max(int(numbers.max()), int(zero_point.max())) - lowest
+    if reach > 255 or dtype_of(weight) not in FLOATS:
+        return None
+    parameters = scale.astype(np.float32), zero_point.astype(np.int32) - lowest
+    scale, zero_point = (np.broadcast_to(each.reshape(-1, 1), (numbers.shape[1], 1)) for each in parameters)
+    numbers, bits = numbers.T.astype(np.int32) - lowest, 4 if reach < 16 else 8
+    return LowBitWeights.of(numbers, bits, numbers.shape[1], scale, zero_point, dtype_of(weight))
+
+
+@matcher("matmul")
+def _of_dequantized(graph: Graph, call: relax.Call) -> relax.Expr | None:
+    weights = _by_blocks(graph, call.args[1]) or _by_outputs(graph, call.args[1])
+    return weights.product(call.args[0]) if weights and dtype_of(call) == weights.layer.dtype else None
+
+
+def _define(workload: NarrowDense, tile: SimdTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """Each step of 16 inputs brings its words, its scale and its zero point to registers once."""
     (data, packed, scales, *zero_points), product = inputs, matrix_product(workload, tile)
     steps, count = (product.block_tiles, product.steps), workload.bits // 2
@@ -76,91 +135,48 @@ def narrow_dense(workload: NarrowDense, tile: SimdTile, inputs: Sequence[Operand
     scale, zeros = of_step("scale", scales), [of_step("zero", each) for each in zero_points]
 
     def weight(_place: Sequence[Expr], tile: Expr, step: Expr, _row: Expr, _tap: Expr, k: Expr, *at: Expr) -> Expr:
-        zero = zeros[0](tile, step, *at) if zeros else tirx.const(2 ** (workload.bits - 1), "float32")
-        number = _number(words(tile, step, k // (32 // workload.bits), *at), k, workload.bits)
-        return ((number - zero) * scale(tile, step, *at)).astype(workload.dtype)
+        # In float32, as is the sum: the outliers of language models overflow a partial sum in float16.
+        word, zero_point = (
+            words(tile, step, k // (32 // workload.bits), *at),
+            zeros[0](tile, step, *at) if zeros else None,
+        )
+        return decoded(word, k, workload.bits, scale(tile, step, *at), zero_point)
 
     return multiply(workload, tile, data, weight, finish)
 
 
-WIDENING_FLOPS = 8
-"""What widening one weight costs, counted in operations at the device's peak."""
-
-
-def narrow_weights(
-    numbers: np.ndarray, bits: int, block: int, scales: np.ndarray, zero_points: np.ndarray, dtype: str
-) -> tuple[NarrowDense, list[relax.Expr]]:
-    """A layer of one row, and its constants, from unsigned numbers (outputs, inputs) and their blocks' parameters."""
-    zero_points = np.broadcast_to(zero_points, scales.shape)
-    kept = [zero_points.astype(np.uint8) if zero_points.dtype.kind in "iu" else zero_points]
-    kept = [] if (zero_points == 2 ** (bits - 1)).all() else kept
-    types = str(scales.dtype), str(kept[0].dtype) if kept else ""
-    layer = NarrowDense((1, numbers.shape[1]), numbers.shape, dtype, bits, block, *types)
-    return layer, list(map(constant, (to_words(numbers, bits), scales, *kept)))
-
-
-def widen(builder: relax.BlockBuilder, layer: NarrowDense, constants: Sequence[relax.Expr]) -> relax.Expr:
-    """The layer's weights as floats. A matrix product with their transpose never computes them."""
-    define, attrs = functools.partial(widened, layer), {WIDENS: json.dumps(layer.to_json())}
-    return builder.emit_te(define, *constants, primfunc_name_hint="widen", primfunc_attrs=attrs)
-
-
-def narrow_product(call: relax.Call, layer: NarrowDense, constants: Sequence[relax.Expr]) -> relax.Expr | None:
-    """The anchor in the place of a `matmul`."""
-    shape = shape_of(call.args[0])
-    if not shape or not dtype_of(call) == dtype_of(call.args[0]) == layer.dtype:
-        return None
-    try:
-        layer = dataclasses.replace(layer, data=(math.prod(shape[:-1]), shape[-1]))
-    except Error:
-        return None
-    return anchor(layer, call.args[0], *constants, shape=shape_of(call))
-
-
-@matcher("matmul")
-def _on_widened(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    swap = made_by(graph, call.args[1], "permute_dims")
-    source = None if swap is None else made_by(graph, swap.args[0], "call_tir")
-    func = None if source is None else graph.function(source)
-    if source is None or func is None or WIDENS not in func.attrs:
-        return None
-    layer = Workload.from_json(json.loads(str(func.attrs[WIDENS])))
-    assert isinstance(layer, NarrowDense)
-    return narrow_product(call, layer, source.args[1].fields)
-
-
 @dataclass(frozen=True)
-class NarrowConfig(TileConfig):
+class LowBitConfig(TileConfig):
     template = "narrow_dense"
 
 
 @template
-class NarrowTemplate(Matrices[NarrowDense, NarrowConfig]):
-    """As `dense`, where each lane widens its weights as it needs them."""
+class LowBitTemplate(Matrices[NarrowDense, LowBitConfig]):
+    """As `dense`, where each lane decodes its weights as it needs them."""
 
-    config = NarrowConfig
+    config = LowBitConfig
     operators = (NarrowDense,)
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return {name: values for name, values in super().knobs(family).items() if name != "unroll"}
 
-    def fit(self, workload: NarrowDense, config: NarrowConfig) -> NarrowConfig:
+    def fit(self, workload: NarrowDense, config: LowBitConfig) -> LowBitConfig:
         # The words are in registers, so the loop that picks among them must be unrolled.
         return super().fit(workload, dataclasses.replace(config, unroll=BLOCK))
 
-    def effort(self, workload: NarrowDense, config: NarrowConfig) -> Effort:
+    def effort(self, workload: NarrowDense, config: LowBitConfig) -> Effort:
         effort, kept = super().effort(workload, config), 2 + bool(workload.zero_dtype)
-        flops = effort.flops * (1 + WIDENING_FLOPS / (2 * config.pixels))
+        flops = effort.flops * (1 + DECODING_FLOPS / (2 * config.pixels))
         traffic = effort.traffic * workload.bits / (8 * np.dtype(workload.dtype).itemsize)
         return Effort(flops, effort.threads, traffic, effort.registers + config.blocks * kept)
 
-    def pack(self, workload: NarrowDense, config: NarrowConfig, slot: str, weight: Weights) -> Weights:
+    def pack(self, workload: NarrowDense, config: LowBitConfig, slot: str, weight: Weights) -> Weights:
         return pack_rows(weight, config.blocks)
 
     def define(
-        self, workload: NarrowDense, config: NarrowConfig, inputs: Sequence[Operand], finish: Finish
+        self, workload: NarrowDense, config: LowBitConfig, inputs: Sequence[Operand], finish: Finish
     ) -> te.Tensor:
-        return narrow_dense(workload, config.tile, inputs, finish)
+        return _define(workload, config.tile, inputs, finish)
 
     def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:
         for name in ("words", "scale", "zero"):

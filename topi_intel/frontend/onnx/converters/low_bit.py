@@ -1,10 +1,10 @@
-"""Weights of few bits with a scale for each block, which stay narrow in the model."""
+"""Weights of few bits with a scale for each block, which keep that width in the model."""
 
 import numpy as np
 from tvm import relax
 
 from ....errors import Error
-from ....kernels.matmul.low_bit import narrow_weights, widen
+from ....kernels.matmul.low_bit import LowBitWeights
 from ....kernels.operand import BLOCK, ceil_div
 from ....workloads import FLOATS
 from ..table import Node, converter
@@ -26,7 +26,7 @@ def widened_blocks(node: Node, axis: int, dtype: str) -> relax.Expr | None:
         return None
     shift = 0 if str(numbers.dtype).startswith("u") else 2 ** (bits - 1)
     numbers, zero_points = (each.astype(np.int16) + shift for each in (numbers, zero_points))
-    result = widen(node.builder, *narrow_weights(numbers, bits, block, scales, zero_points, dtype))
+    result = LowBitWeights.of(numbers, bits, block, scales, zero_points, dtype).dequantized(node.builder)
     return result if axis else node.emit(relax.op.permute_dims(result))
 
 
@@ -61,6 +61,7 @@ def _matmul_n_bits(node: Node) -> relax.Expr:
     zero_points = np.array(2 ** (bits - 1))
     if node.has(3):
         zero_points = _unpacked(node, 3, outputs, blocks) if node.dtype(3) == "uint8" else by_block(3)
-    layer = narrow_weights(_unpacked(node, 1, outputs, inputs), bits, block, by_block(2), zero_points, node.dtype())
-    result = relax.op.matmul(node.tensor(0), relax.op.permute_dims(widen(node.builder, *layer)))
+    weights = LowBitWeights.of(_unpacked(node, 1, outputs, inputs), bits, block, by_block(2), zero_points, node.dtype())
+    if (result := weights.product(node.tensor(0))) is None:  # The data is empty.
+        result = relax.op.matmul(node.tensor(0), relax.op.permute_dims(weights.dequantized(node.builder)))
     return relax.op.add(result, node.tensor(5)) if node.has(5) else result
