@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
+import json
 import logging
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-from tvm import relax, te, tirx, topi
+from tvm import ir, relax, te, tirx, topi
 
 from .. import frontend
 from ..errors import Error
 from ..frontend.network import without_halves
 from ..graph.legalize.scalar_rules import RULES, Rule
-from ..ir import static_shape
+from ..ir import leaf_types, static_shape
+from ..kernels.anchor import NAME, anchored
 from ..kernels.imperative import in_sequence
 from ..runtime.plan import Port
 from ..runtime.ports import filled
+from ..shapes.sizes import of_atom
+from ..shapes.symbolic import relax_shape
 from ..workloads import Workload
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
@@ -48,6 +53,34 @@ def _arg_extreme(beats: Callable[[Any, Any], Any]) -> Rule:
     return lambda builder, call: builder.call_te(define, call.args[0], call.attrs.axis, static_shape(call))
 
 
+def _by_numpy(builder: relax.BlockBuilder, call: relax.Call) -> relax.Expr:
+    """Legalises an anchor that the importer emitted: its workload's numpy reference computes it."""
+    found = anchored(call)
+    assert found is not None
+    symbols = found.workload.symbols
+    values = relax.ShapeExpr(relax_shape([of_atom(each) for each in symbols]))
+    names = ir.StringImm(json.dumps([each.name for each in symbols]))
+    types = leaf_types(call.ty)
+    return relax.call_dps_packed(
+        "topi_intel.reference", (call.args[1], names, values, *found.args), types if len(types) > 1 else types[0]
+    )
+
+
+@tvm.register_global_func("topi_intel.reference", override=True)
+def _run_reference(text: str, names: str, values: Sequence[int], *tensors: Any) -> None:
+    """The tensors are the inputs, and then the results to fill."""
+    (record, swapped), sizes = json.loads(text), dict(zip(json.loads(names), map(int, values), strict=True))
+    if not any(math.prod(tensor.shape) for tensor in tensors[len(Workload.from_json(record).slots) :]):
+        return
+    workload = Workload.from_json(record).with_sizes(lambda each: sizes[each.name])
+    inputs = {
+        slot.name: array.reshape(slot.shape[::-1]).T if slot.name in swapped else array.reshape(slot.shape)
+        for slot, array in zip(workload.slots, map(np.from_dlpack, tensors), strict=False)
+    }
+    for tensor, result in zip(tensors[len(inputs) :], workload.expected(inputs), strict=True):
+        tensor.copyfrom(result.astype(str(tensor.dtype)).reshape(tuple(tensor.shape)))
+
+
 def reference(
     source: Any, inputs: Sequence[np.ndarray], input_shapes: Mapping[str, Sequence[int | None]] | None = None
 ) -> list[np.ndarray]:
@@ -67,6 +100,7 @@ def reference(
     types = [str(param.ty.dtype) for param in module["main"].params]
     target, passes = tvm.target.Target("llvm"), relax.transform
     rules = {**RULES, "relax.argmax": _arg_extreme(operator.gt), "relax.argmin": _arg_extreme(operator.lt)}
+    rules[NAME] = _by_numpy
     with target:
         steps = [passes.DecomposeOpsForInference(), relax.backend.DispatchSortScan(), passes.LegalizeOps(rules)]
         module = tvm.transform.Sequential(steps)(module)

@@ -34,6 +34,26 @@ class Graph(Protocol):
         """As `emit`, but equal calls give one value."""
 
 
+class Building:
+    """The `Graph` of a function that an importer is still building. Equal calls are merged by a later pass."""
+
+    def __init__(self, builder: relax.BlockBuilder) -> None:
+        self._builder = builder
+
+    def producer(self, value: relax.Expr) -> relax.Expr | None:
+        bound = self._builder.lookup_binding(value) if isinstance(value, relax.Var) else None
+        return self.producer(bound) if isinstance(bound, relax.Var) else bound
+
+    def function(self, call: relax.Call) -> tirx.PrimFunc | None:
+        return None
+
+    def emit(self, value: relax.Expr) -> relax.Expr:
+        return self._builder.emit(value)
+
+    def shared(self, call: relax.Call) -> relax.Expr:
+        return self.emit(call)
+
+
 Rule = Callable[[Graph, relax.Call], relax.Expr | None]
 T = TypeVar("T", bound=type[Template[Any, Any]])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +23,7 @@ class Attention(Workload):
 
     operator = "attention"
     _open = dict.fromkeys(("query", "key", "value"), (0, 2)) | dict.fromkeys(("bias", "mask"), (0, 2, 3))
+    _unwritten = ("softcap", "sink", "zeros_if_unseen")
     query: Shape
     key: Shape
     value: Shape
@@ -37,12 +39,19 @@ class Attention(Workload):
     keeps_zeros: bool = False
     """Whether a query whose softmax is NaN, as where it sees no key, gives zeros."""
     dtype: str = "float32"
+    softcap: float = 0.0
+    """If positive, the scaled scores become `softcap * tanh(scores / softcap)` before they are masked."""
+    sink: bool = False
+    """Whether a float32 input gives each head one more score, which joins the softmax and has no value."""
+    zeros_if_unseen: bool = False
+    """Whether a query that sees no key gives zeros. Unlike with `keeps_zeros`, a NaN in the scores stays one."""
 
     def __post_init__(self) -> None:
         for field in ("query", "key", "value", "bias", "mask"):
             self._numbers(field, 0 if field in ("bias", "mask") and not len(getattr(self, field)) else 4)
-        self._finite("scale", *["fill"] * (self.fill is not None))
-        self._one_of("keeps_zeros", (False, True))
+        self._finite("scale", "softcap", *["fill"] * (self.fill is not None))
+        for field in ("keeps_zeros", "sink", "zeros_if_unseen"):
+            self._one_of(field, (False, True))
         self._one_of("dtype", FLOATS)
         whole = self.causal is None or type(self.causal) is int or is_open(self.causal)
         self._require(whole, f"causal must be an int, not {self.causal!r}")
@@ -59,7 +68,8 @@ class Attention(Workload):
         names = ("query", "key", "value")
         slots = [Slot(name, getattr(self, name), self.dtype, through="moves", narrows=True) for name in names]
         slots += [Slot("bias", self.bias, "float32", "parameter", "formulas")] * bool(self.bias)
-        return (*slots, *[Slot("mask", self.mask, "bool", "parameter", "formulas")] * bool(self.mask))
+        slots += [Slot("mask", self.mask, "bool", "parameter", "formulas")] * bool(self.mask)
+        return (*slots, *[Slot("sink", self.query[1:2], "float32", "parameter", "formulas")] * self.sink)
 
     @property
     def output(self) -> Shape:
@@ -70,16 +80,21 @@ class Attention(Workload):
         return 2 * math.prod(self.query[:3]) * self.key[2] * (self.query[3] + self.value[3])
 
     def reference(
-        self, query: np.ndarray, key: np.ndarray, value: np.ndarray, bias: Any = 0, mask: Any = True
+        self, query: np.ndarray, key: np.ndarray, value: np.ndarray, bias: Any = 0, mask: Any = True, sink: Any = None
     ) -> np.ndarray:
         key, value = (np.repeat(each, self.query[1] // self.key[1], 1) for each in (key, value))
-        scores = np.where(mask, key @ query.mT * self.scale, -np.inf if self.fill is None else self.fill) + bias
+        scores = key @ query.mT * self.scale
+        scores = self.softcap * np.tanh(scores / self.softcap) if self.softcap > 0 else scores
+        scores = np.where(mask, scores, -np.inf if self.fill is None else self.fill) + bias
         if self.causal is not None:
             scores = np.where(np.tri(self.query[2], self.key[2], self.causal, bool).T, scores, -np.inf)
+        sink = -np.inf if sink is None else sink[:, None, None]
+        maximum = np.maximum(scores.max(2, keepdims=True), sink)
         with np.errstate(invalid="ignore"):
-            powers = np.exp(scores - scores.max(2, keepdims=True))
-            shares = powers / powers.sum(2, keepdims=True)
-        return ((np.nan_to_num(shares) if self.keeps_zeros else shares).mT @ value).transpose(0, 2, 1, 3)
+            exponentials = np.exp(scores - maximum)
+            probabilities = exponentials / (exponentials.sum(2, keepdims=True) + np.exp(sink - maximum))
+        zeros = (self.keeps_zeros & np.isnan(probabilities)) | (self.zeros_if_unseen & (maximum == -np.inf))
+        return (np.where(zeros, 0, probabilities).mT @ value).transpose(0, 2, 1, 3)
 
     @classmethod
     def examples(cls, draw: Draw) -> Workload:
@@ -92,4 +107,6 @@ class Attention(Workload):
 
         shapes = (batch, heads * group, queries, depth), (batch, heads, keys, depth), (batch, heads, keys, columns)
         causal, fill = draw.one(None, None, 0, keys - queries), draw.one(None, -2.0)
-        return cls(*shapes, depth**-0.5, causal, broadcast(), broadcast(), fill, keeps_zeros=True)
+        attention = cls(*shapes, depth**-0.5, causal, broadcast(), broadcast(), fill, keeps_zeros=True)
+        others = dict(softcap=draw.one(0.0, 1.5), sink=draw.one(False, True), keeps_zeros=False, zeros_if_unseen=True)
+        return draw.one(attention, dataclasses.replace(attention, **others))  # type: ignore[arg-type]

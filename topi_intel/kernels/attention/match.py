@@ -11,15 +11,11 @@ import numpy as np
 from tvm import relax
 
 from ...errors import Error
-from ...ir import RESHAPES, Shape, array_of, constant, dtype_of, op_name, shape_of, static_shape
+from ...ir import RESHAPES, Shape, constant, dtype_of, op_name, shape_of, static_shape
 from ...shapes import sizes
-from ...shapes.sizes import is_open
-from ...workloads import FLOATS, Attention
-from ..anchor import anchor
+from ...workloads import FLOATS
 from ..matching import Graph, made_by, matcher, number_of, uncast, with_number
-
-_ABSORBING = -1e30
-"""A bias that no score survives in float32."""
+from .emit import emit_attention, heads_first
 
 
 @dataclass(frozen=True)
@@ -84,31 +80,6 @@ def _scores(graph: Graph, value: relax.Expr) -> _Scores | None:
     return None
 
 
-def _diagonal(seen: np.ndarray, queries: int, keys: int) -> int | None:
-    """The `causal` of a mask that is just that, and leaves each query a key."""
-    if is_open(queries, keys):
-        return None
-    offset = int(seen.reshape(-1, seen.shape[-1])[0].sum()) - 1 if seen.ndim else keys
-    return offset if offset >= 0 and (seen == np.tri(queries, keys, offset, bool)).all() else None
-
-
-def _without_constants(scores: _Scores, queries: int, keys: int) -> _Scores:
-    """A constant mask or bias that hides nothing, or just the future, need not be read."""
-    mask, bias = (None if each is None else array_of(each) for each in (scores.mask, scores.bias))
-    if bias is not None and not bias.any():
-        scores, bias = dataclasses.replace(scores, bias=None), None
-    if mask is not None and mask.all():
-        scores, mask = dataclasses.replace(scores, mask=None), None
-    # Where something else hides all that a query may see, only minus infinity still outweighs it.
-    hidden = _ABSORBING if scores.mask is None or scores.bias is None else -math.inf
-    seen = {"mask": mask if scores.fill <= hidden else None}
-    seen["bias"] = bias == 0 if bias is not None and ((bias == 0) | (bias <= hidden)).all() else None
-    for name, array in seen.items():
-        if array is not None and scores.causal is None and (offset := _diagonal(array, queries, keys)) is not None:
-            scores = dataclasses.replace(scores, causal=offset, **{name: None})  # type: ignore[arg-type]
-    return scores
-
-
 def _as_4d(graph: Graph, value: relax.Expr, leading: Shape) -> relax.Expr:
     """As (batch, heads, ., .), where the scores' axes before the last two are `leading`."""
     shape = (1,) * (len(leading) + 2 - value.ty.ndim) + static_shape(value)
@@ -129,40 +100,21 @@ def _transposed(graph: Graph, value: relax.Expr) -> relax.Expr:
     return graph.shared(relax.op.permute_dims(value, [*range(len(leading)), len(leading) + 1, len(leading)]))
 
 
-def _unrepeated(graph: Graph, value: relax.Expr) -> relax.Expr:
-    """Keys or values before each head was repeated for its group of queries."""
-    batch, _, *rest = static_shape(value)
-    call = made_by(graph, value, "repeat", *RESHAPES)
-    if call is not None and op_name(call) == "repeat":
-        return call.args[0] if call.attrs.axis in (1, -3) else value
-    spread = None if call is None else made_by(graph, call.args[0], "broadcast_to")
-    before, after = ((), ()) if spread is None else (shape_of(spread.args[0]) or (), static_shape(spread))
-    if spread is None or len(after) != 5 or (after[0], *after[3:]) != (batch, *rest):
-        return value
-    fits = before == (*after[:2], 1, *rest)
-    return graph.emit(relax.op.reshape(spread.args[0], (*after[:2], *rest))) if fits else value
-
-
 def _attention(graph: Graph, scores: _Scores, value: relax.Expr, keeps_zeros: bool = False) -> relax.Expr | None:
     """The result as (batch, queries, heads, depth)."""
-    *leading, queries, _ = static_shape(scores.query)
+    *leading, _, _ = static_shape(scores.query)
     for shape in map(static_shape, (scores.key, value)):
         if shape[:-3] != tuple(leading[:-1]) or len(shape) != len(leading) + 2:
             return None
-    scores = _without_constants(scores, queries, static_shape(value)[-2])
     query, key, value = (
         _as_4d(graph, x, tuple(leading)) for x in (scores.query, _transposed(graph, scores.key), value)
     )
-    own = _unrepeated(graph, key), _unrepeated(graph, value)
-    key, value = own if static_shape(own[0])[:3] == static_shape(own[1])[:3] else (key, value)
     given = {"bias": scores.bias, "mask": scores.mask}
-    extras = {name: _transposed(graph, _as_4d(graph, x, tuple(leading))) for name, x in given.items() if x is not None}
-    fill = scores.fill if scores.mask is not None and math.isfinite(scores.fill) else None
-    shapes = {name: static_shape(x) for name, x in dict(query=query, key=key, value=value, **extras).items()}
-    fields = dict(scale=scores.scale, causal=scores.causal, fill=fill, keeps_zeros=keeps_zeros, dtype=dtype_of(query))
+    masks = {name: _transposed(graph, _as_4d(graph, x, tuple(leading))) for name, x in given.items() if x is not None}
+    fill = scores.fill if math.isfinite(scores.fill) else None
+    fields = dict(scale=scores.scale, causal=scores.causal, fill=fill, keeps_zeros=keeps_zeros)
     try:
-        value = graph.emit(relax.op.astype(value, dtype_of(query)))
-        return graph.emit(anchor(Attention(**shapes, **fields), query, key, value, *extras.values()))  # type: ignore[arg-type]
+        return emit_attention(graph, query, key, value, **masks, **fields)
     except Error:
         return None
 
@@ -184,9 +136,7 @@ def _spelt_out(graph: Graph, call: relax.Call) -> relax.Expr | None:
         return None
     if (result := _attention(graph, scores, call.args[1], keeps_zeros)) is None:
         return None
-    result = graph.emit(relax.op.astype(result, dtype_of(call)))
-    if 1 not in static_shape(result)[1:3]:
-        result = graph.emit(relax.op.permute_dims(result, [0, 2, 1, 3]))
+    result = heads_first(graph, graph.emit(relax.op.astype(result, dtype_of(call))))
     return graph.emit(relax.op.reshape(result, shape))
 
 

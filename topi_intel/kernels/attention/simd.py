@@ -7,6 +7,7 @@ memory, and for the second product a lane is a column of the values. So keys, va
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
@@ -135,11 +136,30 @@ def masked(attention: Attention, inputs: Mapping[str, Operand], score: Expr, at:
     def read(name: str) -> Expr:
         return inputs[name].read(*(i if size != 1 else 0 for i, size in zip(at, inputs[name].shape, strict=True)))
 
+    if attention.softcap > 0:
+        cap = tirx.const(attention.softcap, "float32")
+        score = tirx.tanh(score / cap) * cap
     if attention.mask:
-        score = tirx.Select(read("mask"), score, _NEVER if attention.fill is None else _ZERO + attention.fill)
+        seen, fill = read("mask"), _NEVER if attention.fill is None else _ZERO + attention.fill
+        select = functools.partial(tirx.Select, true_value=score, false_value=fill)
+        # TVM's simplifier visits a condition twice, and fails on the second binding of a `Let` in it.
+        score = let(seen, select) if isinstance(seen, tirx.Let) else select(seen)
     score = score + read("bias") if attention.bias else score
     unseen = list(beyond) + ([] if attention.causal is None else [at[2] > at[3] + attention.causal])
     return let(score, lambda known: tirx.Select(tirx.any(*unseen), _NEVER, known)) if unseen else score
+
+
+def normalised(
+    attention: Attention, inputs: Mapping[str, Operand], head: Expr, weighted: Expr, total: Expr, maximum: Expr
+) -> Expr:
+    """An element of the result, from its weighted sum of values, and its row's sum of exponentials and maximum."""
+    denominator = total + tirx.exp(inputs["sink"].read(head) - maximum) if attention.sink else total
+    result = weighted * (1 / denominator)
+    if attention.keeps_zeros:
+        result = tirx.Select(total > 0, result, _ZERO)
+    elif attention.zeros_if_unseen:
+        result = tirx.Select(total <= 0, _ZERO, result)  # False for NaN.
+    return result.astype(attention.dtype)
 
 
 def _powers(tiling: Tiling, inputs: Mapping[str, Operand]) -> tuple[te.Tensor, te.Tensor, te.Tensor]:
@@ -234,12 +254,11 @@ def attend(tiling: Tiling, inputs: Mapping[str, Operand], finish: Finish) -> te.
         return te.comm_reducer(_merge, lambda *_: (_ZERO, _ZERO, LEAST))(of_chunk(place, chunk, *index), axis=chunk)
 
     def element(place: Expr, *index: Expr) -> Expr:
-        own, total, _ = [each(place, *index) for each in running] if running else of_chunk(place, 0, *index)
-        result = own * (1 / total)
-        result = tirx.Select(total > 0, result, _ZERO) if attention.keeps_zeros else result
+        own, total, maximum = [each(place, *index) for each in running] if running else of_chunk(place, 0, *index)
         row, block = tiling.task_at(place, *index[:-1])
         image, head, query = tiling.query_at(place, row)
-        return finish(result.astype(attention.dtype), (image, query, head, tiling.column_at(block, index[-1])))
+        result = normalised(attention, inputs, head, own, total, maximum)
+        return finish(result, (image, query, head, tiling.column_at(block, index[-1])))
 
     values = te.compute((places, tiling.chunks, *threads, keys, tiling.columns, BLOCK), value, "values")
     weighted = te.compute((places, tiling.chunks, *task), product, "weighted")

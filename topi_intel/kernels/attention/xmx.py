@@ -46,7 +46,7 @@ from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, unravel
 from ..output import OUTPUT, Finish
 from ..steps import Loop, bind_lanes, bind_parts, compute_at, launch, unroll
-from .simd import LEAST, masked
+from .simd import LEAST, masked, normalised
 
 COPY = "chunks"
 KEYS = 16
@@ -170,7 +170,7 @@ def _copy(tiling: EngineTiling, inputs: Inputs) -> Callable[..., Expr]:
 
 def _scales_late(attention: Attention) -> bool:
     """Whether the products have the scores' order, so that the scale can wait for the exponent's own factor."""
-    return attention.scale > 0 and not attention.bias and not attention.mask
+    return attention.scale > 0 and not (attention.bias or attention.mask or attention.softcap or attention.sink)
 
 
 def _scores(
@@ -209,8 +209,8 @@ def _larger(a: Expr, b: Expr) -> Expr:
     return tirx.call_pure_extern("float32", "fmax", a, b)
 
 
-def _peak(tiling: EngineTiling, score: Callable[..., Expr]) -> te.Tensor:
-    """Each query's greatest score."""
+def _peak(tiling: EngineTiling, score: Callable[..., Expr]) -> Callable[..., Expr]:
+    """The first pass's stages, and a reader `(place, slice, lane)` of each query's greatest score."""
 
     def own(place: Expr, part: Expr, piece: Expr, lane: Expr) -> Expr:
         turn, key = over = _axes(turn=tiling.turns, key=KEYS)
@@ -222,7 +222,7 @@ def _peak(tiling: EngineTiling, score: Callable[..., Expr]) -> te.Tensor:
     places, queries = math.prod(tiling.places), (tiling.slices, tiling.dpas.lanes)
     own_peaks = te.compute((places, tiling.split, *queries), own, "own_peaks")
     peaks = te.compute(own_peaks.shape, lambda *index: own_peaks(*index), "peaks")
-    return te.compute((places, *queries), lambda *index: of_all(*index), "peak")
+    return of_all
 
 
 def attend(tiling: EngineTiling, inputs: Inputs, finish: Finish) -> te.Tensor:
@@ -254,15 +254,15 @@ def attend(tiling: EngineTiling, inputs: Inputs, finish: Finish) -> te.Tensor:
         def added(row: Expr) -> Expr:
             return tree(operator.add, [parts(place, part, row, query) for part in range(tiling.split)])
 
-        total = added(tiling.width)
-        result = added(column) * (1 / total)
-        result = tirx.Select(total > 0, result, tirx.const(0, "float32")) if attention.keeps_zeros else result
-        return finish(result.astype(attention.dtype), tiling.result_at(place, query, column))
+        at = tiling.result_at(place, query, column)
+        row_maximum = maximum(place, query // lanes, query % lanes)
+        return finish(normalised(attention, inputs, at[2], added(column), added(tiling.width), row_maximum), at)
 
     copy = _copy(tiling, inputs)
     queries = te.compute((places, tiling.steps, tiling.slices, WORDS, lanes), query, "queries")
     first, second = (_scores(tiling, inputs, queries, copy, name) for name in PASSES)
-    peak = _peak(tiling, first)
+    maximum = _peak(tiling, first)
+    peak = te.compute((places, tiling.slices, lanes), lambda *index: maximum(*index), "peak")
     powers = te.compute((places, chunks, tiling.slices, WORDS, lanes), power, "powers")
     values = te.compute((places, chunks, rows, lanes), value, "values")
     sums = te.compute((places, tiling.split, tiling.slices, tiling.fragments, ROWS, lanes), product, "sums")

@@ -1,5 +1,7 @@
-"""Attention, written as the plain operators in which the compiler finds it again."""
+"""ONNX's Attention, and what ONNX Runtime's attention operators have in common with it."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,7 +12,10 @@ from tvm.relax import op
 
 from ....errors import Error
 from ....ir import dtype_of
-from ....shapes.sizes import is_open
+from ....kernels.attention.emit import emit_attention, heads_first
+from ....kernels.matching import Building
+from ....shapes.sizes import below, is_open
+from ....workloads import FLOATS
 from ..table import Node, Value, converter, value_shape
 
 
@@ -24,9 +29,10 @@ def split_heads(node: Node, x: relax.Expr, heads: int | None) -> relax.Expr:
     return node.emit(op.permute_dims(op.reshape(x, (*shape[:2], heads, shape[2] // heads)), [0, 2, 1, 3]))
 
 
-def merge_heads(x: relax.Expr) -> relax.Expr:
-    batch, heads, length, depth = value_shape(x)
-    return op.reshape(op.permute_dims(x, [0, 2, 1, 3]), (batch, length, heads * depth))
+def merge_heads(result: relax.Expr) -> relax.Expr:
+    """(batch, length, heads, depth) as (batch, length, heads × depth)."""
+    batch, length, heads, depth = value_shape(result)
+    return op.reshape(result, (batch, length, heads * depth))
 
 
 def after(node: Node, past: Value | None, new: relax.Expr) -> relax.Expr:
@@ -34,96 +40,156 @@ def after(node: Node, past: Value | None, new: relax.Expr) -> relax.Expr:
     return new if past is None else node.as_tensor(node.apply("Concat", past, new, axis=2))
 
 
-def _repeated(node: Node, x: relax.Expr, heads: int) -> relax.Expr:
-    """Each head of keys or values once for each query head of its group."""
-    batch, own, *rest = value_shape(x)
-    if heads % own:
-        raise Error(f"its {heads} query heads cannot share {own} key heads")
-    spread = op.broadcast_to(op.expand_dims(x, 2), (batch, own, heads // own, *rest))
-    return x if own == heads else node.emit(op.reshape(spread, (batch, heads, *rest)))
-
-
-def _in_band(ahead: tirx.Expr, left: int, right: int) -> tirx.Expr:
-    return tirx.all(True, *[ahead <= right] * (right >= 0), *[-ahead <= left] * (left >= 0))
+def transposed(node: Node, mask: Value) -> relax.Expr:
+    """A model's mask or bias, which broadcasts to (batch, heads, queries, keys), in the layout that `Masks` has."""
+    given = value_shape(mask)
+    if len(given) > 4:
+        raise Error(f"its mask of shape {given} has more axes than its scores")
+    batch, heads, queries, keys = shape = (1,) * (4 - len(given)) + given
+    if isinstance(mask, np.ndarray):
+        mask = mask if mask.dtype == bool else mask.astype(np.float32)
+        return node.as_tensor(np.ascontiguousarray(mask.reshape(shape).swapaxes(2, 3)))
+    mask = node.as_tensor(mask)
+    mask = mask if dtype_of(mask) == "bool" else op.astype(mask, "float32")
+    if 1 in (queries, keys):
+        return node.emit(op.reshape(mask, (batch, heads, keys, queries)))
+    # A formula, because layers with one mask then share its transpose. They would each repeat a `permute_dims`.
+    return node.compute((batch, heads, keys, queries), lambda at, x: x(*at[:2], at[3], at[2]), op.reshape(mask, shape))
 
 
 @dataclass
 class Masks:
-    """Each broadcasts to the scores: where a query sees a key, and what is added."""
+    """What changes the scores before the softmax. The tensors broadcast to (batch, heads, keys, queries)."""
 
     seen: list[relax.Expr] = field(default_factory=list)
+    """True where a query sees a key."""
     biases: list[relax.Expr] = field(default_factory=list)
+    causal: int | None = None
+    """If given, query i sees only the keys up to i + `causal`."""
+    sink: relax.Expr | None = None
+    """For each head, one more score in the softmax."""
     may_hide_all: bool = False
     """Whether a query may see no key, and must then give zeros."""
 
-    def add_band(self, node: Node, queries: int, keys: int, offset: int, left: int = -1, right: int = 0) -> None:
-        """Query i stands at key i + `offset`, and sees so many keys to each side, or all for -1."""
-        if is_open(queries, keys, offset):
-            self.seen.append(node.compute((queries, keys), lambda at: _in_band(at[1] - at[0] - offset, left, right)))
-            self.may_hide_all |= left >= 0
-            return
-        band = np.tri(queries, keys, offset + right if right >= 0 else keys, bool)
-        band &= ~np.tri(queries, keys, offset - left - 1, bool) if left >= 0 else True
-        self.may_hide_all |= not band.any(axis=1).all()
-        if not band.all():
-            self.seen.append(node.as_tensor(band))
+
+def _with_shape(node: Node, x: relax.Expr, wanted: Sequence[int], broadcasts: bool = False) -> relax.Expr:
+    """A tensor whose open sizes are written as the wanted ones. Each run checks that they are equal."""
+    given = value_shape(x)
+    shape = tuple(own if broadcasts and own == 1 else size for own, size in zip(given, wanted, strict=True))
+    for own, size in zip(given, shape, strict=True):
+        if own != size and not is_open(own, size):
+            raise Error(f"an input of shape {given} does not fit the others, which call for {tuple(wanted)}")
+        node.equal([own, size], "has inputs whose sizes disagree")
+    return x if shape == given else node.emit(op.reshape(x, shape))
 
 
-def attend(node: Node, query: relax.Expr, key: relax.Expr, value: relax.Expr, masks: Masks) -> list[relax.Expr]:
-    """The scores when scaled, capped, masked and normalised, and then the result."""
-    _, heads, _, depth = value_shape(query)
-    key, value, dtype = _repeated(node, key, heads), _repeated(node, value, heads), dtype_of(query)
-    scale, cap = node.scalar(node.get("scale") or depth**-0.5, dtype), node.scalar(node.get("softcap", 0), dtype)
-    scaled = node.emit(op.multiply(op.matmul(query, op.permute_dims(key, [0, 1, 3, 2])), scale))
-    masked = capped = node.emit(op.tanh(scaled / cap) * cap) if node.get("softcap", 0) > 0 else scaled
-    for seen in masks.seen:
-        masked = node.emit(op.where(seen, masked, node.scalar(-math.inf, dtype)))
+def _repeated(x: relax.Expr, heads: int) -> relax.Expr:
+    """Each head of keys or values once for each query head of its group."""
+    batch, own, *rest = value_shape(x)
+    spread = op.broadcast_to(op.expand_dims(x, 2), (batch, own, heads // own, *rest))
+    return x if own == heads else op.reshape(spread, (batch, heads, *rest))
+
+
+def _scale(node: Node, query: relax.Expr) -> float:
+    return float(node.get("scale") or value_shape(query)[3] ** -0.5)
+
+
+def _stored_scores(node: Node, query: relax.Expr, key: relax.Expr, masks: Masks) -> list[relax.Expr]:
+    """The scores when scaled, capped, masked and normalised, in float32. The attention kernel stores none of them."""
+    (batch, heads, queries, _), keys = value_shape(query), value_shape(key)[2]
+    number = functools.partial(node.scalar, dtype="float32")
+    key = op.permute_dims(op.astype(_repeated(key, heads), "float32"), [0, 1, 3, 2])
+    masked = capped = scaled = node.emit(op.matmul(op.astype(query, "float32"), key) * number(_scale(node, query)))
+    if (cap := node.get("softcap", 0)) > 0:
+        masked = capped = node.emit(op.tanh(scaled / number(cap)) * number(cap))
+    seen = [op.permute_dims(each, [0, 1, 3, 2]) for each in masks.seen]
+    if masks.causal is not None:
+        seen.append(node.compute((queries, keys), lambda at: at[1] <= at[0] + masks.causal))
+    for each in seen:
+        masked = node.emit(op.where(each, masked, number(-math.inf)))
     for bias in masks.biases:
-        masked = node.emit(op.add(masked, op.astype(bias, dtype)))
-    if value_shape(masked) != value_shape(scaled):
-        raise Error(f"its mask does not broadcast to its scores, of shape {value_shape(scaled)}")
-    shares = node.emit(op.nn.softmax(masked, -1))
+        masked = node.emit(op.add(masked, op.permute_dims(bias, [0, 1, 3, 2])))
+    if masks.sink is None:
+        probabilities = op.nn.softmax(masked, -1)
+    else:
+        sinks = op.broadcast_to(op.reshape(masks.sink, (heads, 1, 1)), (batch, heads, queries, 1))
+        probabilities = op.strided_slice(op.nn.softmax(op.concat([masked, sinks], 3), -1), [3], [0], [keys])
     if masks.may_hide_all:
-        shares = node.emit(op.where(op.isnan(shares), node.scalar(0, dtype), shares))
-    result = node.emit(op.astype(op.matmul(op.astype(shares, dtype_of(value)), value), dtype))
-    return [scaled, capped, masked, shares, result]
+        shown = op.sum(op.astype(op.logical_not(op.equal(masked, number(-math.inf))), "float32"), [3], keepdims=True)
+        probabilities = op.where(op.equal(shown, number(0)), number(0), probabilities)
+    return [scaled, capped, masked, node.emit(probabilities)]
 
 
-def _given_mask(node: Node, keys: int, masks: Masks) -> None:
+def attend(node: Node, query: relax.Expr, key: relax.Expr, value: relax.Expr, masks: Masks) -> relax.Expr:
+    """The result as (batch, queries, heads, depth), from tensors of (batch, heads, length, depth)."""
+    (batch, heads, queries, depth), (_, groups, keys, _), dtype = value_shape(query), value_shape(key), dtype_of(query)
+    if heads % groups:
+        raise Error(f"its {heads} query heads cannot share {groups} key heads")
+    key = _with_shape(node, key, (batch, groups, keys, depth))
+    value = _with_shape(node, value, (batch, groups, keys, value_shape(value)[3]))
+    for tensors in (masks.seen, masks.biases):
+        tensors[:] = [_with_shape(node, x, (batch, heads, keys, queries), broadcasts=True) for x in tensors]
+    if 0 in (batch, queries, keys):
+        return node.emit(op.zeros((batch, queries, heads, value_shape(value)[3]), dtype))
+
+    operands = [x if dtype in FLOATS else node.emit(op.astype(x, "float32")) for x in (query, key, value)]
+    mask, bias = (
+        node.as_tensor(functools.reduce(join, tensors)) if tensors else None
+        for join, tensors in ((op.logical_and, masks.seen), (op.add, masks.biases))
+    )
+    fields = dict(scale=_scale(node, query), softcap=max(node.get("softcap", 0.0), 0.0), causal=masks.causal)
+    fields |= dict(mask=mask, bias=bias, sink=masks.sink, zeros_if_unseen=masks.may_hide_all)
+    with contextlib.suppress(Error):  # No template takes an open depth, or an open number of heads.
+        return node.emit(op.astype(emit_attention(Building(node.builder), *operands, **fields), dtype))
+    result = op.matmul(_stored_scores(node, query, key, masks)[-1], op.astype(_repeated(value, heads), "float32"))
+    return node.emit(op.astype(op.permute_dims(result, [0, 2, 1, 3]), dtype))
+
+
+def _add_given_mask(node: Node, keys: int, masks: Masks) -> None:
     """One that is shorter than the keys hides the rest."""
     mask, is_bool = node.value(3), node.dtype(3) == "bool"
-    if node.shape(3) and (missing := keys - node.shape(3)[-1]) > 0:
+    if node.shape(3) and below(0, missing := keys - node.shape(3)[-1]):
         fill = np.array(False) if is_bool else np.array(-math.inf, node.dtype(3))
         mask = node.apply("Pad", mask, np.array([0, missing]), fill, np.array([-1]))
-    (masks.seen if is_bool else masks.biases).append(node.as_tensor(mask))
-    hides = not isinstance(mask, np.ndarray) or not np.atleast_1d(mask if is_bool else mask > -math.inf).any(-1).all()
-    masks.may_hide_all |= hides or len(masks.seen) + len(masks.biases) > 1
+    (masks.seen if is_bool else masks.biases).append(transposed(node, mask))
+    # A constant that shows each query its first key leaves it one under a causal mask too.
+    shown = np.atleast_1d(mask if is_bool else mask > -math.inf) if isinstance(mask, np.ndarray) else np.zeros(1, bool)
+    masks.may_hide_all |= not (shown.any(-1) if masks.causal is None else shown[..., 0]).all()
 
 
 @converter("Attention")
-def _attention(node: Node) -> list[relax.Expr]:
+def _attention(node: Node) -> list[relax.Expr | None]:
     query = split_heads(node, node.tensor(0), node.get("q_num_heads"))
     key, value = (
         after(node, node.optional(past), split_heads(node, node.tensor(index), node.get("kv_num_heads")))
         for index, past in ((1, 4), (2, 5))
     )
-    (batch, _, queries, _), keys, masks = value_shape(query), value_shape(key)[2], Masks()
+    (batch, _, queries, _), keys = value_shape(query), value_shape(key)[2]
     left, right = node.get("left_window_size", -1), 0 if node.get("is_causal") else node.get("right_window_size", -1)
     if node.has(4) != node.has(5) or (node.has(4) and node.has(6)) or min(left, right) < -1:
         raise Error("it must have both past inputs or nonpad_kv_seqlen, not a mix, and no window size below -1")
+    if not 0 <= (mode := node.get("qk_matmul_output_mode", 0)) <= 3:
+        raise Error(f"its qk_matmul_output_mode {mode} is unknown")
 
     def within(at: Sequence[tirx.Var], lengths: te.Tensor) -> tirx.Expr:
         """In a cache of fixed size, the queries are the last of the keys that are in use."""
-        ahead = at[3] - (at[2] + lengths(at[0]) - queries)
-        return tirx.all(at[3] < lengths(at[0]), _in_band(ahead, left, right))
+        ahead = at[2] - (at[3] + lengths(at[0]) - queries)
+        return tirx.all(at[2] < lengths(at[0]), *[ahead <= right] * (right >= 0), *[-ahead <= left] * (left >= 0))
 
     if node.has(6):
-        masks = Masks([node.compute((batch, 1, queries, keys), within, node.tensor(6))], may_hide_all=True)
-    elif max(left, right) >= 0:
-        masks.add_band(node, queries, keys, node.shape(4)[2] if node.has(4) else 0, left, right)
+        masks = Masks([node.compute((batch, 1, keys, queries), within, node.tensor(6))], may_hide_all=True)
+    else:
+        past = node.shape(4)[2] if node.has(4) else 0
+        masks = Masks(causal=past + right if right >= 0 else None, may_hide_all=left >= 0)
+        if left >= 0:
+            masks.seen.append(node.compute((1, 1, keys, queries), lambda at: at[3] + past - at[2] <= left))
     if node.has(3):
-        _given_mask(node, keys, masks)
-    *scores, result = attend(node, query, key, value, masks)
-    if not 0 <= (mode := node.get("qk_matmul_output_mode", 0)) < len(scores):
-        raise Error(f"its qk_matmul_output_mode {mode} is unknown")
-    return [result if len(node.shape()) == 4 else merge_heads(result), key, value, scores[mode]]
+        _add_given_mask(node, keys, masks)
+    result = attend(node, query, key, value, masks)
+    scores = op.astype(_stored_scores(node, query, key, masks)[mode], node.dtype()) if node.wants(3) else None
+    return [
+        heads_first(Building(node.builder), result) if len(node.shape()) == 4 else merge_heads(result),
+        key,
+        value,
+        scores,
+    ]

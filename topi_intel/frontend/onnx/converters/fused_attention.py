@@ -7,11 +7,12 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from ....errors import Error
-from ....ir import dtype_of
-from ....shapes.sizes import larger, smaller
+from ....kernels.kv_cache import appended
+from ....shapes.sizes import below, larger, smaller
+from ....shapes.symbolic import expression
 from ..structure import MICROSOFT, Form
 from ..table import Node, Value, converter, value_shape
-from .attention import Masks, after, attend, merge_heads, split_heads
+from .attention import Masks, after, attend, merge_heads, split_heads, transposed
 from .fused_quantized import scaled_product
 
 
@@ -32,14 +33,17 @@ def _padding(node: Node, index: int, batch: int, keys: int) -> relax.Expr:
 def _attend_as_onnx_runtime(node: Node, tensors: Sequence[relax.Expr], past: int, mask: int, bias: int) -> relax.Expr:
     """`mask` and `bias` are those inputs' positions, and `past` is the cache's length."""
     (batch, _, queries, _), keys, masks = value_shape(tensors[0]), value_shape(tensors[1])[2], Masks()
-    if node.get("unidirectional"):
-        masks.add_band(node, queries, keys, past)
+    if node.get("unidirectional") and below(keys, past + queries + 1):
+        masks.causal = past
+    elif node.get("unidirectional") and queries != 1:
+        # ONNX Runtime lets the last query see every key, which shows only where there are more keys than queries.
+        shape = (1, 1, keys, queries)
+        masks.seen.append(node.compute(shape, lambda at: tirx.any(at[2] <= at[3] + past, at[3] >= queries - 1)))
     if node.has(mask):
-        dtype = dtype_of(tensors[0])
-        hidden = node.scalar(max(node.get("mask_filter_value", -1e4), float(np.finfo(dtype).min)), dtype)
-        masks.biases.append(node.emit(op.where(_padding(node, mask, batch, keys), node.scalar(0, dtype), hidden)))
-    masks.biases += [node.tensor(bias)] if node.has(bias) else []
-    return merge_heads(attend(node, *tensors, masks)[-1])  # type: ignore[call-arg]
+        shown, hidden = (node.scalar(x, "float32") for x in (0, node.get("mask_filter_value", -1e4)))
+        masks.biases.append(transposed(node, node.emit(op.where(_padding(node, mask, batch, keys), shown, hidden))))
+    masks.biases += [transposed(node, node.value(bias))] if node.has(bias) else []
+    return merge_heads(attend(node, *tensors, masks))  # type: ignore[call-arg]
 
 
 def _columns(node: Node, x: Value, sizes: Sequence[int]) -> list[relax.Expr]:
@@ -60,7 +64,7 @@ def _attend_packed(node: Node, together: relax.Expr, mask: int, past: int, bias:
     return [result, op.concat([op.expand_dims(x, 0) for x in cached])] if node.wants(1) else [result]
 
 
-@converter("Attention", domain=MICROSOFT, form=Form(6, f"{_SHARED} qkv_hidden_sizes"))
+@converter("Attention", domain=MICROSOFT, form=Form(6, f"{_SHARED} qkv_hidden_sizes rotary_embedding_dim"))
 def _packed_attention(node: Node) -> list[relax.Expr]:
     return _attend_packed(node, op.matmul(node.tensor(0), node.tensor(1)), mask=3, past=4, bias=5)
 
@@ -76,8 +80,8 @@ def _multi_head_attention(node: Node) -> list[relax.Expr]:
     for index in (index for index in range(3) if node.has(index)):
         # Five axes are (batch, length, heads, tensors, depth).
         shape = node.shape(index)
-        places = np.arange(shape[3] if len(shape) == 5 else 0)
-        stacked = [node.apply("Gather", node.value(index), np.array(place), axis=3) for place in places]
+        count = shape[3] if len(shape) == 5 else 0
+        stacked = [node.apply("Gather", node.value(index), np.array(which), axis=3) for which in range(count)]
         parts += [node.emit(op.reshape(node.as_tensor(x), (*shape[:2], -1))) for x in stacked] or [node.tensor(index)]
     if len(parts) != 3:
         raise Error(f"its inputs hold {len(parts)} tensors, not a query, a key and a value")
@@ -93,27 +97,83 @@ def _multi_head_attention(node: Node) -> list[relax.Expr]:
 
 
 def _written(node: Node, past: int, new: relax.Expr, starts: relax.Expr, size: int) -> relax.Expr:
-    """A cache of `size` places: each sentence's past up to its start, then what is new, and then zeros."""
+    """The cache in the input `past`, with `size` rows, and with new rows from each sequence's start on."""
     batch, heads, length, depth = value_shape(new)
     old = node.shape(past) if node.has(past) else (batch, heads, 0, depth)
     if old != (batch, heads, *old[2:3], depth):
         raise Error(f"its cache of shape {old} does not fit {batch} sentences with {heads} heads of {depth}")
+    parts = {"new": new} if length != 0 else {}
+    parts |= {"past": node.tensor(past)} if old[2] != 0 else {}
+    if not parts:
+        raise Error("it has neither new keys nor a cache")
 
-    def element(at: Sequence[tirx.Var], new: te.Tensor, starts: te.Tensor, *olds: te.Tensor) -> tirx.Expr:
-        step, zero = at[2] - starts(at[0]), tirx.const(0, node.dtype())
-        value = tirx.Select(step < length, new(*at[:2], tirx.max(tirx.min(step, length - 1), 0), at[3]), zero)
-        return tirx.Select(step < 0, olds[0](*at[:2], tirx.min(at[2], old[2] - 1), at[3]) if olds else zero, value)
+    def element(at: Sequence[tirx.Var], starts: te.Tensor, *tensors: te.Tensor) -> tirx.Expr:
+        return appended(at, starts, **{"past": None, "new": None, **dict(zip(parts, tensors, strict=True))})
 
-    return node.compute((batch, heads, size, depth), element, new, starts, *([node.tensor(past)] if old[2] else []))
+    return node.compute((batch, heads, size, depth), element, starts, *parts.values())
 
 
-_GROUPED = "causal do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale smooth_softmax softcap"
+def _rotated(node: Node, x: relax.Expr, starts: relax.Expr, total: int) -> relax.Expr:
+    """Queries or new keys with their rotary positions, which count from `starts` unless position_ids are given."""
+    (batch, _, length, _), queries = value_shape(x), node.shape()[1]
+
+    def given(at: Sequence[tirx.Var], ids: te.Tensor) -> tirx.Expr:
+        """A first prompt counts on from the very first id."""
+        own = ids(at[0], tirx.min(at[1], node.shape(9)[1] - 1))
+        return tirx.Select(expression(total - queries) > 0, own, ids(0, 0) + at[1].astype(str(ids.dtype)))
+
+    if length == 0:
+        return x
+    if node.has(9):
+        if len(node.shape(9)) != 2 or node.shape(9)[0] != batch or below(node.shape(9)[1], queries):
+            raise Error(f"its position_ids of shape {node.shape(9)} do not fit {batch} sentences of {queries} tokens")
+        positions = node.compute((batch, length), given, node.indices(9))
+    else:
+        positions = node.compute((batch, length), lambda at, starts: starts(at[0]) + at[1], starts)
+    rotation = {"interleaved": node.get("rotary_interleaved"), "rotary_embedding_dim": 2 * node.shape(7)[-1]}
+    return node.apply("RotaryEmbedding", x, node.value(7), node.value(8), positions, **rotation)
 
 
-@converter("GroupQueryAttention", domain=MICROSOFT, form=Form(11, _GROUPED))
+def _grouped_masks(node: Node, starts: relax.Expr, lasts: relax.Expr, keys: int, total: int) -> Masks:
+    (batch, queries, _), heads, window = node.shape(), node.get("num_heads"), node.get("local_window_size", -1)
+    if not node.get("causal", 1) and window >= 0:
+        raise Error("it has a local_window_size, but is not causal")
+
+    def seen(at: Sequence[tirx.Var], starts: te.Tensor, lasts: te.Tensor) -> tirx.Expr:
+        """A query in a prompt's padding sees what the last token does."""
+        last = lasts(at[0])
+        behind = (tirx.min(starts(at[0]) + at[3], last) if node.get("causal", 1) else last) - at[2]
+        return tirx.all(behind >= 0, *[behind < window] * (window >= 0))
+
+    masks = Masks([node.compute((batch, 1, keys, queries), seen, starts, lasts)], may_hide_all=window == 0)
+    if node.has(10):
+        bias = transposed(node, node.value(10))
+        *outer, covered, rows = value_shape(bias)
+        node.at_least(covered - total, 0, "has an attention_bias that is shorter than its total_sequence_length")
+        if covered != keys:  # The cache has rows past the total length, which no query sees.
+            shape = (*outer, keys, rows)
+            bias = node.compute(shape, lambda at, x: x(*at[:2], tirx.min(at[2], covered - 1), at[3]), bias)
+        masks.biases.append(bias)
+    if node.has(11):
+        if node.shape(11) != (heads,):
+            raise Error(f"its head_sink has the shape {node.shape(11)}, for {heads} heads")
+        masks.sink = node.emit(op.astype(node.tensor(11), "float32"))
+    elif node.get("smooth_softmax") == 1:
+        masks.sink = node.as_tensor(np.zeros(heads, np.float32))
+    return masks
+
+
+# The last four matter only with a quantised cache or with inputs past the twelfth, which are refused.
+_GROUPED = """
+    causal do_rotary kv_num_heads local_window_size num_heads rotary_interleaved scale smooth_softmax softcap
+    k_quant_type v_quant_type k_norm_epsilon kv_cache_bit_width q_norm_epsilon qk_norm_epsilon
+"""
+
+
+@converter("GroupQueryAttention", domain=MICROSOFT, form=Form(12, _GROUPED))
 def _group_query_attention(node: Node) -> list[relax.Expr]:
-    if node.get("smooth_softmax") == 1 or not node.get("causal", 1):
-        raise Error("it is supported only as causal attention, without smooth_softmax")
+    if any(node.get(name, "NONE") != "NONE" for name in ("k_quant_type", "v_quant_type")):
+        raise Error("its cache is quantised, which is not supported; export the model with a cache of floats")
     (batch, queries, width), (total,) = node.shape(), node.sizes(6)
     heads = [node.get("num_heads"), *[node.get("kv_num_heads")] * 2]
     if node.has(1):
@@ -121,26 +181,21 @@ def _group_query_attention(node: Node) -> list[relax.Expr]:
     else:
         parts = _columns(node, node.value(0), [width // sum(heads) * count for count in heads])
     query, key, value = (split_heads(node, *pair) for pair in zip(parts, heads, strict=True))
-    past = node.shape(3)[2] if node.has(3) else 0
+    past, added = node.shape(3)[2] if node.has(3) else 0, value_shape(key)[2]
     node.at_least(total - queries, 0, "has a total_sequence_length below its number of queries")
+    if added not in (0, queries):  # Layers that share another's cache add no keys.
+        node.equal([added * (added - queries), 0], "must add a key for each query, or none")
 
-    # Each sentence gives the place of its last key. A first prompt is padded on the right, and starts at zero.
-    def start(at: Sequence[tirx.Var], lasts: te.Tensor) -> tirx.Expr:
-        return tirx.max(lasts(*at) + 1 - queries, 0)
-
+    # Each sequence gives the position of its last key. A first prompt is padded on the right, and starts at zero.
     keys, lasts = larger(total, past), node.emit(op.reshape(node.tensor(5), (batch,)))
-    limits = (queries - 1) * smaller(total - queries, 1), smaller(total, past + queries)
-    starts = node.compute((batch,), start, lasts, bounds=[node.bounds(0, *limits)])
+    limits = node.bounds(0, (queries - 1) * smaller(total - queries, 1), smaller(total, past + added))
+
+    def starts(count: int) -> relax.Expr:
+        return node.compute((batch,), lambda at, lasts: tirx.max(lasts(*at) + 1 - count, 0), lasts, bounds=[limits])
+
+    first_query, first_new = starts(queries), starts(added)
     if node.get("do_rotary"):
-        steps = node.compute((batch, queries), lambda at, starts: starts(at[0]) + at[1], starts)
-        tables = node.value(7), node.value(8), node.value(9) if node.has(9) else steps
-        turns = {"interleaved": node.get("rotary_interleaved"), "rotary_embedding_dim": 2 * node.shape(7)[-1]}
-        query, key = (node.apply("RotaryEmbedding", x, *tables, **turns) for x in (query, key))
-    key, value = _written(node, 3, key, starts, keys), _written(node, 4, value, starts, keys)
-
-    def seen(at: Sequence[tirx.Var], starts: te.Tensor) -> tirx.Expr:
-        behind, window = starts(at[0]) + at[2] - at[3], node.get("local_window_size", -1)
-        return tirx.all(behind >= 0, *[behind < window] * (window > 0))
-
-    masks = Masks([node.compute((batch, 1, queries, keys), seen, starts)], [node.tensor(10)] if node.has(10) else [])
-    return [merge_heads(attend(node, query, key, value, masks)[-1]), key, value]
+        query, key = _rotated(node, query, first_query, total), _rotated(node, key, first_new, total)
+    key, value = _written(node, 3, key, first_new, keys), _written(node, 4, value, first_new, keys)
+    masks = _grouped_masks(node, first_query, lasts, keys, total)
+    return [merge_heads(attend(node, query, key, value, masks)), key, value]

@@ -1,13 +1,16 @@
 """Operators on the positions in a sequence: rotary embeddings, and writing into a key cache."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-from tvm import relax, te, tirx
+from tvm import relax
 from tvm.relax import op
 
 from ....errors import Error
 from ....ir import array_of
+from ....kernels.kv_cache import overwritten
+from ....kernels.rope import Rotation
 from ..structure import MICROSOFT, Form
 from ..table import Node, Value, converter, value_shape
 from .gathers import indexer
@@ -18,23 +21,13 @@ def _rotate(node: Node, tables: Sequence[relax.Expr], heads: int | None) -> rela
     shape = node.shape()
     if len(shape) not in (3, 4) or (len(shape) == 3 and (not heads or shape[2] % heads)):
         raise Error(f"its input of shape {shape} cannot be split into {heads or 'an unstated number of'} heads")
-    depth, length = (shape[3], 2) if len(shape) == 4 else (shape[2] // (heads or 1), 1)
-    turned, given = node.get("rotary_embedding_dim") or depth, value_shape(tables[0])
-    half = turned // 2
-    fits = len(given) == 3 and given[0] in (1, shape[0]) and given[1] == shape[length] and given[2] >= half
-    if turned % 2 or turned > depth or not fits or value_shape(tables[1]) != given:
-        raise Error(f"its tables of shape {given} cannot turn {turned} elements of each head in {shape}")
-
-    def element(at: Sequence[tirx.Var], x: te.Tensor, *tables: te.Tensor) -> tirx.Expr:
-        place = tirx.min(at[-1] % depth, turned - 1)
-        second, angle = (place % 2, place // 2) if node.get("interleaved") else (place // half, place % half)
-        partner = at[-1] // depth * depth + place + (1 - 2 * second) * (1 if node.get("interleaved") else half)
-        cosine, sine = (table(at[0] % given[0], at[length], angle).astype("float32") for table in tables)
-        own, other = x(*at).astype("float32"), x(*at[:-1], partner).astype("float32")
-        result = own * cosine + (2 * second - 1).astype("float32") * other * sine
-        return (result if turned == depth else tirx.Select(at[-1] % depth < turned, result, own)).astype(node.dtype())
-
-    return node.compute(shape, element, node.tensor(0), *tables)
+    depth = shape[3] if len(shape) == 4 else shape[2] // (heads or 1)
+    rotated, given = node.get("rotary_embedding_dim") or depth, value_shape(tables[0])
+    fits = len(given) == 3 and given[0] in (1, shape[0]) and given[1] == shape[-2] and given[2] >= rotated // 2
+    if rotated % 2 or rotated > depth or not fits or value_shape(tables[1]) != given:
+        raise Error(f"its tables of shape {given} cannot turn {rotated} elements of each head in {shape}")
+    rotation = Rotation(depth, rotated, bool(node.get("interleaved")))
+    return node.compute(shape, rotation.element, node.tensor(0), *tables)
 
 
 def _rows(node: Node, index: int, positions: relax.Expr) -> Any:
@@ -73,12 +66,7 @@ def _tensor_scatter(node: Node) -> Value:
     if 0 in sizes:
         return node.value(0)
 
-    def element(at: Sequence[tirx.Var], cache: te.Tensor, update: te.Tensor, starts: te.Tensor) -> tirx.Expr:
-        step = (at[axis] - starts(at[0])) % shape[axis]
-        return tirx.Select(
-            step < sizes[axis], update(*at[:axis], tirx.min(step, sizes[axis] - 1), *at[axis + 1 :]), cache(*at)
-        )
-
     starts = node.indices(2) if node.has(2) else node.emit(op.zeros(shape[:1], "int32"))
     bounds = [node.bounds(2, 0, shape[axis] - sizes[axis] + 1)] if mode == "linear" else []
+    element = functools.partial(overwritten, axis=axis)
     return node.compute(shape, element, node.tensor(0), node.tensor(1), starts, bounds=bounds)
