@@ -40,7 +40,7 @@ def _scaled(graph: Graph, value: relax.Expr) -> tuple[relax.Expr, float] | None:
     return found if found is not None and 0 < found[1] < math.inf else None
 
 
-def _wide(graph: Graph, value: relax.Expr) -> relax.Expr:
+def _as_float32(graph: Graph, value: relax.Expr) -> relax.Expr:
     return graph.shared(relax.op.astype(value, "float32"))
 
 
@@ -66,7 +66,7 @@ def _scores(graph: Graph, value: relax.Expr) -> _Scores | None:
         if fill is None or shape_of(own) != shape or shape_of(other) is None or not (inner := _scores(graph, own)):
             continue
         if op_name(call) == "add":
-            bias = _wide(graph, other)
+            bias = _as_float32(graph, other)
             return dataclasses.replace(
                 inner, bias=bias if inner.bias is None else graph.shared(op.add(inner.bias, bias))
             )
@@ -90,7 +90,7 @@ def _as_4d(graph: Graph, value: relax.Expr, leading: Shape) -> relax.Expr:
 
 
 def _transposed(graph: Graph, value: relax.Expr) -> relax.Expr:
-    """The last two axes swapped, which undoes an exporter's own swap, be that between two reshapes."""
+    """The last two axes swapped. It goes below a reshape of the other axes, to cancel an exporter's own transpose."""
     *leading, rows, columns = static_shape(value)
     reshape = made_by(graph, value, *RESHAPES)
     if reshape is not None and (shape_of(reshape.args[0]) or ())[-2:] == (rows, columns):
@@ -121,12 +121,12 @@ def _attention(graph: Graph, scores: _Scores, value: relax.Expr, keeps_zeros: bo
 
 @matcher("matmul")
 def _spelt_out(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    shares, shape, keeps_zeros = uncast(graph, call.args[0]), shape_of(call), False
-    if (choice := made_by(graph, shares, "where")) is not None and number_of(choice.args[1]) == 0:
+    probabilities, shape, keeps_zeros = uncast(graph, call.args[0]), shape_of(call), False
+    if (choice := made_by(graph, probabilities, "where")) is not None and number_of(choice.args[1]) == 0:
         test = made_by(graph, choice.args[0], "isnan")
         if test is not None and test.args[0].same_as(choice.args[2]):
-            shares, keeps_zeros = uncast(graph, choice.args[2]), True
-    softmax = made_by(graph, shares, "nn.softmax")
+            probabilities, keeps_zeros = uncast(graph, choice.args[2]), True
+    softmax = made_by(graph, probabilities, "nn.softmax")
     if softmax is None or not shape or dtype_of(call) not in FLOATS or softmax.attrs.axis not in (-1, len(shape) - 1):
         return None
     scores = _scores(graph, softmax.args[0])
@@ -149,5 +149,5 @@ def _named(graph: Graph, call: relax.Call) -> relax.Expr | None:
     (*_, queries, depth), keys, attrs = static_shape(query), static_shape(key)[3], call.attrs
     offsets = {None: None, "TopLeft": 0, "BottomRight": sizes.larger(keys - queries, queries - keys)}
     scale = depth**-0.5 if attrs.scale is None else float(attrs.scale.value)
-    bias = _wide(graph, call.args[3]) if len(call.args) > 3 else None
+    bias = _as_float32(graph, call.args[3]) if len(call.args) > 3 else None
     return _attention(graph, _Scores(query, key, scale, bias=bias, causal=offsets[attrs.causal_mask]), value)
