@@ -119,3 +119,13 @@ def test_a_long_sum_keeps_its_digits(intel_device):
     model = topi_intel.compile(relax_module(lambda x: relax.op.mean(x * x, 1), x), device=intel_device)
     np.testing.assert_allclose(model.run([x])[0], [0.01, 0.01], rtol=1e-5)
     assert templates_of(model) == ["reduce", "reduce"]
+
+
+@pytest.mark.parametrize("sides", [(30,), (4, 6, 8)], ids=["1-D", "3-D"])
+def test_a_norm_between_convolutions_of_any_rank_stays_packed(sides, intel_device):
+    window = dict(pads=[1] * 2 * len(sides))
+    nodes = [node("Conv", "xw", "c", **window), node("InstanceNormalization", "cgg", "n"), node("Relu", "n", "r")]
+    feeds, weights = {"x": normal(1, 16, *sides)}, {"w": normal(16, 16, *[3] * len(sides)) / 20, "g": normal(16)}
+    model = run(make_model([*nodes, node("Conv", "rw", "y", **window)], feeds, weights), feeds, intel_device)
+    templates = templates_of(model)
+    assert [name[:4] for name in templates[templates.index("norm") - 1 :][:3]] == ["conv", "norm", "conv"]

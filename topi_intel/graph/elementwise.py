@@ -65,7 +65,9 @@ def _probed(call: relax.Call) -> bool:
             legal = legalize(builder, probe) if legalize and shape_of(probe) == _PROBE else None
     except (TypeError, ValueError, RuntimeError, AssertionError, IndexError):  # It takes no such operands.
         return False
-    formula = _formula(builder.get()[legal.args[0]], (), _PROBE) if legal and op_name(legal) == "call_tir" else None
+    if legal is None or op_name(legal) != "call_tir":
+        return False
+    formula = _formula(builder.get()[legal.args[0]], (), _PROBE)
     # A slice or a pad may happen to copy the probe whole.
     return formula is not None and not (formula.moves and dtype_of(call) == dtype_of(call.args[0]))
 

@@ -130,6 +130,11 @@ class Norm(Fold):
         return super().count // self.groups
 
     @property
+    def movable_axes(self) -> tuple[int, ...]:
+        """Its axes, if a pass may give it the data in another layout, with other `data` and `axes`."""
+        return () if self.groups > 1 or self.packed else tuple(self.axes)
+
+    @property
     def flops(self) -> int:
         return (6 if self.kind == "layer" else 3) * math.prod(self.data)
 

@@ -7,9 +7,11 @@ against the next layer's step in. A model's own step to channels last, as ConvNe
 from tvm import relax
 
 from ...ir import array_of, dtype_of, op_name, shape_of, variables
+from ...kernels.anchor import anchored
 from ...workloads.base import FLOATS
 from ..elementwise import is_elementwise, tensors_of, with_tensors
 from ..rewriter import Rewriter
+from .reductions import along_axes
 
 # For each axis of a 4-D tensor, the axis of the user's tensor that it is; None for an added one of size 1.
 Axes = tuple[int | None, ...]
@@ -90,18 +92,20 @@ def elementwise_before_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr 
 
 
 def channels_last_as_view(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
-    """Note a convolution's result that is turned to channels last; and keep its means and dense layers in NCHW."""
-    name, source = op_name(call), call.args[0] if call.args else None
+    """Note a convolution's result that is turned to channels last; and keep its reductions and dense layers in NCHW."""
+    name, along = op_name(call), along_axes(call) if rewriter.views else None
+    source = along.data if along else call.args[0] if call.args else None
     if name == "permute_dims" and list(call.attrs.axes or ()) == [0, 2, 3, 1] and _is_image(rewriter, source):
         result = rewriter.bind(call)
         rewriter.views[result] = source, _CHANNELS_LAST
         return result
-    if not isinstance(source, relax.Var) or rewriter.views.get(source, (None, None))[1] != _CHANNELS_LAST:
+    if not isinstance(source, relax.Var) or source not in rewriter.views:
         return None
-    image = rewriter.views[source][0]
-    if name in ("mean", "sum", "max", "min") and call.attrs.keepdims and call.attrs.axis is not None:
-        axes = sorted(_CHANNELS_LAST.index(int(axis) % 4) for axis in call.attrs.axis)
-        return _from_4d(rewriter, rewriter.emit(getattr(relax.op, name)(image, axes, True)), _CHANNELS_LAST)
+    image, view = rewriter.views[source]
+    if along and (view == _CHANNELS_LAST or anchored(call)):
+        return _from_4d(rewriter, rewriter.emit(along.on(image, sorted(map(view.index, along.axes)))), view)
+    if view != _CHANNELS_LAST:
+        return None
     weight = array_of(call.args[1]) if name == "matmul" else None
     if weight is None or weight.ndim != 2 or not dtype_of(call) == dtype_of(image) == str(weight.dtype) in FLOATS:
         return None

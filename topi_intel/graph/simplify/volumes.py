@@ -28,6 +28,7 @@ from ..elementwise import is_elementwise, tensors_of, with_tensors
 from ..rewriter import Rewriter, rewrite
 from .canonical import canonical
 from .constants import fold_constants
+from .reductions import along_axes
 
 
 def _as_image(shape: Shape) -> Shape:
@@ -88,15 +89,14 @@ class _Flattener(Rewriter):
     def _follower(self, call: relax.Call, shape: Shape) -> relax.Expr | None:
         """An operator on a layer's result that treats depth and height alike."""
         name = op_name(call)
+        if along := along_axes(call):
+            if along.data not in self._volumes or (2 in along.axes) != (3 in along.axes):
+                return None
+            axes = sorted({axis - (axis > 2) for axis in along.axes})
+            return self.volume(self.emit(along.on(self.image(along.data), axes)), shape)
         operands = list(getattr(call.args[0], "fields", [])) if name == "concat" else tensors_of(call)
         if self._volumes.isdisjoint(operands):
             return None
-        if name in ("mean", "sum", "max", "min") and call.attrs.axis is not None:
-            axes = {int(axis) % 5 for axis in call.attrs.axis}
-            if (2 in axes) != (3 in axes):
-                return None
-            reduced = getattr(op, name)(self.image(operands[0]), sorted({axis - (axis > 2) for axis in axes}), True)
-            return self.volume(self.emit(reduced), shape)
         if not (call.attrs.axis in (1, -4) if name == "concat" else is_elementwise(self, call)):
             return None
         if any(own is None or (1, 1, 1, *own)[-3:-1] not in ((1, 1), shape[2:4]) for own in map(shape_of, operands)):

@@ -76,11 +76,14 @@ def _norm(graph: Graph, data: relax.Expr, size: relax.Expr, rooted: bool, **fiel
         kind, data = "layer" if other is not None and _same(graph, raw, other) else None, raw
     else:
         kind = ("rms" if averaged else "l2") if _same(graph, base, data) else None
-    return None if kind is None else _anchor(graph, data, axes, kind=kind, epsilon=epsilon, **fields)
+    return None if kind is None else emit_norm(graph, data, axes, kind=kind, epsilon=epsilon, **fields)
 
 
-def _anchor(graph: Graph, data: relax.Expr, axes: tuple[int, ...], **fields: Any) -> relax.Expr | None:
-    """A reshape that splits the channels into groups goes into the workload, so that packed data stays so."""
+def emit_norm(graph: Graph, data: relax.Expr, axes: tuple[int, ...], **fields: Any) -> relax.Expr | None:
+    """The anchor of a `Norm`, for matchers and converters alike; None if no template takes it.
+
+    A reshape that splits the channels into groups goes into the workload, so that packed data stays packed.
+    """
     shape, reshape = static_shape(data), made_by(graph, data, *RESHAPES)
     image = None if reshape is None else shape_of(reshape.args[0])
     if reshape is not None and image and len(image) == 4 and axes == tuple(range(2, len(shape))):
@@ -150,7 +153,7 @@ def _named(graph: Graph, call: relax.Call) -> relax.Expr | None:
         (channel,) = along
         data = emit(op.reshape(data, (*shape[:channel], groups, shape[channel] // groups, *shape[channel + 1 :])))
         axes = (channel + 1, *(axis + (axis > channel) for axis in axes))
-    result = _anchor(graph, data, tuple(sorted(axes)), kind=kind, epsilon=float(attrs.epsilon))
+    result = emit_norm(graph, data, tuple(sorted(axes)), kind=kind, epsilon=float(attrs.epsilon))
     if result is None:
         return None
     result, sizes = emit(op.reshape(result, shape)), [size if axis in along else 1 for axis, size in enumerate(shape)]

@@ -10,11 +10,14 @@ from tvm import relax
 from tvm.relax import op
 
 from ....errors import Error
+from ....kernels.matching import Building
+from ....kernels.reduce.match_norm import emit_norm
 from ..table import Node, converter
 
 
 def _wide(node: Node, index: int) -> relax.Expr:
-    return node.emit(op.astype(node.tensor(index), "float32"))
+    x = node.tensor(index)
+    return x if node.dtype(index) == "float32" else node.emit(op.astype(x, "float32"))
 
 
 def _centre(node: Node, x: relax.Expr, axes: Sequence[int]) -> tuple[relax.Expr, relax.Expr]:
@@ -28,22 +31,33 @@ def _inverse_deviation(node: Node, x: relax.Expr, axes: Sequence[int]) -> relax.
     return node.emit(op.rsqrt(op.add(square, node.scalar(node.get("epsilon", 1e-5), "float32"))))
 
 
+def _normalised(node: Node, x: relax.Expr, axes: Sequence[int], kind: str) -> relax.Expr:
+    """The `Norm` workload, or plain operators for the shapes that it does not take, such as an empty one."""
+    epsilon = float(node.get("epsilon", 1e-5))
+    if (result := emit_norm(Building(node.builder), x, tuple(axes), kind=kind, epsilon=epsilon)) is not None:
+        return result
+    x = _centre(node, x, axes)[0] if kind == "layer" else x
+    return node.emit(x * _inverse_deviation(node, x, axes))
+
+
 def _trailing_axes(node: Node) -> range:
     return range(node.axis(node.get("axis", -1)), len(node.shape()))
 
 
 @converter("LayerNormalization")
 def _layer_norm(node: Node) -> list[relax.Expr]:
-    centred, mean = _centre(node, _wide(node, 0), _trailing_axes(node))
-    inverse = _inverse_deviation(node, centred, _trailing_axes(node))
-    result = centred * inverse * _wide(node, 1)
-    return [op.astype(result + _wide(node, 2) if node.has(2) else result, node.dtype()), mean, inverse]
+    x, axes = _wide(node, 0), _trailing_axes(node)
+    result = _normalised(node, x, axes, "layer") * _wide(node, 1)
+    results = [op.astype(result + _wide(node, 2) if node.has(2) else result, node.dtype())]
+    if node.wants(1) or node.wants(2):
+        centred, mean = _centre(node, x, axes)
+        results += [mean, _inverse_deviation(node, centred, axes)]
+    return results
 
 
 @converter("RMSNormalization")
 def _rms_norm(node: Node) -> relax.Expr:
-    x = _wide(node, 0)
-    return op.astype(x * _inverse_deviation(node, x, _trailing_axes(node)) * _wide(node, 1), node.dtype(1))
+    return op.astype(_normalised(node, _wide(node, 0), _trailing_axes(node), "rms") * _wide(node, 1), node.dtype(1))
 
 
 @converter("InstanceNormalization", "GroupNormalization")
@@ -55,8 +69,7 @@ def _group_norm(node: Node) -> relax.Expr:
     axes = range(2, len(shape))
     if groups != shape[1] or not axes:
         x, axes = node.emit(op.reshape(x, (shape[0], groups, math.prod(shape[1:]) // groups))), range(2, 3)
-    centred, _ = _centre(node, x, axes)
-    result = op.reshape(centred * _inverse_deviation(node, centred, axes), shape)
+    result = op.reshape(_normalised(node, x, axes, "layer"), shape)
 
     def per_channel(index: int) -> relax.Expr:
         vector = _wide(node, index)
@@ -78,7 +91,10 @@ def _standardise(node: Node) -> relax.Expr:
 @converter("LpNormalization")
 def _lp_norm(node: Node) -> relax.Expr:
     x, axis = node.tensor(0), node.axis(node.get("axis", -1))
-    if node.get("p", 2) == 1:
+    kind = "l1" if node.get("p", 2) == 1 else "l2"
+    if (result := emit_norm(Building(node.builder), x, (axis,), kind=kind, epsilon=0.0, keeps_zeros=True)) is not None:
+        return result
+    if kind == "l1":
         norm = node.emit(op.sum(op.abs(x), [axis], keepdims=True))
     else:
         norm = node.emit(op.sqrt(op.sum(op.multiply(x, x), [axis], keepdims=True)))
