@@ -45,7 +45,30 @@ def test_matmul_n_bits_with_a_short_last_block(intel_device):
     assert templates_of(run(n_bits(), {"x": normal(3, 40)}, intel_device)) == ["narrow_dense"]
 
 
-@pytest.mark.parametrize(("changes", "message"), [({"bits": 3}, "3 bits"), ({"K": 48}, "K and N"), ({"N": 6}, "6 x 3")])
+def test_g_idx_with_groups_of_any_size_and_an_omitted_projection(intel_device):
+    sizes = dict(K=40, N=5, block_size=16, domain="com.microsoft")
+    weights = {"q": RNG.integers(256, size=(5, 3, 8)).astype(np.uint8), "s": normal(5, 3) / 8, "b": normal(5)}
+    weights |= {"g": np.int32(RNG.permutation([0] * 21 + [2] * 19)), "e": np.zeros((0, 3, 8), np.uint8)}
+    nodes = [
+        node("MatMulNBits", [*"xqs", "", "g"], "y", **sizes),
+        node("MatMulNBits", [*"xes", "", "", "b"], "z", **sizes),
+    ]
+    feeds = {"x": normal(3, 40)}
+    y, z = topi_intel.compile(make_model(nodes, feeds, weights, "yz"), device=intel_device).run(feeds)
+    numbers = np.stack([weights["q"] & 15, weights["q"] >> 4], -1).reshape(5, -1)[:, :40]
+    np.testing.assert_allclose(y, feeds["x"] @ ((numbers - 8.0) * weights["s"][:, weights["g"]]).T, atol=1e-4)
+    np.testing.assert_array_equal(z, np.tile(weights["b"], (3, 1)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"bits": 3}, "3 bits"),
+        ({"weight_prepacked": 1}, "weight_prepacked=1"),
+        ({"K": 48}, "K and N"),
+        ({"N": 6}, "6 x 3"),
+    ],
+)
 def test_a_bad_matmul_n_bits_names_its_fault(changes, message):
     with pytest.raises(topi_intel.Error, match=message):
         topi_intel.compile(n_bits(**changes), target="intel/cpu")

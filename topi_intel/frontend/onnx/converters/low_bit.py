@@ -1,12 +1,15 @@
 """Weights of few bits with a scale for each block, which keep that width in the model."""
 
+from collections.abc import Sequence
+
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 
 from ....errors import Error
 from ....kernels.matmul.low_bit import LowBitWeights
 from ....kernels.operand import BLOCK, ceil_div
 from ....workloads import FLOATS
+from ..structure import MICROSOFT, Form
 from ..table import Node, converter
 
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
@@ -42,7 +45,23 @@ def _unpacked(node: Node, index: int, rows: int, count: int) -> np.ndarray:
     )
 
 
-@converter("MatMulNBits", domain="com.microsoft")
+def _in_group_order(node: Node, inputs: int, block: int) -> tuple[np.ndarray, np.ndarray]:
+    """For g_idx: the inputs sorted by their group, with -1 to fill each group's last block; and each block's group."""
+    groups, count = node.constant(4).ravel()[:inputs], ceil_div(inputs, block)
+    if groups.size < inputs or groups.dtype.kind not in "iu" or not 0 <= groups.min() <= groups.max() < count:
+        raise Error(f"its g_idx must give each of its {inputs} inputs a block from 0 to {count - 1}")
+    members = np.split(np.argsort(groups, kind="stable"), np.cumsum(np.bincount(groups, minlength=count))[:-1])
+    order = np.concatenate([np.pad(each, (0, -len(each) % block), constant_values=-1) for each in members])
+    return order.astype(np.int32), groups[order[::block]]
+
+
+def _gathered(at: Sequence[tirx.Var], data: te.Tensor, order: te.Tensor) -> tirx.Expr:
+    """The data with its last axis in `order`, and zeros for -1."""
+    return tirx.Select(order(at[-1]) < 0, tirx.const(0, str(data.dtype)), data(*at[:-1], tirx.max(order(at[-1]), 0)))
+
+
+# accuracy_level allows a lower precision, and requires none.
+@converter("MatMulNBits", domain=MICROSOFT, form=Form(6, "K N accuracy_level bits block_size"))
 def _matmul_n_bits(node: Node) -> relax.Expr:
     inputs, outputs, block, bits = node.get("K", 0), node.get("N", 0), node.get("block_size", 0), node.get("bits", 4)
     if bits not in (2, 4, 8) or block < 1 or block % BLOCK:
@@ -50,8 +69,9 @@ def _matmul_n_bits(node: Node) -> relax.Expr:
     if min(inputs, outputs) < 1 or node.shape()[-1:] != (inputs,):
         raise Error(f"its K and N, {inputs} and {outputs}, do not fit data of shape {node.shape()}")
     blocks = ceil_div(inputs, block)
-    if node.has(4) and not np.array_equal(node.constant(4).ravel()[:inputs], np.arange(inputs) // block):
-        raise Error("its inputs are reordered (g_idx); quantise the model without activation order")
+    if 0 in node.shape(1):  # The schema's way to omit a projection.
+        zeros = relax.op.zeros((*node.shape()[:-1], outputs), node.dtype())
+        return relax.op.add(zeros, node.tensor(5)) if node.has(5) else zeros
 
     def by_block(index: int) -> np.ndarray:
         if node.constant(index).size != outputs * blocks or node.dtype(index) not in FLOATS:
@@ -61,7 +81,13 @@ def _matmul_n_bits(node: Node) -> relax.Expr:
     zero_points = np.array(2 ** (bits - 1))
     if node.has(3):
         zero_points = _unpacked(node, 3, outputs, blocks) if node.dtype(3) == "uint8" else by_block(3)
-    weights = LowBitWeights.of(_unpacked(node, 1, outputs, inputs), bits, block, by_block(2), zero_points, node.dtype())
-    if (result := weights.product(node.tensor(0))) is None:  # The data is empty.
-        result = relax.op.matmul(node.tensor(0), relax.op.permute_dims(weights.dequantized(node.builder)))
+    data, numbers, scales = node.tensor(0), _unpacked(node, 1, outputs, inputs), by_block(2)
+    if node.has(4) and not np.array_equal(node.constant(4).ravel()[:inputs], np.arange(inputs) // block):
+        order, groups = _in_group_order(node, inputs, block)
+        data = node.compute((*node.shape()[:-1], len(order)), _gathered, data, order)
+        numbers, scales = numbers[:, order], scales[:, groups]
+        zero_points = zero_points[:, groups] if zero_points.ndim else zero_points
+    weights = LowBitWeights.of(numbers, bits, block, scales, zero_points, node.dtype())
+    if (result := weights.product(data)) is None:  # The data is empty.
+        result = relax.op.matmul(data, relax.op.permute_dims(weights.dequantized(node.builder)))
     return relax.op.add(result, node.tensor(5)) if node.has(5) else result

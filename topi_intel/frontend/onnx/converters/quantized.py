@@ -15,6 +15,7 @@ from ....kernels.arithmetic import quantize
 from ....shapes.sizes import broadcast_shape
 from ....workloads import ByteRange
 from ...network import device_constant
+from ..structure import Form
 from ..table import CONVERTERS, Node, broadcast_element, converter, value_shape
 from .low_bit import widened_blocks
 
@@ -105,13 +106,13 @@ def _output_dtype(node: Node, default: str) -> str:
 
 
 @converter("QuantizeLinear")
-@converter("QuantizeLinear", domain=_MICROSOFT)
+@converter("QuantizeLinear", domain=_MICROSOFT, form=Form(3, "axis"))
 def _quantize_linear(node: Node) -> relax.Expr:
     return _quantized(node, node.tensor(0), 1, node.get("axis", 1), _output_dtype(node, "uint8"))
 
 
 @converter("DequantizeLinear")
-@converter("DequantizeLinear", domain=_MICROSOFT)
+@converter("DequantizeLinear", domain=_MICROSOFT, form=Form(3, "axis"))
 def _dequantize_linear(node: Node) -> relax.Expr:
     axis, dtype = node.get("axis", 1), _output_dtype(node, node.dtype(1))
     narrow = widened_blocks(node, axis, dtype)
@@ -184,7 +185,7 @@ def _conv_integer(node: Node) -> relax.Expr:
 # What ONNX Runtime's quantiser writes in its QOperator format, besides the standard's own.
 
 
-@converter("QGemm", domain=_MICROSOFT)
+@converter("QGemm", domain=_MICROSOFT, form=Form(9, "alpha transA transB"))
 def _quantized_gemm(node: Node) -> relax.Expr:
     weight = _dequantized(node, 3, 0 if node.get("transB") else 1)
     # Here alpha scales the bias too.
@@ -193,14 +194,16 @@ def _quantized_gemm(node: Node) -> relax.Expr:
     return _quantized(node, result, 7) if node.has(7) else result
 
 
-@converter("QLinearAdd", "QLinearMul", domain=_MICROSOFT)
+@converter("QLinearAdd", "QLinearMul", domain=_MICROSOFT, form=Form(8))
 def _qlinear_binary(node: Node) -> relax.Expr:
     result = _as(node.proto.op_type.removeprefix("QLinear"), node, _dequantized(node, 0), _dequantized(node, 3))
     return _quantized(node, result, 6, default=node.dtype())
 
 
 @converter(
-    *(f"QLinear{name}" for name in "AveragePool GlobalAveragePool LeakyRelu Sigmoid Softmax".split()), domain=_MICROSOFT
+    *(f"QLinear{name}" for name in "AveragePool GlobalAveragePool LeakyRelu Sigmoid Softmax".split()),
+    domain=_MICROSOFT,
+    form=Form(5, "alpha auto_pad axis ceil_mode channels_last count_include_pad kernel_shape opset pads strides"),
 )
 def _qlinear_unary(node: Node) -> relax.Expr:
     if node.get("channels_last"):
