@@ -95,7 +95,7 @@ class _Copies(LaneRewriter):
         guards: Sequence[_Linear],
     ) -> tirx.Stmt | None:
         pitch, line, columns = index.rows, Block2dRead.ALIGNMENT // size, Block2dRead.COLUMNS
-        lawful = index.lanes == 1 and line <= pitch <= Block2dRead.LARGEST // size and pitch * size % 16 == 0
+        lawful = index.lanes == 1 and line <= pitch < Block2dRead.LARGEST // size and pitch * size % 16 == 0
         if not lawful or any(guard.lanes or (guard.rows and guard.blocks) for guard in guards):
             return None
         y, height = self._edges([(guard.rows, guard.rest) for guard in guards], int(row.extent))

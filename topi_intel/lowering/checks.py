@@ -69,6 +69,7 @@ int ti_surface(int* fault, int code, __global const void* start, long offset, in
     ti_same(offset) & ti_same(width) & ti_same(height) & ti_same(pitch) & ti_same(x) & ti_same(y));
   holds &= ti_note(fault, code + 2, (((size_t)start + offset) & 63) == 0 && ((x | width) & 3) == 0 && pitch % 16 == 0);
   holds &= ti_note(fault, code + 3, 64 <= width && width <= min(pitch, 1 << 24) && 0 < height && height <= 1 << 24);
+  holds &= ti_note(fault, code + 3, pitch < 1 << 24);
   long left = max(x, 0), right = min(x + columns, width), top = max(y, 0), bottom = min(y + rows, height);
   int inside = 0 <= offset + top * pitch + left && offset + (bottom - 1) * pitch + right <= size;
   return holds & ti_note(fault, code + 4, left >= right || top >= bottom || inside);

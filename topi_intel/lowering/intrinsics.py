@@ -120,7 +120,7 @@ class Block2dRead:
     ALIGNMENT: ClassVar[int] = 64
     """Bytes that a surface starts on, and its least width."""
     LARGEST: ClassVar[int] = 1 << 24
-    """A surface's most rows, and most bytes in one."""
+    """A surface's most rows. Its pitch in bytes must stay below this: oneDNN reports that Xe2 and Xe3 fail at it."""
 
     @property
     def name(self) -> str:
