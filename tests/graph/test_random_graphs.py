@@ -100,6 +100,24 @@ class Graph:
     def matmul(self, x, shape):
         self.add("MatMul", [x, self.random(shape[3], 5, scale=shape[3] ** -0.5)])
 
+    def flattened(self, x, shape):
+        """A product between reshapes, as exporters write it, with a residual from before them."""
+        before = set(self.shapes)
+
+        def reshaped(value, *sizes):
+            return self.add("Reshape", [value, self.constant(ints(*sizes))])
+
+        x, width = reshaped(x, shape[0], -1, shape[3]), shape[3]
+        if self.draw.between(0, 1):
+            x = self.add("Softmax", [x])
+        else:
+            x = self.add("LayerNormalization", [x, self.random(width)], epsilon=0.1)
+        product = self.add("Gemm", [reshaped(x, -1, width), self.random(width, width, scale=width**-0.5)])
+        operands = [reshaped(product, shape[0], -1, width), x]
+        total = self.add(self.draw.one("Add", "Mul"), self.draw.one(operands, operands[::-1]))
+        self.shapes = {name: self.shapes[name] for name in self.shapes if name in before}
+        reshaped(total, *shape)
+
     def reshape(self, x, shape):
         self.add("Reshape", [x, self.constant(ints(shape[0], shape[1], 1, -1))])
 
@@ -132,6 +150,7 @@ class Graph:
             self.concat,
             self.pad,
             self.norm,
+            self.flattened,
         ]
         rare = [
             self.transposed,

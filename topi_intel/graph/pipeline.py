@@ -8,7 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from ..choices import Chooser, Tuned
-from ..errors import Error
+from ..errors import Error, reporting_failure_in
 from ..kernels.function import Choice
 from ..target import KEY, Family, family_of, tvm_config
 from .fusion.defining import DefineKernels
@@ -23,11 +23,13 @@ from .simplify import Simplify
 def to_functions(chooser: Chooser, precision: str = "float32", lifts: bool = False) -> tvm.transform.Pass:
     """From operators to calls of unscheduled functions."""
     legalize = [CheckConstants(), Legalize(), ToHalf()] if precision == "float16" else [Legalize()]
-    sequence = tvm.transform.Sequential([Simplify(), *legalize, DefineKernels(chooser, lifts=lifts)])
+    sequence = [Simplify(), *legalize, DefineKernels(chooser, lifts=lifts)]
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):
-            module = sequence(module)
+            for step in sequence:
+                with reporting_failure_in(f"the pass {step.info.name}"):
+                    module = step(module)
         warn_of_generic(module)
         return module
 

@@ -13,6 +13,8 @@ Rule = Callable[["Rewriter", relax.Call], relax.Expr | None]
 
 _SMALL = 64
 """Constants of up to so many elements are the same if their values are; larger ones only if they are one object."""
+_DEEPEST = 48
+"""Rules that may be running inside one another. Only rules that undo each other's work come near it."""
 
 
 class Rewriter:
@@ -26,6 +28,8 @@ class Rewriter:
         self._rules = rules
         self._rebuilt: dict[relax.Var, relax.Expr] = {}
         self._producers: dict[relax.Var, relax.Expr] = {}
+        self._positions: dict[relax.Var, int] = {}
+        self._depth, self._cycling = 0, False
         self._calls: dict[Hashable, list[tuple[relax.Call, relax.Expr]]] = {}
         # What moves and casts of each constant gave.
         self.folded: dict[relax.Expr, list[tuple[relax.Call, relax.Expr]]] = {}
@@ -47,18 +51,31 @@ class Rewriter:
         value = self._builder.normalize(value)
         if isinstance(value, relax.Var | relax.Tuple | relax.ShapeExpr | ir.GenericConst):
             return value
-        if op_name(value):
-            for rule in self._rules:
+        replacement = self._replacement(value) if op_name(value) else None
+        return self.bind(value) if replacement is None else replacement
+
+    def _replacement(self, call: relax.Call) -> relax.Expr | None:
+        """Rules keep the meaning, so a cycle can end anywhere: none applies again until the outermost has returned."""
+        self._cycling = self._depth >= _DEEPEST or (self._cycling and self._depth > 0)
+        self._depth += 1
+        try:
+            for rule in () if self._cycling else self._rules:
                 with contextlib.suppress(OpenSizeError):  # A rule that needs fixed sizes does not apply.
-                    if (replacement := rule(self, value)) is not None:
+                    if (replacement := rule(self, call)) is not None:
                         return replacement
-        return self.bind(value)
+        finally:
+            self._depth -= 1
+        return None
 
     def bind(self, value: relax.Expr) -> relax.Var:
         """A variable for a value that no rule is to see."""
         variable = self._builder.emit(value)
-        self._producers[variable] = value
+        self._producers[variable], self._positions[variable] = value, len(self._positions)
         return variable
+
+    def position(self, variable: relax.Var) -> int:
+        """How many calls the new block has before the one that gives this variable."""
+        return self._positions[variable]
 
     def shared(self, call: relax.Call) -> relax.Expr:
         """As `emit`, but equal calls give one value."""

@@ -12,6 +12,7 @@ import msgspec
 import tvm
 from tvm import s_tir, tirx
 
+from ..errors import reporting_failure_in
 from ..graph.fusion.scheduling import scheduled
 from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, ROUTINE
 from ..kernels.function import Choice
@@ -49,7 +50,8 @@ class _Job:
     check: bool
 
     def run(self) -> Program:
-        return lower(self.func, self.name, self.family, stages=self.stages, check=self.check, tagged=True)
+        with reporting_failure_in(f"the lowering of {self.name}"):
+            return lower(self.func, self.name, self.family, stages=self.stages, check=self.check, tagged=True)
 
     def key(self, version: str, choice: Choice | None) -> str:
         text = tvm.ir.save_json(self.func)
@@ -129,7 +131,8 @@ class Lowerer:
         if func not in self._jobs:
             choice = Choice.of(func)
             stages = tuple(template_of(choice.config).stages(choice.config)) if choice else ()
-            ready = scheduled(func, self.family).without_attr("global_symbol")
+            with reporting_failure_in(f"the schedule of {name}"):
+                ready = scheduled(func, self.family).without_attr("global_symbol")
             job = _Job(ready, _stem(name, choice), self.family, stages, self._check)
             self._jobs[func] = job, job.key(self._version or "", choice), choice
         return self._jobs[func]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tvm import relax
@@ -14,22 +15,30 @@ from ..rewriter import Rewriter
 _FARTHEST = 16
 
 
-def _follows_anchor(rewriter: Rewriter, value: relax.Expr) -> bool:
+def _last_anchor(rewriter: Rewriter, value: relax.Expr) -> int:
+    """The position of the anchor that a value follows by elementwise operators, or -1 if there is none."""
     for _ in range(_FARTHEST):
         call = rewriter.producer(value)
         if not is_elementwise(rewriter, call):
-            return op_name(call) == NAME
+            return rewriter.position(value) if op_name(call) == NAME else -1
         value = next(variables(call), None)
-    return False
+    return -1
 
 
 def before_reshape(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
-    """Exporters flatten around each dense layer. 4-D results are left alone: they may be packed."""
+    """Moves an elementwise call above a reshape, as exporters put around each dense layer.
+
+    It goes only towards the latest anchor among its operands, since only that one can take it as an epilogue. So it
+    never moves back. 4-D results are left alone: they may be packed.
+    """
     shape = shape_of(call)
-    reshapes = [rewriter.producer(arg) for arg in variables(call) if shape and shape_of(arg) == shape]
-    sources = [each.args[0] for each in reshapes if each is not None and op_name(each) in RESHAPES]
-    source = next((x for x in sources if shape_of(x) and x.ty.ndim != 4 and _follows_anchor(rewriter, x)), None)
-    if source is None or shape is None or not is_elementwise(rewriter, call):
+    operands = [arg for arg in variables(call) if shape and shape_of(arg) == shape]
+    reshapes = [each for each in map(rewriter.producer, operands) if op_name(each) in RESHAPES]
+    sources = [each.args[0] for each in reshapes if shape_of(each.args[0]) and each.args[0].ty.ndim != 4]
+    if not sources or shape is None or not is_elementwise(rewriter, call):
+        return None
+    position = functools.partial(_last_anchor, rewriter)
+    if position(source := max(sources, key=position)) <= max(map(position, operands)):
         return None
     before, shapes = static_shape(source), []
     for own in map(static_shape, tensors := tensors_of(call)):
