@@ -1,139 +1,146 @@
-"""How near the best config the search comes, beside random search.
+"""What a short tuning run gains, against time, and what its log predicts for other networks.
 
-    python benchmarks/search.py --log spaces.jsonl
+    python benchmarks/search.py --device portable
 
-Every config of each layer is measured once into the log, which a second run goes on from. The searches are then
-replayed on those times, so that they differ in nothing but their choices.
+It tunes ResNet-18 at 64×64 from empty caches, in the tuner's order and in that of earlier releases. The first log then
+serves other networks with no further trial, and its own with each workload left out in turn. Last, the shipped log
+of the default device, whose table is fitted to it, is put to the same tests.
 """
 
 from __future__ import annotations
 
 import argparse
-import json
-import logging
+import math
+import os
 import sys
+import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 
-from topi_intel import Error
-from topi_intel.choices.log import append, resume_log
-from topi_intel.choices.records import Record
-from topi_intel.choices.tables import hand_written
-from topi_intel.choices.tuned import Log
-from topi_intel.cli.options import positive
+import topi_intel
+from topi_intel.choices import Tuned
+from topi_intel.choices.history import History
+from topi_intel.choices.log import read_log
+from topi_intel.choices.predictions import Predictor
 from topi_intel.cli.progress import reporting
-from topi_intel.kernels import lookup
+from topi_intel.cli.tune import seconds
 from topi_intel.kernels.base import Config
 from topi_intel.support.processes import Failure
 from topi_intel.support.text import table
-from topi_intel.target import Family
-from topi_intel.tuning.bench import Batch, LocalBench
-from topi_intel.tuning.search import BATCH, Search
-from topi_intel.workloads import Conv2d, Dense, Workload
+from topi_intel.tuning import Report, session
+from topi_intel.tuning.bench import LocalBench
+from topi_intel.tuning.budget import Task
+from topi_intel.tuning.order import Order
+from topi_intel.tuning.subject import Subject
+from topi_intel.workloads import Workload
 
-LAYERS = {
-    "3x3-at-56": Conv2d((1, 64, 56, 56), (64, 64, 3, 3), padding=1),
-    "3x3-at-28": Conv2d((1, 128, 28, 28), (128, 128, 3, 3), padding=1),
-    "3x3-at-14": Conv2d((1, 256, 14, 14), (256, 256, 3, 3), padding=1),
-    "3x3-at-7": Conv2d((1, 512, 7, 7), (512, 512, 3, 3), padding=1),
-    "3x3-narrowing": Conv2d((1, 96, 40, 40), (48, 96, 3, 3), padding=1),
-    "3x3-stride-2": Conv2d((1, 128, 28, 28), (256, 128, 3, 3), stride=2, padding=1),
-    "1x1": Conv2d((1, 1024, 14, 14), (256, 1024, 1, 1)),
-    "dense": Dense((64, 1024), (1024, 1024)),
-}
-BUDGETS = (16, 32, 64)
-METHODS = ("random", "XGBoost", "XGBoost, informed")
-Times = dict[Config, float | None]
-"""A whole space, the hand-written config first. None is a failure."""
+TUNED = "resnet18", 64
+OTHERS = ("resnet18", 96), ("resnet50", 80)
+FITTED_LOG_COVERS = "resnet50", 224
+FITTED_OTHERS = ("resnet18", 96), ("resnet50", 160), ("mobilenet_v2", 160)
+MOMENTS = 0.2, 0.3, 0.4, 0.6, 0.8
+"""Shares of the time limit."""
+TIMING_SECONDS = 2.0
 
 
-def layer(text: str) -> tuple[str, Workload]:
-    try:
-        return text, LAYERS.get(text) or Workload.from_json(json.loads(text))
-    except (Error, TypeError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"expected {', '.join(LAYERS)} or a workload in JSON ({error})") from None
+class CostliestFirst(Order):
+    """The order of earlier releases: whole batches for the costliest workloads, with no winner carried over."""
+
+    def next_trials(self, trials: int, most: int) -> tuple[Task, list[Config]] | None:
+        waiting = [task for task in self._tasks if task.left(trials)]
+        if not waiting:
+            return None
+        task = max(waiting, key=lambda task: math.sqrt(self._share(task)) / (task.done() + 2))
+        untried, count = task.untried(), min(most, task.left(trials))
+        configs = [config for config in task.seeds if config in untried][:count]
+        rest = [config for config in untried if config not in configs]
+        return task, configs + self._search.propose(task.workload, rest, count - len(configs))
 
 
-def measure(bench: LocalBench, workload: Workload, path: str, log: Log) -> Times:
-    family = bench.site.family
-    place = bench.site.identity, family.name
-    space = list(dict.fromkeys([hand_written(workload, family), *lookup.space(workload, family)]))
-    times = {config: record.seconds for config, record in log.history(workload, place).trials().items()}
-    missing = [config for config in space if config not in times]
-    # In the space's own order, a slow minute of the machine would look like the effect of a knob.
-    missing = [missing[index] for index in np.random.default_rng(0).permutation(len(missing))]
-    batches = [Batch(workload, tuple(missing[start : start + BATCH])) for start in range(0, len(missing), BATCH)]
-    for done, (_, config, result) in enumerate(bench.measure(batches), 1):
-        outcome = (None, result.kind, result.detail) if isinstance(result, Failure) else (result, None, None)
-        append(path, [Record(*place, workload, config, *outcome, time.time())])
-        times[config] = outcome[0]
-        logging.getLogger("topi_intel").info("%s", workload, extra={"progress": (done, len(missing))})
-    return {config: times[config] for config in space}
+ORDERS = {"new": Order, "old": CostliestFirst}
 
 
-def replay(
-    method: str, workload: Workload, spaces: Mapping[Workload, Times], family: Family, seed: int
-) -> list[Config]:
-    """The configs in the order tried. An informed search has seen 32 random trials of each other layer."""
-    rng, times, search = np.random.default_rng(seed), spaces[workload], Search(family, seed)
-    first, *untried = times
-    if method == "random":
-        return [first, *(untried[index] for index in rng.permutation(len(untried)))]
-    for other in [other for other in spaces if other != workload and method.endswith("informed")]:
-        configs = list(spaces[other])
-        for index in rng.permutation(len(configs))[:32]:
-            search.observe(other, configs[index], spaces[other][configs[index]])
-    tried, batch = [], [first, *search.propose(workload, untried, BATCH - 1)]
-    while batch and len(tried) < max(BUDGETS):
-        for config in batch:
-            search.observe(workload, config, times[config])
-        tried += batch
-        untried = [config for config in untried if config not in batch]
-        batch = search.propose(workload, untried, BATCH)
-    return tried
+def shapes(size: int) -> dict[str, tuple[int, ...]]:
+    return {"input": (1, 3, size, size)}
 
 
-def ratio(times: Times, configs: Sequence[Config]) -> float:
-    """The best time among the configs, over the best of the space."""
-    found = min(filter(None, (times[config] for config in configs)), default=np.inf)
-    return found / min(filter(None, times.values()), default=np.nan)
+def gain_by(report: Report, date: float) -> float:
+    """The network's gain if each workload took its fastest trial up to then."""
+    records, total = [record for record in read_log(report.log) if record.date <= date], report.other
+    for result in report.results:
+        history = History([record for record in records if record.workload == result.workload])
+        times = [record.seconds for record in history.trials().values() if record.seconds]
+        total += result.count * result.before * (min(times) / times[0] if times else 1)
+    return report.before / total
+
+
+def tune(order: str, folder: Path, args: argparse.Namespace) -> list[object]:
+    """One run's row. The drivers' and our own caches start empty, as on a user's first run."""
+    os.environ.update({name: str(folder / order / name) for name in ("TOPI_INTEL_CACHE", "POCL_CACHE_DIR")})
+    start, (network, size) = time.time(), TUNED
+    with mock.patch.object(session, "Order", ORDERS[order]):
+        options = dict(device=args.device, time_limit=args.time_limit, seed=args.seed)
+        report = topi_intel.tune(network, folder / f"{order}.jsonl", input_shapes=shapes(size), **options)
+    tried = f"{sum(result.tried for result in report.results)} of {len(report.results)}"
+    gains = [*(gain_by(report, start + share * args.time_limit) for share in MOMENTS), report.before / report.after]
+    return [order, report.new_trials, tried, *(f"{gain:.2f}" for gain in gains), f"{report.elapsed:.0f}"]
+
+
+def compare(bench: LocalBench, network: str, size: int, histories: Mapping[Workload, History]) -> list[object]:
+    """A network's row, with each workload predicted from the others. A record of its own is left out."""
+    family, subject = bench.site.family, Subject(network, shapes(size), "float32")
+    baseline, predictor = subject.plan(family, {}), Predictor(family, histories)
+    layers = subject.layers(baseline)
+    choices = {workload: config for workload in layers if (config := predictor.predict(workload))}
+    row: list[object] = [f"{network} at {size}", f"{len(choices)} of {len(layers)}"]
+    if not choices:
+        return [*row, "the same kernels"]
+    before, after = bench.contest(
+        [baseline, subject.plan(family, choices)], TIMING_SECONDS, subject.tolerance(baseline)
+    )
+    if isinstance(before, Failure) or isinstance(after, Failure):
+        raise topi_intel.Error(f"{network} failed with its predictions: {after}")
+    return [*row, f"{np.median(before.sum(axis=1) / after.sum(axis=1)):.2f}"]
+
+
+def print_predictions(device: Any, log: Path | None, own: tuple[str, int], others: Any) -> None:
+    with closing(LocalBench(device)) as bench:
+        histories = Tuned(bench.site.family, bench.site.identity, log).histories
+        print(
+            f"\nPredicted from {'that' if log else 'the shipped'} log's {len(histories)} workloads, on {bench.site.label}"
+        )
+        rows = [compare(bench, *each, histories) for each in (*others, own)] if histories else []
+        for row in rows[-1:]:
+            row[0] = f"{row[0]}, each workload left out"
+        print(table(["network", "predicted", "gain"], rows, "<>>"), flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--log", required=True, help="where the measured spaces are kept")
-    parser.add_argument("--layers", nargs="+", type=layer, help=f"of {', '.join(LAYERS)}, or workloads in JSON")
-    parser.add_argument("--seeds", type=positive, default=10)
-    parser.add_argument("--device")
+    parser.add_argument("--device", default="portable", help="to tune on (default: PoCL, to which no table is fitted)")
+    parser.add_argument("--time-limit", type=seconds, default=100.0, help="of each run (default: 100)")
+    parser.add_argument("--orders", nargs="+", choices=ORDERS, default=list(ORDERS))
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    layers = dict(args.layers or LAYERS)
 
-    with reporting(), closing(LocalBench(args.device)) as bench:
-        log = Log(resume_log(args.log))
-        spaces = {workload: measure(bench, workload, args.log, log) for workload in layers.values()}
-
-    rows = []
-    for name, workload in layers.items():
-        times = spaces[workload]
-        heading = [name, len(times), f"{ratio(times, list(times)[:1]):.3f}"]
-        for method in METHODS:
-            orders = [replay(method, workload, spaces, bench.site.family, seed) for seed in range(args.seeds)]
-            ratios = np.array([[ratio(times, order[:budget]) for budget in BUDGETS] for order in orders])
-            cells = [f"{column.mean():.3f} ({column.max():.3f})" for column in ratios.T]
-            rows.append([*heading, method, *cells, f"{np.count_nonzero(ratios[:, -1] <= 1.05)}/{args.seeds}"])
-            heading = [""] * len(heading)
-    header = ["layer", "configs", "hand-written", "search", *(f"{budget} trials" for budget in BUDGETS), "within 5%"]
-    print(table(header, rows, "<>><>>>>"))
-    print(f"\nBest time found over the best in the space: the mean, and the worst, of {args.seeds} seeds.")
-    print("A space with no more configs than trials is searched in full, whatever the method.")
-    print(f"Measured on {bench.site.label}.")
+    with tempfile.TemporaryDirectory() as name, reporting():
+        # The first order runs last, and so leaves its caches to the predictions.
+        rows = [tune(order, Path(name), args) for order in reversed(dict.fromkeys(args.orders))]
+        moments = (f"{share * args.time_limit:.0f} s" for share in MOMENTS)
+        print("Gain by the trials so far, and in the network at the end, for {} at {}".format(*TUNED))
+        print(table(["order", "trials", "workloads", *moments, "finals", "took s"], rows, "<>>>>>>>>>"), flush=True)
+        print_predictions(args.device, Path(name, f"{args.orders[0]}.jsonl"), TUNED, OTHERS)
+        print_predictions(None, None, FITTED_LOG_COVERS, FITTED_OTHERS)
 
 
 if __name__ == "__main__":
     try:
         main()
-    except Error as error:
+    except topi_intel.Error as error:
         sys.exit(f"error: {error}")

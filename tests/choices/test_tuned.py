@@ -10,10 +10,10 @@ from tvm import relax
 import topi_intel
 from tests.support.samples import reference
 from topi_intel.choices import Chooser, Tuned, tuned
+from topi_intel.choices.history import History
 from topi_intel.choices.log import append
 from topi_intel.choices.records import Record
 from topi_intel.choices.tables import hand_written
-from topi_intel.choices.tuned import History
 from topi_intel.errors import TuningLogWarning
 from topi_intel.graph.pipeline import executable_pipeline
 from topi_intel.kernels import lookup

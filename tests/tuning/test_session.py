@@ -10,13 +10,14 @@ from tests.support.networks import FIRST, SECOND, small_network
 from topi_intel.choices import Chooser, Tuned
 from topi_intel.choices.log import read_log
 from topi_intel.choices.tables import hand_written
+from topi_intel.cli import main
 from topi_intel.kernels import lookup
 from topi_intel.support.processes import Failure
 from topi_intel.target import family_of
 from topi_intel.tuning import session, tuner
 from topi_intel.tuning.finals import beats
 from topi_intel.tuning.running import Site
-from topi_intel.workloads import Workload
+from topi_intel.workloads import Conv2d, Workload
 
 FAMILY = family_of("intel/xe-lp")
 
@@ -48,8 +49,10 @@ class MadeUp:
         return [(b.workload, config, self.alone(b.workload, config)) for b in batches for config in b.configs]
 
     def table(self, plan):
-        row = [self.in_place(Workload.from_json(k.workload), lookup.config_from_json(k.config)) for k in plan.kernels]
-        return np.tile(row, (9, 1))
+        def seconds(k):
+            return self.in_place(Workload.from_json(k.workload), lookup.config_from_json(k.config)) if k.config else 0.1
+
+        return np.tile(list(map(seconds, plan.kernels)), (9, 1))
 
     def contest(self, plans, seconds, share):
         self.contests += 1
@@ -145,6 +148,32 @@ def test_the_time_limit_covers_the_finals(tune, monkeypatch):
     assert 45 < report.elapsed <= 60
     assert report.new_trials > 8 and report.trials_left > 0 and read_log(report.log)[-1].final
     assert "time limit" in str(report)
+
+
+def test_a_workload_with_no_trial_says_so(tune):
+    report = tune(MadeUp(), FIRST, time_limit=0.1)
+    (row,) = (line for line in str(report).splitlines() if line.startswith("conv2d"))
+    assert row.endswith("not tried") and "1.00x" not in row
+    assert report.to_json()["workloads"][0]["tried"] is False
+
+
+@pytest.mark.slow
+def test_with_no_model_a_spread_of_layers_is_tuned_and_predicts(tune, tmp_path, monkeypatch, capsys):
+    class Unfitted(MadeUp):
+        def in_place(self, workload, config):
+            return self.alone(workload, config)
+
+    monkeypatch.setattr(tuner, "LocalBench", lambda *_: Unfitted())
+    monkeypatch.setattr(session, "_NETWORK_HEATS", 1)
+    monkeypatch.chdir(tmp_path)
+    assert main(["tune", "--trials", "2"]) == 0
+    assert "topi-intel compile MODEL --log device.jsonl" in capsys.readouterr().out
+    operators = {record.workload.operator for record in read_log("device.jsonl") if record.final}
+    assert operators >= {"conv2d", "dense", "attention", "norm", "softmax", "pool2d"}
+    chooser = Chooser(FAMILY, Tuned(FAMILY, "made up", "device.jsonl"))
+    assert chooser.choose(Conv2d((1, 512, 14, 14), (256, 512, 1, 1))).origin == "predicted"
+    with pytest.raises(topi_intel.Error, match="their own shapes"):
+        tune(Unfitted(), None, input_shapes={"image": (1, 3, 8, 8)})
 
 
 def test_noise_does_not_win():

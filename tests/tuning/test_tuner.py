@@ -179,6 +179,7 @@ def test_right_kernels_of_every_operator_pass_their_trials(bench, workload):
     ("arguments", "status", "cause"),
     [
         (["resnet18"], 2, "--log"),
+        (["--input-shape", "1,3,8,8"], 2, "need a SOURCE"),
         (["resnet18", "--log", "a", "--time-limit", "soon"], 2, "number of seconds"),
         (["missing.onnx", "--log", "a"], 1, "there is no file"),
         (["{operator: dense}", "--log", "a"], 1, "not valid JSON"),

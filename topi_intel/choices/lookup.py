@@ -1,4 +1,4 @@
-"""Which config a workload gets: a given one, else a tuned one, else a hand-written one."""
+"""Which config a workload gets: a given one, else a tuned one, else a predicted one, else a hand-written one."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Chooser:
     """Legal configs that go before all others."""
     packs_ahead: bool = False
     """Whether to choose as if all weights were constants, because packing them is no part of a run."""
-    _estimated: dict[tuple[Workload, bool], Config] = field(default_factory=dict, init=False, compare=False, repr=False)
+    _decided: dict[tuple[Workload, bool], Choice] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def choose(self, workload: Workload, constant_weights: bool = True) -> Choice:
         """The choice for a workload."""
@@ -37,12 +37,16 @@ class Chooser:
             usable = constant_weights or not template.needs_constant_weights
             if usable and lookup.declines_config(workload, config, self.family) is None:
                 return Choice(workload, template.fit(workload, config), "tuned")
-        if (key := (workload, constant_weights)) not in self._estimated:
-            self._estimated[key] = hand_written(workload, self.family, constant_weights)
-        return Choice(workload, self._estimated[key])
+        if (key := (workload, constant_weights)) not in self._decided:
+            if isinstance(self.tuned, Tuned) and (predicted := self.tuned.predicted(*key)):
+                self._decided[key] = Choice(workload, predicted, "predicted")
+            else:
+                self._decided[key] = Choice(workload, hand_written(workload, self.family, constant_weights))
+        return self._decided[key]
 
     def report(self, origins: Iterable[tuple[Workload, str]]) -> None:
         """Tell the user how much of a model the logs covered, from each kernel's workload and origin."""
         if isinstance(self.tuned, Tuned):
             pairs = {(workload, origin) for workload, origin in origins if workload not in self.given}
-            self.tuned.report({w for w, _ in pairs}, {w for w, origin in pairs if origin == "tuned"})
+            tuned, predicted = ({w for w, origin in pairs if origin == each} for each in ("tuned", "predicted"))
+            self.tuned.report({w for w, _ in pairs}, tuned, len(predicted))

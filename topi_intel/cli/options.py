@@ -77,11 +77,15 @@ def _given_shapes(args: argparse.Namespace, inputs: Sequence[str] | None = None)
     return shapes
 
 
-def add_source(parser: argparse.ArgumentParser, *, saved: bool = False) -> None:
-    """SOURCE, and what says which kernels it needs. `saved` is for commands that also take a .tpi file."""
+def add_source(parser: argparse.ArgumentParser, *, saved: bool = False, default: str = "") -> None:
+    """SOURCE, and what says which kernels it needs. `saved` is for commands that also take a .tpi file.
+
+    With `default`, which says what takes its place, SOURCE may be left out.
+    """
     kinds = "an ONNX file, a .tpi file," if saved else "an ONNX file,"
     add = parser.add_argument
-    add("source", metavar="SOURCE", help=f"{kinds} or a built-in network: resnet18, resnet50, mobilenet_v2")
+    text = f"{kinds} or a built-in network: resnet18, resnet50, mobilenet_v2" + f" (default: {default})" * bool(default)
+    add("source", metavar="SOURCE", nargs="?" if default else None, help=text)
     add("--target", help=f"{', '.join(TARGETS)} (default: the device's own)")
     add("--device", help="an index from `topi-intel devices`, or part of a name")
     add(

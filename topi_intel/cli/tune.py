@@ -1,13 +1,17 @@
-"""Search for a model's fastest schedules, and record them in a tuning log."""
+"""Search for the fastest schedules of a model, or of a device's common layers, and record them in a tuning log."""
 
 from __future__ import annotations
 
 import argparse
 import math
 import os
+import shlex
 
 from ..errors import Error
+from ..support.text import printable
 from . import options
+
+_DEVICE_LOG = "device.jsonl"
 
 
 def seconds(text: str) -> float:
@@ -20,9 +24,15 @@ def seconds(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_source(parser)
+    options.add_source(parser, default="a built-in spread of layers, whose log serves any model")
+    parser.set_defaults(usage_error=parser.error)
     add = parser.add_argument
-    add("--log", action=options.Once, required=True, metavar="FILE", help="the tuning log to make, or to go on from")
+    add(
+        "--log",
+        action=options.Once,
+        metavar="FILE",
+        help=f"the log to make or add to (no SOURCE: {_DEVICE_LOG})",
+    )
     add("--trials", type=options.positive, metavar="N", help="for each workload, earlier ones included (default: 64)")
     add("--time-limit", type=seconds, metavar="S", help="seconds for the whole run (default: up to 540)")
     add("--timeout", type=seconds, default=10.0, metavar="S", help="seconds until a trial has hung (default: 10)")
@@ -33,12 +43,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
 
 
+def _how_to_apply(args: argparse.Namespace) -> str:
+    given = {"--log": args.log, "--device": args.device, "--target": args.target, "--precision": args.precision}
+    words = shlex.join(word for pair in given.items() if pair[1] is not None for word in pair)
+    lines = [
+        "This log predicts the schedules of any model on this device, at this precision. To apply it:",
+        f"  topi-intel compile MODEL {words} -o model.tpi",
+        f"  topi_intel.compile(model, tuning_log={args.log!r})",
+        "To share it with other owners of the device, see CONTRIBUTING.md.",
+    ]
+    return "\n".join(["", *map(printable, lines)])
+
+
 def execute(args: argparse.Namespace) -> None:
+    if args.source is not None and args.log is None:
+        args.usage_error("the following arguments are required: --log")
+    if args.source is None and (args.input_shape or args.pretrained):
+        args.usage_error("--input-shape and --pretrained need a SOURCE")
+    args.log = _DEVICE_LOG if args.log is None else args.log
     if args.plot:
         options.check_output(args.plot, args.source, args.log)
         if os.path.realpath(args.plot) == os.path.realpath(args.log):
             raise Error(f"the plot would replace the log {args.log!r}; choose another name")
-    source = options.source_of(args)
+    source = None if args.source is None else options.source_of(args)
     from ..tuning import tune
 
     names = ("trials", "time_limit", "timeout", "seed", "plot", "tracker", "key")
@@ -47,3 +74,5 @@ def execute(args: argparse.Namespace) -> None:
         options.print_json(report.to_json())
     else:
         print(report)
+        if source is None:
+            print(_how_to_apply(args))

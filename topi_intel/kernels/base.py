@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from tvm import s_tir
 from ..errors import Error
 from ..target import Family
 from ..workloads import Workload
+from .listed import combinations, listed
 from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div
 from .output import Finish
 
@@ -59,6 +60,11 @@ class Effort:
 
 W = TypeVar("W", bound=Workload)
 C = TypeVar("C", bound=Config)
+
+
+@functools.cache
+def _listed_configs(kind: Any, table: str, dtype: str) -> list[tuple[Any, float]]:
+    return [(kind(**knobs), rate) for knobs, rate in listed(table, kind.template, dtype)]
 
 
 class Template(Generic[W, C]):
@@ -125,12 +131,22 @@ class Template(Generic[W, C]):
         """How many of the family's threads have no room while one of its sub-groups runs."""
         return 1
 
+    def entries(self, workload: W, family: Family) -> Sequence[tuple[C, float]]:
+        """The configs that an untuned choice is made from, with their rates: the table's, or else `defaults`."""
+        return _listed_configs(self.config, family.table, workload.dtype) or list(self.defaults(family).items())
+
     def space(self, workload: W, family: Family) -> list[C]:
-        """The configs to search."""
-        knobs = self.knobs(family)
-        grid = (self.config(**dict(zip(knobs, values, strict=True))) for values in itertools.product(*knobs.values()))
-        fitted = dict.fromkeys(self.fit(workload, config) for config in grid)
-        return [c for c in fitted if self.misfit(workload, c, family) is None and self.promising(workload, c, family)]
+        """The configs to search: the promising ones of the knobs' grid, and all `entries`.
+
+        A value that an entry gives a knob joins the grid, so the search can vary whatever the table chooses.
+        """
+        entries = [config for config, _ in self.entries(workload, family)]
+        knobs = {name: [value] for name, value in vars(self.config()).items()} | dict(self.knobs(family))
+        knobs = {name: [*dict.fromkeys([*own, *(getattr(c, name) for c in entries)])] for name, own in knobs.items()}
+        grid = dict.fromkeys(self.fit(workload, self.config(**values)) for values in combinations(knobs))
+        kept = dict.fromkeys(self.fit(workload, config) for config in entries)
+        legal = (config for config in grid | kept if self.misfit(workload, config, family) is None)
+        return [config for config in legal if config in kept or self.promising(workload, config, family)]
 
     def reads_packed(self, workload: W) -> bool:
         """Whether the data should arrive as NCHW16c. Either layout gives the right result."""

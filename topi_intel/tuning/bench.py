@@ -15,7 +15,7 @@ import numpy as np
 from .. import registry
 from ..errors import Error
 from ..kernels.base import Config
-from ..runtime import Plan
+from ..runtime import Kernel, Plan
 from ..support.processes import Child, Failure, Pool, cores
 from ..workloads import Workload
 from . import building, running
@@ -91,7 +91,6 @@ class LocalBench:
         self._built: set[str] = set()
         try:
             self.site = self._runner.call(_BUILD_SECONDS, running.describe, device, target)
-            self._builders.ready()
         except Failure as failure:
             self.close()
             raise Error(failure.detail) from None
@@ -106,19 +105,20 @@ class LocalBench:
         """A candidate's plan."""
         return builder.call(_BUILD_SECONDS, building.lower, workload, config, self.site.family)
 
-    def _candidates(self, batch: Batch) -> list[Plan | Failure]:
-        def make(builder: Child, config: Config) -> Plan:
-            plan = self.lower(builder, batch.workload, config)
-            kernels = [(kernel.name, kernel.source) for kernel in plan.kernels]
-            builder.call(_BUILD_SECONDS, building.build, self.site.index, kernels, self.site.family)
-            return plan
-
-        return self._builders.map(make, batch.configs)
+    def _candidate(self, builder: Child, job: tuple[Batch, Config]) -> Plan:
+        batch, config = job
+        plan = self.lower(builder, batch.workload, config)
+        kernels = [(kernel.name, kernel.source) for kernel in plan.kernels]
+        builder.call(_BUILD_SECONDS, building.build, self.site.index, kernels, self.site.family)
+        builder.call(_BUILD_SECONDS, building.finish, self.site.index, plan.kernels)
+        return plan
 
     def measure(self, batches: Sequence[Batch]) -> Iterator[Trial]:
+        plans = self._builders.map(self._candidate, [(batch, config) for batch in batches for config in batch.configs])
         for batch in batches:
             best = batch.best
-            for config, plan in zip(batch.configs, self._candidates(batch), strict=True):
+            for config in batch.configs:
+                plan = plans.pop(0)
                 result = plan if isinstance(plan, Failure) else self._trial(batch, plan, best)
                 if not isinstance(result, Failure):
                     best = min(result, best or result)
@@ -136,12 +136,13 @@ class LocalBench:
         return self._known[key]
 
     def contest(self, plans: Sequence[Plan], seconds: float, share: float) -> list[np.ndarray | Failure]:
-        def build(builder: Child, kernel: tuple[str, str]) -> None:
-            builder.call(_BUILD_SECONDS, building.build, self.site.index, [kernel], None)
+        def build(builder: Child, kernel: Kernel) -> None:
+            builder.call(_BUILD_SECONDS, building.build, self.site.index, [(kernel.name, kernel.source)], None)
+            builder.call(_BUILD_SECONDS, building.finish, self.site.index, [kernel])
 
         # This only fills the cache. A source that fails here fails again when its plan enters.
-        kernels = {kernel.source: kernel.name for plan in plans for kernel in plan.kernels}
-        self._builders.map(build, [(name, source) for source, name in kernels.items() if source not in self._built])
+        kernels = {kernel.source: kernel for plan in plans for kernel in plan.kernels}
+        self._builders.map(build, [kernel for source, kernel in kernels.items() if source not in self._built])
         self._built.update(kernels)
 
         results: dict[int, np.ndarray | Failure] = {}

@@ -1,12 +1,11 @@
-"""Who gets the next trials, and how much time to keep for the finals."""
+"""Each workload's search so far, and how much time to keep for the finals."""
 
 from __future__ import annotations
 
-import math
 import time
 from dataclasses import dataclass, field
 
-from ..choices.tuned import History
+from ..choices.history import History
 from ..kernels.base import Config
 from ..workloads import Workload
 from .subject import Layer
@@ -44,9 +43,10 @@ class Task:
     def best(self) -> float | None:
         return next((record.seconds for record in self.history.fastest()), None)
 
-    def urgency(self) -> float:
-        """Costly layers go first and get more trials. The root keeps the cheap ones from getting none."""
-        return math.sqrt(self.seconds * self.layer.count) / (self.done() + 2)
+    def gain(self) -> float:
+        """The speed of its best trial over that of the hand-written config."""
+        table, best = self.history.trials().get(self.layer.configs[0]), self.best()
+        return table.seconds / best if table and table.seconds and best else 1.0
 
     def undecided(self) -> bool:
         """Whether it has trials that the decision in force knew nothing of."""

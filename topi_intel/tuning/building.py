@@ -6,18 +6,19 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 
 from .. import api, registry
 from ..analysis import gpu_compiler
 from ..choices import Chooser
 from ..kernels.base import Config
-from ..runtime import Device, Plan, find_device, opencl
+from ..runtime import Device, Kernel, Plan, find_device, opencl
 from ..runtime.programs import build_programs
 from ..support.processes import Failure
 from ..target import Family
 from ..workloads import Workload
-from .running import inputs_of
+from .running import compiles_at_launch, inputs_of
 
 _SPILL_SIZE = 0x4109
 
@@ -51,7 +52,7 @@ def build(index: int, kernels: Sequence[tuple[str, str]], family: Family | None)
     """Leave the binaries of (name, source) pairs in the cache. Given a GPU family, refuse a kernel that spills."""
     device = find_device(index)
     try:
-        programs = build_programs([source for _, source in kernels], device)
+        programs = build_programs([source for _, source in kernels], device, cache=not compiles_at_launch(device))
     except Exception as error:
         raise Failure("build", str(error)) from error
     if family is None or not family.gpu:
@@ -62,3 +63,18 @@ def build(index: int, kernels: Sequence[tuple[str, str]], family: Family | None)
             spills = spills or gpu_compiler.spills(source, family)
         if spills:
             raise Failure("spill", f"{name} spills registers on {family.name}")
+
+
+def finish(index: int, kernels: Sequence[Kernel]) -> None:
+    """Launch kernels on zeros, where the driver compiles only then. The runner would compile them one at a time."""
+    device = find_device(index)
+    if not compiles_at_launch(device):
+        return
+    queue = cl.CommandQueue(opencl.context_of(device.handle))
+    for kernel in (kernel for kernel in kernels if all(kernel.global_size)):
+        program = build_programs([kernel.source], device, cache=False)[kernel.source]
+        zeros = (np.zeros(max(view.size, 1), np.uint8) for view in kernel.args)
+        buffers = [cl.Buffer(queue.context, cl.mem_flags.COPY_HOST_PTR, hostbuf=each) for each in zeros]
+        function = cl.Kernel(program, kernel.name)
+        function.set_args(*buffers, *map(np.int32, kernel.sizes))
+        cl.enqueue_nd_range_kernel(queue, function, kernel.global_size or (1,), kernel.local_size or (1,)).wait()

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..choices.tables import estimate
+from ..choices.predictions import with_known_threads
+from ..choices.tables import cost
 from ..kernels.base import Config
 from ..kernels.lookup import template_of
 from ..target import Family
@@ -38,7 +39,7 @@ def features(workload: Workload, config: Config, family: Family) -> dict[str, fl
         **dataclasses.asdict(effort),
         "flops": effort.flops / flops,
         "traffic": effort.traffic / flops,
-        "estimate": estimate(workload, config, 1.0, family) / flops,
+        "cost": cost(workload, config, 1.0, with_known_threads(family)) / flops,
         "work": math.log2(flops),
         "work of a thread": effort.flops / max(effort.threads, 1),
         "sums": blocks * pixels,

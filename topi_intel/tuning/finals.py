@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..choices.tuned import History
+from ..choices.history import History
 from ..errors import Error
 from ..kernels.base import Config
 from ..runtime import Plan

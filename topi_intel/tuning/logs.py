@@ -13,9 +13,9 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .. import notices
+from ..choices.history import DeviceKey, History, Log
 from ..choices.log import read_whole
 from ..choices.records import WRONG, Record
-from ..choices.tuned import History, Log, Place
 from ..errors import Error, TuningLogWarning
 from ..kernels import lookup
 from ..support.files import PathLike, atomic_write, check_writable
@@ -79,11 +79,11 @@ def _write(output: PathLike, entries: Entries, count: int, kept: Iterable[tuple[
 def show_log(logs: Paths) -> Summary:
     """What one log, or several together, hold for each device and workload."""
     entries, _ = _read(logs)
-    places: dict[Place, list[Standing]] = collections.defaultdict(list)
+    devices: dict[DeviceKey, list[Standing]] = collections.defaultdict(list)
     for workload, histories in _log_of(entries).histories.items():
-        for place, history in histories.items():
-            places[place].append(Standing.of(workload, history))
-    ordered = {place: tuple(sorted(places[place], key=lambda each: -(each.seconds or 0))) for place in sorted(places)}
+        for key, history in histories.items():
+            devices[key].append(Standing.of(workload, history))
+    ordered = {key: tuple(sorted(devices[key], key=lambda each: -(each.seconds or 0))) for key in sorted(devices)}
     return Summary(ordered, sum(record is None for _, record in entries.values()))
 
 
@@ -101,18 +101,18 @@ def prune_log(log: PathLike, output: PathLike) -> Written:
     return _write(output, entries, count, kept)
 
 
-def _deciding(workload: Workload, histories: Mapping[Place, History]) -> list[Record]:
+def _deciding(workload: Workload, histories: Mapping[DeviceKey, History]) -> list[Record]:
     kept: list[Record] = []
-    behind: tuple[int, Place] | None = None
-    for place in sorted(histories, key=lambda place: (-len(histories[place].trials()), place), reverse=True):
-        history = histories[place]
+    behind: tuple[int, DeviceKey] | None = None
+    for key in sorted(histories, key=lambda key: (-len(histories[key].trials()), key), reverse=True):
+        history = histories[key]
         trials = _deciding_trials(workload, history)
-        # A device with no records of its own takes those of the place with most trials, so that order must stay.
-        least = 0 if behind is None else behind[0] + (place > behind[1])
+        # A device with no records of its own takes those of the device with most trials, so that order must stay.
+        least = 0 if behind is None else behind[0] + (key > behind[1])
         spare = [record for record in history.trials().values() if record not in trials]
         trials += spare[: max(0, least - len(trials))]
         kept += [*history.decisions()[:1], *trials]
-        behind = len(trials), place
+        behind = len(trials), key
     return kept
 
 
@@ -123,6 +123,8 @@ def _deciding_trials(workload: Workload, history: History) -> list[Record]:
     # Weights that are no constants rule some templates out.
     plain = [record for record in ranked if not lookup.template_of(record.config).needs_constant_weights]
     kept += ranked[:1]
+    if not history.decisions():  # Predictions then hold the fastest trial against the first, which is the table's.
+        kept += sorted(history.trials().values(), key=lambda record: record.date)[:1]
     for family in (*FAMILIES.values(), cpu_family(8), cpu_family(16)):
         for records in (ranked, plain):
             legal = (record for record in records if lookup.declines_config(workload, record.config, family) is None)

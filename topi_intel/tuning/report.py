@@ -39,6 +39,8 @@ class Result:
     """Whether the config is another than the hand-written one."""
     before: float
     after: float
+    tried: bool = True
+    """Whether the log has any record of it. A pruned log keeps decisions, and no trials."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Report:
                 "trials": len(result.trials),
                 "failed": result.trials.count(None),
                 "config": result.config.to_json(),
+                "tried": result.tried,
                 "changed": result.changed,
                 "before_ms": result.before * 1e3,
                 "after_ms": result.after * 1e3,
@@ -94,7 +97,8 @@ class Report:
         for r in self.results:
             config = config_text(r.config) if r.changed else "hand-written"
             counts = r.count, len(r.trials), r.trials.count(None)
-            rows.append([title(r.workload), *counts, *times(r.count * r.before, r.count * r.after), config])
+            cells = [*times(r.count * r.before, r.count * r.after), config]
+            rows.append([title(r.workload), *counts, *(cells if r.tried else [cells[0], "-", "not tried", ""])])
         if self.other:
             rows.append(["generic kernels", "", "", "", *times(self.other, self.other), ""])
         rows.append(["all kernels", "", "", "", *times(self.before, self.after), ""])

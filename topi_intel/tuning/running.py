@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..runtime import Executor, Kernel, Plan, find_device, ports
+from ..runtime import Device, Executor, Kernel, Plan, find_device, ports
 from ..runtime.plan import View
 from ..support.processes import Failure
 from ..target import Family, family_of
@@ -41,6 +41,18 @@ class Site:
 def describe(device: int | str | None, target: str | None) -> Site:
     found = find_device(device)
     return Site(found.index, found.identity, found.label, found.family if target is None else family_of(target))
+
+
+def compiles_at_launch(device: Device) -> bool:
+    """PoCL makes a kernel's machine code at its first launch, and keeps it in a cache of its own.
+
+    Asked for a binary, it compiles the kernel once more for any work-group size, which triples the time of a build.
+    """
+    return device.platform == "Portable Computing Language"
+
+
+def _checked_executor(plan: Plan, index: int) -> Executor:
+    return Executor(plan, index, poison=True, guard=True, cache=not compiles_at_launch(find_device(index)))
 
 
 def prepare() -> None:
@@ -106,7 +118,7 @@ def _check(executor: Executor, outputs: Sequence[np.ndarray], expected: Sequence
 def trial(index: int, workload: Workload, plan: Plan, best: float | None, evict: int) -> float:
     """Check a candidate, and return the seconds of the workload's own launches, with `evict` bytes read before each."""
     plan = _for_trial(plan, warmed=evict > 0)
-    executor = Executor(plan, index, poison=True, guard=True)
+    executor = _checked_executor(plan, index)
     outputs = executor.run({port.name: inputs_of(workload)[port.name] for port in plan.inputs})
     _check(executor, outputs, _expected(workload), workload.tolerance)
 
@@ -133,7 +145,7 @@ def enter(index: int, plan: Plan, first: bool, share: float) -> float:
     if first:
         _entrants.clear()
         _first_outputs.clear()
-    executor = Executor(plan, index, poison=True, guard=True)
+    executor = _checked_executor(plan, index)
     start = time.monotonic()
     # Rounding may flip an argmax or a comparison, so only floats can be held to a tolerance.
     outputs = [output for output in executor.run(ports.sample_inputs(plan.inputs)) if output.dtype.kind == "f"]

@@ -50,14 +50,12 @@ class Search:
         return list(dict.fromkeys([*(shuffled[index] for index in guesses), *shuffled]))[:count]
 
     def _spread(self, workload: Workload, shuffled: Sequence[Config]) -> list[Config]:
-        """With nothing to learn from: the templates in turn, each with the better half by estimate first."""
+        """With nothing to learn from: the templates in turn, each with the better half by cost first."""
         groups = []
         for template in dict.fromkeys(config.template for config in shuffled):
-            estimates = {c: self._features(workload, c)["estimate"] for c in shuffled if c.template == template}
-            middle = float(np.median(list(estimates.values())))
-            groups.append(
-                [c for c, e in estimates.items() if e <= middle] + [c for c, e in estimates.items() if e > middle]
-            )
+            costs = {c: self._features(workload, c)["cost"] for c in shuffled if c.template == template}
+            middle = float(np.median(list(costs.values())))
+            groups.append([c for c, e in costs.items() if e <= middle] + [c for c, e in costs.items() if e > middle])
         return [config for turn in itertools.zip_longest(*groups) for config in turn if config is not None]
 
     def _examples(self, workload: Workload) -> list[tuple[Workload, Config, float]]:

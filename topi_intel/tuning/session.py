@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Iterable
@@ -11,9 +13,10 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from ..choices import Tuned
+from ..choices.history import Log
 from ..choices.log import append
+from ..choices.predictions import Predictor
 from ..choices.records import WRONG, Record
-from ..choices.tuned import Log
 from ..kernels import lookup
 from ..kernels.base import Config
 from ..support.files import PathLike
@@ -22,6 +25,8 @@ from ..workloads import Workload
 from .bench import Batch, Bench
 from .budget import Clock, Task
 from .finals import Finals, finalists
+from .order import Order
+from .ranking import by_estimate
 from .report import Report, Result, title
 from .search import BATCH, Search
 from .subject import Subject
@@ -30,6 +35,8 @@ _MOST_EVICTED = 96 << 20
 """Bytes; past the last-level cache of any device that we target."""
 _NETWORK_HEATS, _OPERATOR_HEATS = 4, 6
 _PROFILE_SECONDS, _NETWORK_CONTEST_SECONDS, _OPERATOR_CONTEST_SECONDS = 0.3, 8.0, 1.0
+_RANKING_SECONDS = 30.0
+"""With less time than this for trials, none is spent on estimates."""
 logger = logging.getLogger("topi_intel")
 
 
@@ -42,8 +49,8 @@ class Session:
         """`deadline_for` takes the number of workloads."""
         self._subject, self._bench, self._path = subject, bench, path
         self._family = bench.site.family
-        self._place = bench.site.identity, self._family.name
-        self._log = log.seen_from(self._place)
+        self._key = bench.site.identity, self._family.name
+        self._log = log.seen_from(self._key)
         self._new_trials = 0
 
         start = time.monotonic()
@@ -57,10 +64,10 @@ class Session:
         timing = _NETWORK_CONTEST_SECONDS if subject.is_network else _OPERATOR_CONTEST_SECONDS
         self._clock = Clock(deadline, lowered - start, now - lowered, min(timing, max(deadline - now, 0) / 20))
 
-        shipped, self._tasks = Tuned(self._family, bench.site.identity).shipped, []
+        self._shipped, self._tasks = Tuned(self._family, bench.site.identity), []
         for workload, layer in layers.items():
-            history = self._log.history(workload, self._place)
-            chosen = [*(record.config for record in history.decisions()[:1]), *shipped(workload)[:1]]
+            history = self._log.history(workload, self._key)
+            chosen = [*(record.config for record in history.decisions()[:1]), *self._shipped.shipped(workload)[:1]]
             seeds = list(dict.fromkeys([*layer.configs, *self._usable(workload, chosen)]))
             space = list(dict.fromkeys([*seeds, *lookup.space(workload, self._family)]))
             self._tasks.append(Task(workload, layer, float(np.median(layer.seconds(table))), history, seeds, space))
@@ -78,11 +85,11 @@ class Session:
     def _write(self, records: list[Record]) -> None:
         append(self._path, records)
         for record in records:
-            self._log.history(record.workload, self._place).records.append(record)
+            self._log.history(record.workload, self._key).records.append(record)
 
     def _date(self, workload: Workload) -> float:
         """Now, but after the workload's other records, whatever the clock of the machine that wrote them."""
-        records = self._log.history(workload, self._place).records
+        records = self._log.history(workload, self._key).records
         return round(max([time.time(), *(record.date + 0.002 for record in records)]), 3)
 
     def _spare_seconds(self) -> float:
@@ -92,11 +99,17 @@ class Session:
 
     def _informed_search(self, seed: int) -> Search:
         search = Search(self._family, seed)
-        for workload, places in self._log.histories.items():
-            for config, record in places[self._place].trials().items() if self._place in places else ():
+        for workload, devices in self._log.histories.items():
+            for config, record in devices[self._key].trials().items() if self._key in devices else ():
                 for usable in self._usable(workload, [config]):
                     search.observe(workload, usable, record.seconds)
         return search
+
+    def order(self, search: Search) -> Order:
+        own = self._log.of_device(self._key)
+        histories = own | {w: history for w, history in self._shipped.histories.items() if w not in own}
+        rank = functools.partial(by_estimate, family=self._family) if self._spare_seconds() > _RANKING_SECONDS else None
+        return Order(self._tasks, search, Predictor(self._family, histories), rank)
 
     def search(self, trials: int, seed: int, timeout: float) -> None:
         """Try configs until each workload has had `trials`, or the time is up."""
@@ -105,29 +118,31 @@ class Session:
         weights = sum(array.nbytes for array in self._baseline.constants.values())
         evict = min(weights, _MOST_EVICTED) if self._subject.is_network else 0
         pace = 1.0  # Seconds a trial, until one has been seen.
+        order = self.order(search)
         while any(task.left(trials) for task in self._tasks):
-            size = int(min(BATCH, self._spare_seconds() / pace))
+            size, slots = int(min(BATCH, self._spare_seconds() / pace)), self._bench.slots()
             if size < 1:
                 break
-            batches = []
-            for _ in range(self._bench.slots()):
-                if waiting := [task for task in self._tasks if task.left(trials)]:
-                    task = max(waiting, key=Task.urgency)
-                    configs = _next_configs(task, search, min(size, task.left(trials)))
-                    batches.append(Batch(task.workload, configs, task.best(), evict, timeout))
+            batches, room = [], size * slots
+            # A first visit needs the table's config and one more, or its decision would rest on no comparison.
+            while room >= (2 if batches else 1) and (picked := order.next_trials(trials, min(size, room))):
+                task, configs = picked
+                task.pending.update(configs)
+                batches.append(Batch(task.workload, tuple(configs), task.best(), evict, timeout))
+                room -= len(configs)
             start = time.monotonic()
             for workload, config, outcome in self._bench.measure(batches):
                 task, date = tasks[workload], self._date(workload)
                 if isinstance(outcome, Failure):
-                    record = Record(*self._place, workload, config, None, outcome.kind, outcome.detail, date)
+                    record = Record(*self._key, workload, config, None, outcome.kind, outcome.detail, date)
                 else:
-                    record = Record(*self._place, workload, config, float(f"{outcome:.5g}"), date=date)
+                    record = Record(*self._key, workload, config, float(f"{outcome:.5g}"), date=date)
                 self._write([record])
                 task.pending.discard(config)
                 search.observe(workload, config, record.seconds)
                 self._new_trials += 1
                 _show(task, record, self._new_trials, total)
-            pace = (pace + (time.monotonic() - start) / max(len(batch.configs) for batch in batches)) / 2
+            pace = (pace + (time.monotonic() - start) / math.ceil(size - room / slots)) / 2
 
     def decide(self) -> None:
         """Hold the finals for the workloads with new trials, and log the decisions."""
@@ -157,7 +172,7 @@ class Session:
             if verdict := verdicts.get(task.workload):
                 known = max([task.done(), *(record.trials for record in task.history.decisions())])
                 seconds, before = (float(f"{value:.5g}") for value in (verdict.seconds, verdict.baseline))
-                record = Record(*self._place, task.workload, verdict.config, seconds, date=self._date(task.workload))
+                record = Record(*self._key, task.workload, verdict.config, seconds, date=self._date(task.workload))
                 records.append(dataclasses.replace(record, final=True, baseline=before, trials=known))
         self._write(records)
 
@@ -169,19 +184,11 @@ class Session:
                 if decision.seconds and self._usable(task.workload, [decision.config]):
                     config, before, after = decision.config, decision.baseline or before, decision.seconds
             tried = tuple(record.seconds for record in sorted(task.history.trials().values(), key=lambda r: r.date))
-            changed = config not in task.layer.configs
-            results.append(Result(task.workload, task.layer.count, tried, config, changed, before, after))
+            changed, measured = config not in task.layer.configs, bool(task.history.records)
+            results.append(Result(task.workload, task.layer.count, tried, config, changed, before, after, measured))
         where = self._bench.site.label, self._family.name, os.fspath(self._path)
         left = sum(task.left(trials) for task in self._tasks)
         return Report(*where, tuple(results), self._other, self._new_trials, left, elapsed)
-
-
-def _next_configs(task: Task, search: Search, count: int) -> tuple[Config, ...]:
-    untried = task.untried()
-    configs = [config for config in task.seeds if config in untried][:count]
-    configs += search.propose(task.workload, [c for c in untried if c not in configs], count - len(configs))
-    task.pending.update(configs)
-    return tuple(configs)
 
 
 def _show(task: Task, record: Record, done: int, total: int) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..choices.tuned import History, Place
+from ..choices.history import DeviceKey, History
 from ..errors import Error
 from ..kernels.base import Config
 from ..support.files import PathLike
@@ -64,7 +64,7 @@ class Standing:
 class Summary:
     """Printing it gives a table for each device."""
 
-    places: Mapping[Place, tuple[Standing, ...]]
+    places: Mapping[DeviceKey, tuple[Standing, ...]]
     """By device and target, the slowest workload first."""
     unreadable: int
     """Lines that hold no record for this release."""
@@ -80,8 +80,8 @@ class Summary:
     def __str__(self) -> str:
         header = ["workload", "type", "trials", "failed", "best ms", "gain", "config"]
         parts = [
-            f"{printable(_heading(place))}\n{table(header, [each.row() for each in standings], '<<>>>>')}"
-            for place, standings in self.places.items()
+            f"{printable(_heading(key))}\n{table(header, [each.row() for each in standings], '<<>>>>')}"
+            for key, standings in self.places.items()
         ] or ["There are no records."]
         if any(each.config and not each.gain for standings in self.places.values() for each in standings):
             parts.append("A workload with no gain has had no finals; tune again to hold them.")
@@ -90,8 +90,8 @@ class Summary:
     def plot(self, path: PathLike | None = None) -> Any:
         """Draw the slowest workloads' trials and their best so far. Returns the matplotlib figure."""
         searches = {
-            _heading(place): {each.workload: each.trials for each in standings}
-            for place, standings in self.places.items()
+            _heading(key): {each.workload: each.trials for each in standings}
+            for key, standings in self.places.items()
             if any(any(each.trials) for each in standings)
         }
         if not searches:
@@ -99,8 +99,8 @@ class Summary:
         return plot_searches(searches, path)
 
 
-def _heading(place: Place) -> str:
-    device, target = place
+def _heading(key: DeviceKey) -> str:
+    device, target = key
     # Only Intel's CPU runtime adds a vector width to a name.
     on_cpu = target == "intel/cpu" or device.endswith(("(AVX-512)", "(AVX2)", "(SSE)"))
     return f"{device}{', a processor' * on_cpu}, target {target}"

@@ -11,8 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..analysis.profile import new_figure, plot_format
+from ..choices.history import Log
 from ..choices.log import resume_log
-from ..choices.tuned import Log
 from ..errors import Error
 from ..frontend.exported import with_weights
 from ..runtime import Device, find_device
@@ -22,6 +22,7 @@ from .bench import Bench, LocalBench
 from .remote import RemoteBench
 from .report import Report
 from .session import Session
+from .spread import spread
 from .subject import Subject
 from .tracker import Queue
 
@@ -56,6 +57,7 @@ def tune(
 ) -> Report:
     """Search for the fastest configs of a network or a workload, and add what is measured to `log`.
 
+    With None for a source it tunes a built-in spread of layers, from which the log predicts any model's configs.
     `trials` counts for each workload, the log's earlier records included; the default is 64. `time_limit` is in
     seconds, for the whole call; if neither is given, it is 12 for each workload, within 150 to 540.
     A trial that runs past `timeout` seconds has hung.
@@ -85,7 +87,9 @@ def tune(
         default = min(max(SECONDS_EACH * workloads, LEAST_SECONDS), MOST_SECONDS) if limited else math.inf
         return start + (time_limit or default)
 
-    subject = Subject(with_weights(source, params, function), input_shapes, precision)
+    if source is None and not (input_shapes is params is function is None):
+        raise Error("the built-in layers have their own shapes and weights; give a model, or leave those options out")
+    subject = Subject(with_weights(spread() if source is None else source, params, function), input_shapes, precision)
     known = Log(resume_log(log))
     bench: Bench = RemoteBench(where, target) if isinstance(where, Queue) else LocalBench(where, target)
     with contextlib.closing(bench):
