@@ -56,7 +56,7 @@ class CostliestFirst(Order):
         waiting = [task for task in self._tasks if task.left(trials)]
         if not waiting:
             return None
-        task = max(waiting, key=lambda task: math.sqrt(self._share(task)) / (task.done() + 2))
+        task = max(waiting, key=lambda task: math.sqrt(task.seconds * task.layer.count) / (task.done() + 2))
         untried, count = task.untried(), min(most, task.left(trials))
         configs = [config for config in task.seeds if config in untried][:count]
         rest = [config for config in untried if config not in configs]
@@ -112,9 +112,8 @@ def compare(bench: LocalBench, network: str, size: int, histories: Mapping[Workl
 def print_predictions(device: Any, log: Path | None, own: tuple[str, int], others: Any) -> None:
     with closing(LocalBench(device)) as bench:
         histories = Tuned(bench.site.family, bench.site.identity, log).histories
-        print(
-            f"\nPredicted from {'that' if log else 'the shipped'} log's {len(histories)} workloads, on {bench.site.label}"
-        )
+        whose = "that" if log else "the shipped"
+        print(f"\nPredicted from {whose} log's {len(histories)} workloads, on {bench.site.label}")
         rows = [compare(bench, *each, histories) for each in (*others, own)] if histories else []
         for row in rows[-1:]:
             row[0] = f"{row[0]}, each workload left out"

@@ -133,7 +133,8 @@ class Template(Generic[W, C]):
 
     def entries(self, workload: W, family: Family) -> Sequence[tuple[C, float]]:
         """The configs that an untuned choice is made from, with their rates: the table's, or else `defaults`."""
-        return _listed_configs(self.config, family.table, workload.dtype) or list(self.defaults(family).items())
+        kind: Any = self.config
+        return _listed_configs(kind, family.table, workload.dtype) or list(self.defaults(family).items())
 
     def space(self, workload: W, family: Family) -> list[C]:
         """The configs to search: the promising ones of the knobs' grid, and all `entries`.

@@ -1,4 +1,4 @@
-"""The entries of the tables in schedules/, as plain values. They are both the untuned choices and part of each space."""
+"""The entries of the tables in schedules/, as plain values. They are the untuned choices, and join each space."""
 
 from __future__ import annotations
 

@@ -48,6 +48,10 @@ class Task:
         table, best = self.history.trials().get(self.layer.configs[0]), self.best()
         return table.seconds / best if table and table.seconds and best else 1.0
 
+    def remaining(self) -> float:
+        """The seconds of all its uses in the network, with its best config so far."""
+        return self.seconds * self.layer.count / self.gain()
+
     def undecided(self) -> bool:
         """Whether it has trials that the decision in force knew nothing of."""
         trials, decisions = self.history.trials(), self.history.decisions()

@@ -10,9 +10,9 @@ from ..workloads import Workload
 from .budget import Task
 from .search import BATCH, Search
 
-_LEAST_SHARE = 0.004
-"""Of the untuned network's time, for a workload to be visited before any is searched in depth."""
-_LEADING_SHARE = 0.05
+_LEAST_SHARE = 0.008
+"""Of the network's time so far, for a workload to be visited before any is searched in depth."""
+_LEADING_SHARE = 0.1
 """From this share on, a workload with nothing to borrow gets a whole batch, to find winners for the others."""
 _FIRST_TRIALS, _LATER_TRIALS = 3, 4
 _WORTH_BORROWING = 1.05
@@ -25,21 +25,21 @@ class Order:
 
     def __init__(self, tasks: Sequence[Task], search: Search, predictor: Predictor, rank: Ranking | None) -> None:
         self._tasks, self._search, self._predictor, self._rank = tasks, search, predictor, rank
-        self._total = sum(task.seconds * task.layer.count for task in tasks)
 
     def next_trials(self, trials: int, most: int) -> tuple[Task, list[Config]] | None:
         """A workload that has had fewer than `trials`, and up to `most` configs for it."""
         waiting = [task for task in self._tasks if task.left(trials)]
         if not waiting:
             return None
-        unvisited = [task for task in waiting if task.done() < _FIRST_TRIALS and self._share(task) >= _LEAST_SHARE]
-        task = max(unvisited, key=self._share) if unvisited else max(waiting, key=self._expected_saving)
+        total = sum(task.remaining() for task in self._tasks)
+        unvisited = [t for t in waiting if t.done() < _FIRST_TRIALS and t.remaining() >= _LEAST_SHARE * total]
+        task = max(unvisited, key=Task.remaining) if unvisited else max(waiting, key=self._expected_saving)
         untried, borrowed = task.untried(), self._borrowed(task)
         configs = [config for config in task.seeds if config in untried]
         configs += [each.config for each in borrowed[:1] if each.config not in configs]
 
         pioneer = task.done() < _FIRST_TRIALS and not self._predictor.transfers(task.workload)
-        if len(waiting) == 1 or (pioneer and self._share(task) >= _LEADING_SHARE):
+        if len(waiting) == 1 or (pioneer and task.remaining() >= _LEADING_SHARE * total):
             count = BATCH
         else:
             count = _FIRST_TRIALS if task.done() < _FIRST_TRIALS else _LATER_TRIALS
@@ -51,15 +51,12 @@ class Order:
             configs += self._search.propose(task.workload, rest, wanted)
         return task, configs[:count]
 
-    def _share(self, task: Task) -> float:
-        return task.seconds * task.layer.count / self._total
-
     def _borrowed(self, task: Task) -> list[Transfer]:
         """Similar workloads' winners that it has not tried, and that promise more than it has reached."""
         least, known = _WORTH_BORROWING * task.gain(), {*task.history.trials(), *task.pending}
         return [t for t in self._predictor.transfers(task.workload) if t.gain > least and t.config not in known]
 
     def _expected_saving(self, task: Task) -> float:
-        """Of the next trial, as a share of the network. A search's n-th trial is its best with a chance of 1 in n."""
+        """Of the next trial, in seconds. A search's n-th trial is its best with a chance of 1 in n."""
         borrowing = [each.weight * (1 - task.gain() / each.gain) for each in self._borrowed(task)[:1]]
-        return self._share(task) / task.gain() * max([1 / (task.done() + 2), *borrowing])
+        return task.remaining() * max([1 / (task.done() + 2), *borrowing])

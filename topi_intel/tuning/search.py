@@ -17,6 +17,8 @@ from .features import features, matrix
 BATCH = 8
 """Trials between two fits of the model."""
 _RANDOM_SHARE = 1 / 8
+_REPEAT_SHARE = 1 / 3
+_TILING = ("sums", "reuse", "traffic", "threads")
 _LEAST_RESULTS = 6
 _MOST_BORROWED = 2000
 _BORROWED_WEIGHT = 48
@@ -46,16 +48,31 @@ class Search:
         scores = self._predict(workload, shuffled)
         if scores is None:
             return self._spread(workload, shuffled)[:count]
-        guesses = np.argsort(-scores, kind="stable")[: count - int(count * _RANDOM_SHARE + self._rng.random())]
-        return list(dict.fromkeys([*(shuffled[index] for index in guesses), *shuffled]))[:count]
+        ranked = [shuffled[index] for index in np.argsort(-scores, kind="stable")]
+        guesses = self._varied(workload, ranked, count - int(count * _RANDOM_SHARE + self._rng.random()))
+        return list(dict.fromkeys([*guesses, *shuffled]))[:count]
+
+    def _varied(self, workload: Workload, ranked: Sequence[Config], count: int) -> list[Config]:
+        """The first configs, of which only a few may repeat a tiling. Its variants score alike, and teach little."""
+
+        def tiling(config: Config) -> tuple[object, ...]:
+            return config.template, *(self._features(workload, config)[name] for name in _TILING)
+
+        seen, repeats = set(map(tiling, self._results.get(workload, ()))), int(count * _REPEAT_SHARE + 0.5)
+        picked: list[Config] = []
+        for config in ranked:
+            if len(picked) < count and (tiling(config) not in seen or (repeats := repeats - 1) >= 0):
+                seen.add(tiling(config))
+                picked.append(config)
+        return list(dict.fromkeys([*picked, *ranked]))[:count]
 
     def _spread(self, workload: Workload, shuffled: Sequence[Config]) -> list[Config]:
-        """With nothing to learn from: the templates in turn, each with the better half by cost first."""
+        """With nothing to learn from: the templates in turn, each with the best quarter by cost first."""
         groups = []
         for template in dict.fromkeys(config.template for config in shuffled):
             costs = {c: self._features(workload, c)["cost"] for c in shuffled if c.template == template}
-            middle = float(np.median(list(costs.values())))
-            groups.append([c for c, e in costs.items() if e <= middle] + [c for c, e in costs.items() if e > middle])
+            cut = float(np.quantile(list(costs.values()), 0.25))
+            groups.append([c for c, e in costs.items() if e <= cut] + [c for c, e in costs.items() if e > cut])
         return [config for turn in itertools.zip_longest(*groups) for config in turn if config is not None]
 
     def _examples(self, workload: Workload) -> list[tuple[Workload, Config, float]]:

@@ -123,7 +123,8 @@ class Session:
             size, slots = int(min(BATCH, self._spare_seconds() / pace)), self._bench.slots()
             if size < 1:
                 break
-            batches, room = [], size * slots
+            batches: list[Batch] = []
+            room = size * slots
             # A first visit needs the table's config and one more, or its decision would rest on no comparison.
             while room >= (2 if batches else 1) and (picked := order.next_trials(trials, min(size, room))):
                 task, configs = picked

@@ -71,7 +71,7 @@ class Registers:
         if not source.modifier:
             return value
         value = abs(value) if "abs" in source.modifier else value
-        return {"-": operator.neg, "~": operator.invert}.get(source.modifier[0], operator.pos)(value)
+        return -value if source.modifier[0] == "-" else ~value if source.modifier[0] == "~" else value
 
     def write(self, offset: int, kind: str, value: Any) -> None:
         size = TYPES[kind].size

@@ -267,7 +267,7 @@ class Winograd(Tiled[Conv2d, WinogradConfig]):
         return None
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
-        share = ("shuffle",) if family.gpu else ("direct",)
+        share = ("direct",) if not family.gpu else ("shuffle",) if family.sub_groups else ("shuffle", "line")
         return {
             **super().knobs(family),
             "share": share,
