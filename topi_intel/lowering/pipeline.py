@@ -13,6 +13,7 @@ from .block_2d import LowerBlock2d
 from .block_io import LowerBlockIO
 from .compacting import CompactBuffers
 from .dpas import VerifySums
+from .even_threads import PairOddWorkGroups
 from .extremes import StartAtInfinity
 from .functions import InlineFunctions
 from .halves import FuseHalfSums
@@ -106,6 +107,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         _for_device(UnbranchReads()),
         _for_device(VerifySums()),
         _for_device(SpreadLoops()),
+        _for_device(PairOddWorkGroups()),
         flat.SplitHostDevice(),
     ]
     return tvm.transform.Sequential(passes, name="topi_intel.to_kernels")

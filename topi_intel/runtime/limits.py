@@ -16,6 +16,7 @@ from .plan import Kernel, Plan
 _SMALLER = "use a smaller batch or image, or another device"
 _HAS_DPAS = f"defined({EXTENSIONS[MATRIX_ENGINES]})"
 """The test by which a kernel's source chooses between `dpas` and its emulation."""
+_DG2_LANES = 8
 
 
 def size_text(size: int) -> str:
@@ -41,7 +42,13 @@ def _sub_group_sizes(plan: Plan) -> set[int]:
 
 
 def _dpas_hazard(kernel: Kernel, device: Device) -> str | None:
-    return device.dpas_hazard if device.is_dg2 and _HAS_DPAS in kernel.source else None
+    if not (device.is_dg2 and _HAS_DPAS in kernel.source):
+        return None
+    # Earlier releases made such kernels. Work-groups of one thread pair up with each other, if their count is even.
+    threads, groups = math.prod(kernel.local_size) // _DG2_LANES, kernel.global_size[0] // kernel.local_size[0]
+    if threads % 2 and (threads > 1 or is_open(groups) or groups % 2) and not device.dpas_hazard:
+        return f"the matrix engines of {device.name} are not used in work-groups with an odd count of threads"
+    return device.dpas_hazard
 
 
 def without_unsafe_dpas(plan: Plan, device: Device) -> Plan:

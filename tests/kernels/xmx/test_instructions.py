@@ -120,3 +120,29 @@ def test_int8_resnet18_keeps_the_engines_busy(tmp_path):
     sample = {"input": np.random.default_rng(0).standard_normal(networks.DEFAULT_SHAPE, np.float32)}
     path = quantized_by_onnx_runtime(onnx.load(tmp_path / "folded.onnx"), [sample], tmp_path, per_channel=True)
     assert_busy(gpu_compiler.report(path, target="intel/xe2", input_shapes={"input": networks.DEFAULT_SHAPE}), 0.9, 5)
+
+
+@pytest.mark.parametrize(
+    ("workload", "config"),
+    [
+        (Dense((24, 96), (48, 96), "float16"), dict(template="dense_dpas", read="copy")),
+        (Dense((8, 96), (48, 96), "float16"), dict(template="dense_dpas", read="copy", gang=3)),
+        (Dense((8, 48), (16, 48), "float16"), dict(template="dense_dpas", read="copy", split=3)),
+        (Attention(*[(1, 1, 40, 16)] * 3, 0.25, dtype="float16", sink=True), dict(template="attention_dpas", split=3)),
+    ],
+    ids=["one", "gang", "split", "attention"],
+)
+def test_dg2_gets_an_even_count_of_threads_with_dpas(workload, config, intel_device):
+    model = topi_intel.compile(workload, config=config | {"lanes": 8}, target="intel/xe-hpg", device=intel_device)
+    assert np.prod(model.kernels[-1].local_size) % 16 == 0
+    assert gpu_compiler.report(model, gpu="dg2").kernels[-1].dpas
+    inputs = workload.sample_inputs(np.random.default_rng(0))
+    np.testing.assert_allclose(model.run(inputs), workload.expected(inputs), atol=1e-2)
+
+
+@pytest.mark.parametrize("short", [0, 64])
+def test_a_pitch_of_2_to_the_24_bytes_takes_no_2d_block_read(short):
+    width = 2**23 - short
+    config = dict(template="dense_dpas", read="direct")
+    model = topi_intel.compile(Dense((8, width), (16, width), "float16"), config=config, target="intel/xe2")
+    assert (f", {2 * width}, " in model.kernels[-1].source) == bool(short)

@@ -20,6 +20,7 @@ from typing import Any
 from tvm import s_tir, te, tirx
 
 from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Dpas
+from ...lowering.even_threads import FUSED_LANES
 from ...lowering.words import word
 from ...shapes.sizes import capped, is_open
 from ...target import MATRIX_ENGINES, Family
@@ -327,11 +328,12 @@ class XmxAttention(Template[Attention, XmxAttentionConfig]):
 
     def fit(self, workload: Attention, config: XmxAttentionConfig) -> XmxAttentionConfig:
         tiling = _tiling(workload, config)
+        split = config.split if is_open(tiling.turns) else ceil_div(workload.key[2], tiling.turns * KEYS)
         return dataclasses.replace(
             config,
             slices=capped(config.slices, ceil_div(workload.query[2], config.lanes)),
             columns=ceil_div(workload.value[3], tiling.grid[3] * BLOCK),
-            split=config.split if is_open(tiling.turns) else ceil_div(workload.key[2], tiling.turns * KEYS),
+            split=split + split % 2 * (config.lanes == FUSED_LANES),  # DG2 needs an even count of threads.
         )
 
     def misfit(self, workload: Attention, config: XmxAttentionConfig, family: Family) -> str | None:

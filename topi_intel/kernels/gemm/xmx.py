@@ -22,6 +22,7 @@ from tvm import s_tir, te
 
 from ...lowering.block_2d import COPY_2D
 from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Dpas, intrinsic
+from ...lowering.even_threads import FUSED_LANES
 from ...lowering.prefetch import STREAM
 from ...lowering.words import word
 from ...shapes.sizes import capped, is_open
@@ -284,6 +285,8 @@ class XmxTemplate(Template[W, E]):
         config = dataclasses.replace(config, blocks=blocks, pixels=pixels, depth=depth)
         product = self.product(workload, config)
         split = largest_divisor(product.steps, config.split)
+        while config.lanes == FUSED_LANES and split > 1 and split % 2:  # DG2 needs an even count of threads.
+            split = largest_divisor(product.steps, split - 1)
         gang = 1 if split > 1 else largest_divisor(product.block_tiles, config.gang)
         turns, weights = product.steps // split * product.rows, _weight_bytes(product)
         wanted = not is_open(weights) and config.prefetch < turns and weights > CACHED_BYTES
