@@ -16,6 +16,7 @@ from . import frontend
 from .choices import Chooser, Tuned
 from .choices.advice import suggest_half
 from .errors import Error
+from .frontend.program import Part
 from .graph.fusion.emitter import observing
 from .graph.fusion.single import Epilogue, single_module
 from .graph.fusion.wiring import kernel_name
@@ -24,10 +25,11 @@ from .ir import dtype_of, leaf_types
 from .kernels import lookup
 from .kernels.base import Config
 from .kernels.function import Choice, apply_schedule
+from .planning.linking import link
 from .planning.lowering import Lowerer
 from .planning.plan import make_plan
 from .runtime import Device, Model, Plan, check_limits, find_device
-from .runtime.plan import Count, Port
+from .runtime.plan import Port
 from .runtime.programs import Builders
 from .support.processes import cores
 from .target import KEY, Family, family_of
@@ -84,17 +86,28 @@ def build_plan(
     builders: Builders | None = None,
 ) -> Plan:
     """The plan of an imported network. `builders` get each kernel as soon as it exists."""
-    inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (network.inputs, network.outputs))
-    outputs += [("count", "int32")] * len(network.counted)
     # The driver is the slower half, so its processes get the spare cores first.
     helpers = min(cores() - 1 - (builders.count if builders else 0), _MOST_LOWERERS)
     lowerer = Lowerer(chooser.family, check=check, helpers=helpers, on_source=builders.offer if builders else None)
+
+    def part_plan(part: Part, on_host: list[int]) -> Plan:
+        module = to_functions(chooser, precision)(part.module)
+        main = module["main"]
+        inputs, outputs = ([("", dtype_of(x)) for x in each] for each in (main.params, leaf_types(main.body.body.ty)))
+        return make_plan(module, lowerer, inputs, outputs, part.needs, on_host)
+
+    def whole_plan(form: frontend.Network) -> Plan:
+        if form.program is not None:
+            return link(form.program, chooser.family.target, part_plan)
+        inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (form.inputs, form.outputs))
+        return make_plan(to_functions(chooser, precision)(form.module), lowerer, inputs, outputs, form.needs)
+
     with contextlib.closing(lowerer), observing(lowerer.begin):
-        plan = make_plan(to_functions(chooser, precision)(network.module), lowerer, inputs, outputs, network.needs)
-    results = list(plan.outputs[: len(network.outputs)])
-    for (index, axis), count in zip(network.counted, plan.outputs[len(results) :], strict=True):
-        results[index] = dataclasses.replace(results[index], count=Count(axis, count.view))
-    return dataclasses.replace(plan, outputs=tuple(results))
+        plan, fallbacks = whole_plan(network), []
+        for form in network.fallbacks:
+            with contextlib.suppress(Error):  # The first plan's refusal of those sizes then stands.
+                fallbacks.append(whole_plan(form))
+    return dataclasses.replace(plan, fallbacks=tuple(fallbacks))
 
 
 def workload_plan(
@@ -126,6 +139,8 @@ def compile(
     target: Any = None,
     device: Device | int | str | None = None,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    dimensions: Mapping[str, int] | None = None,
+    params: Any = None,
     precision: str = "float32",
     tuning_log: PathLike | None = None,
     config: Config | Mapping[str, Any] | None = None,
@@ -140,15 +155,16 @@ def compile(
     family, found = _resolve(target, device)
     chooser = _chooser(family, found, tuning_log, untuned)
     if isinstance(source, Workload):
-        if input_shapes is not None:
-            raise Error("a workload holds its own shapes; leave out input_shapes")
+        if input_shapes is not None or dimensions is not None:
+            raise Error("a workload holds its own shapes; leave out input_shapes and dimensions")
         workload = source.at_precision(precision)
         plan = workload_plan(workload, _with_config(chooser, workload, config), epilogue, check=check)
         plan = plan if workload == source else _with_float32_ports(plan)
     elif config is not None or epilogue is not None:
         raise Error("config and epilogue apply to a single workload, not to a network")
     else:
-        plan = build_plan(frontend.load(source, input_shapes), chooser, precision, check=check, builders=builders)
+        network = frontend.load(source, input_shapes, dimensions, params)
+        plan = build_plan(network, chooser, precision, check=check, builders=builders)
     origins = [(Workload.from_json(kernel.workload), kernel.origin) for kernel in plan.kernels if kernel.workload]
     # The copies around a single workload are not what its user tuned.
     chooser.report(pair for pair in origins if not isinstance(source, Workload) or (pair[0] == source and not config))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import importlib.metadata
 import json
 import operator
@@ -13,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 import msgspec
+import numpy as np
 
 from . import notices, registry
 from .errors import Error
@@ -38,6 +40,7 @@ def compile(
     target: Any = None,
     device: Device | int | str | None = None,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    dimensions: Mapping[str, int] | None = None,
     precision: str = "float32",
     tuning_log: PathLike | None = None,
     config: Config | Mapping[str, Any] | None = None,
@@ -52,11 +55,14 @@ def compile(
     `config` and `epilogue` are for a workload. `untuned` leaves out the shipped tuning logs.
     With `check`, kernels test every access as they run, slowly, and a run that breaks a rule raises.
     For a Relax module, `function` names the one to compile, and `params` are its weights, as a list or by name.
+    For ONNX, `params` fixes inputs' values by name. `dimensions` fixes open dimensions by name, in every input.
     """
     options: dict[str, Any] = dict(input_shapes=input_shapes, precision=precision, untuned=untuned, check=check)
-    options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue)
+    options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue, dimensions=dimensions)
     named = isinstance(source, str | os.PathLike)
-    if not named or params is not None or function is not None:
+    if (named or hasattr(source, "opset_import")) and function is None:
+        options["params"] = params
+    else:
         from .frontend.exported import with_weights
 
         source = with_weights(source, params, function)
@@ -97,9 +103,11 @@ def _builders(source: Any, device: Device | None) -> Iterator[Builders | None]:
 
 
 def _plain(value: Any) -> Any:
-    """Shapes as they may be given. Anything else raises TypeError, and is left for the compiler to judge."""
+    """Shapes and values as they may be given. Anything else raises TypeError, and is left for the compiler to judge."""
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return [value.dtype.name, value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
     return value.tolist() if hasattr(value, "tolist") else operator.index(value)
 
 

@@ -44,6 +44,9 @@ JOINS_CHANNELS = "topi_intel.joins_channels"
 CUTS_CHANNELS = "topi_intel.cuts_channels"
 """Function attribute [start, stop]: the result is those channels of its input."""
 
+KEEPS_TYPES = "topi_intel.keeps_types"
+"""Attribute of a `main` that is one part of a model: a lower precision must leave its inputs' and outputs' types."""
+
 ROUTINE = "topi_intel.routine"
 """Function attribute: made by `kernels.imperative`. Its loops may depend on the data."""
 

@@ -176,10 +176,10 @@ def test_huge_result_is_refused_before_it_is_made(op_type, inputs):
         ([node("MaxPool", ["x"], ["y"], kernel_shape=[2, 2], strides=[0, 1])], "strides"),
         ([node("Conv", ["x", "w"], ["y"], "stem")], "Conv node 'stem'.*expect 3 channels"),
         ([node("Reshape", ["x", "seven"], ["y"])], r"cannot take the shape \(7,\)"),
-        ([node("Reshape", ["x", "shape"], ["y"])], "known at compile time.*'shape'"),
+        ([node("Unsqueeze", ["x", "shape"], ["y"])], "known at compile time.*'shape'. Give those in params"),
         ([node("Gather", ["x", "seven"], ["y"])], "index out of range"),
         ([node("Softmax", ["x"], ["y"], axis=4)], "axis 4 is out of range"),
-        ([node("NonZero", ["x"], ["a"]), node("ReduceSum", ["a"], ["y"])], "depends on the data"),
+        ([node("Add", ["x", "shape"], ["y"])], r"Add node 'y', with inputs of shape .*: B has inconsistent type"),
         ([node("Cast", ["x"], ["y"], to=onnx.TensorProto.STRING)], "type string"),
     ],
 )
@@ -196,7 +196,7 @@ def test_every_obstacle_is_listed_at_once():
         node("Frob", ["x"], ["c"], domain="acme"),
         node("Relu", ["c"], ["d"], slope=1.0),
         node("Relu", ["d"], ["e"], slope=1.0),
-        node("Reshape", ["x", "shape"], ["f"]),
+        node("Unsqueeze", ["x", "shape"], ["f"]),
     ]
     with pytest.raises(Error, match="5 obstacles") as refusal:
         load(make_model(nodes, {"x": [3, 2, 2], "shape": ints(0)}, outputs="bef"))

@@ -212,10 +212,8 @@ def test_operators(name, intel_device):
 
 
 def test_an_operator_that_needs_fixed_sizes_says_so():
-    network = parsed(
-        '(float[1, 1, h, w] x) => (float[] y) { y = Resize<mode = "cubic">(x, , s) }', s=np.float32([1, 1, 2, 2])
-    )
-    with pytest.raises(topi_intel.Error, match="Resize node 'y' with open dimensions: .* cubic .* input_shapes"):
+    network = parsed("(float[1, 1, h, w] x) => (float[] y) { s = Shape<start = 3>(x)  y = ReduceSum(x, s) }")
+    with pytest.raises(topi_intel.Error, match="ReduceSum node 'y' with open dimensions: .* Fix 'h', 'w' with dim"):
         topi_intel.compile(network, target="intel/portable")
 
 

@@ -16,8 +16,7 @@ from typing import Any
 
 from ..errors import Error
 from ..runtime import Model
-from ..runtime.launches import Launch
-from ..runtime.sizing import example_values
+from ..runtime.launches import Launch, example_launches
 from ..support.files import PathLike, atomic_write
 from ..support.text import table
 from ..target import GPUS, KEY, Family, family_of
@@ -254,7 +253,7 @@ def report(source: Any, *, target: Any = None, gpu: str | None = None, **options
     family, compiler = _compiler_for(name, gpu)
     model, tir = (source, {}) if compiled else _compile(source, {**options, "target": name})
     note = "" if compiler.device in _CHIPS else " (a stand-in with the same registers: this compiler is too old)"
-    launches = model.launches(example_values(port.shape for port in model.inputs))
+    launches = example_launches(model.plan)
     estimator = functools.partial(_estimate, launches, (gpu, name), compiler.device)
     return Report(
         name, family, tuple(_kernels(launches, compiler, tir)), compiler.device + note, compiler.name, estimator

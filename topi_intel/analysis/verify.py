@@ -21,10 +21,10 @@ from ..ir import leaf_types, static_shape
 from ..kernels.anchor import NAME, anchored
 from ..kernels.imperative import in_sequence
 from ..runtime.plan import Port
-from ..runtime.ports import filled
 from ..shapes.sizes import of_atom
 from ..shapes.symbolic import relax_shape
 from ..workloads import Workload
+from .interpreting import interpret
 
 TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
 """How far an output may be from the reference, as a share of the reference's largest magnitude."""
@@ -81,6 +81,25 @@ def _run_reference(text: str, names: str, values: Sequence[int], *tensors: Any) 
         tensor.copyfrom(result.astype(str(tensor.dtype)).reshape(tuple(tensor.shape)))
 
 
+def _built(module: tvm.IRModule) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    types = [str(param.ty.dtype) for param in module["main"].params]
+    target, passes = tvm.target.Target("llvm"), relax.transform
+    rules = {**RULES, "relax.argmax": _arg_extreme(operator.gt), "relax.argmin": _arg_extreme(operator.lt)}
+    rules[NAME] = _by_numpy
+    with target:
+        steps = [passes.DecomposeOpsForInference(), relax.backend.DispatchSortScan(), passes.LegalizeOps(rules)]
+        module = tvm.transform.Sequential(steps)(module)
+    module = tirx.transform.Apply(in_sequence)(module)
+    machine = relax.VirtualMachine(tvm.compile(module, target, relax_pipeline="default_build"), tvm.cpu())
+
+    def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        arrays = (np.asarray(array, dtype, "C") for array, dtype in zip(inputs, types, strict=True))
+        results = machine["main"](*map(tvm.runtime.tensor, arrays))
+        return [result.numpy() for result in ([results] if isinstance(results, tvm.runtime.Tensor) else results)]
+
+    return run
+
+
 def reference(
     source: Any, inputs: Sequence[np.ndarray], input_shapes: Mapping[str, Sequence[int | None]] | None = None
 ) -> list[np.ndarray]:
@@ -96,21 +115,7 @@ def reference(
     if any(halves) and not isinstance(source, tvm.IRModule | tirx.PrimFunc):
         with without_halves():  # Kernels keep squares and sums in float32, where float16 would overflow.
             network = frontend.load(source, input_shapes)
-    module = network.module
-    types = [str(param.ty.dtype) for param in module["main"].params]
-    target, passes = tvm.target.Target("llvm"), relax.transform
-    rules = {**RULES, "relax.argmax": _arg_extreme(operator.gt), "relax.argmin": _arg_extreme(operator.lt)}
-    rules[NAME] = _by_numpy
-    with target:
-        steps = [passes.DecomposeOpsForInference(), relax.backend.DispatchSortScan(), passes.LegalizeOps(rules)]
-        module = tvm.transform.Sequential(steps)(module)
-    module = tirx.transform.Apply(in_sequence)(module)
-    machine = relax.VirtualMachine(tvm.compile(module, target, relax_pipeline="default_build"), tvm.cpu())
-    arrays = (np.asarray(array, dtype, "C") for array, dtype in zip(inputs, types, strict=True))
-    results = machine["main"](*map(tvm.runtime.tensor, arrays))
-    outputs = [result.numpy() for result in ([results] if isinstance(results, tvm.runtime.Tensor) else results)]
-    for index, axis in reversed(network.counted):
-        outputs[index] = filled(outputs[index], axis, outputs.pop().item())
+    outputs = interpret(network, inputs, _built)
     return [output.astype("float16") if half else output for output, half in zip(outputs, halves, strict=True)]
 
 

@@ -2,14 +2,14 @@
 
 import os
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import tvm
 from onnx import ModelProto
 
 from ..errors import Error
 from . import networks
-from .input_shapes import InputShapes
+from .input_shapes import Dimensions, InputShapes
 from .network import Network, Signature
 from .onnx.importer import import_model
 from .onnx.reading import read_model
@@ -21,12 +21,14 @@ __all__ = ["InputShapes", "Network", "Signature", "Source", "load"]
 Source: TypeAlias = str | os.PathLike[str] | ModelProto | tvm.IRModule | tvm.tirx.PrimFunc
 
 
-def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
-    """A model as a Relax module with known shapes. The source is left as it is."""
+def load(
+    source: Source, input_shapes: InputShapes | None = None, dimensions: Dimensions | None = None, params: Any = None
+) -> Network:
+    """A model as a Relax module with known shapes. The source is left as it is. `params` are for ONNX."""
     if isinstance(source, tvm.IRModule):
-        return adopt_module(source, input_shapes)
+        return adopt_module(source, input_shapes, dimensions)
     if isinstance(source, tvm.tirx.PrimFunc):
-        return adopt_function(source, input_shapes)
+        return adopt_function(source, input_shapes, dimensions)
     origin = None
     if isinstance(source, str) and source in networks.NAMES:
         source = networks.build(source)
@@ -43,4 +45,5 @@ def load(source: Source, input_shapes: InputShapes | None = None) -> Network:
             f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
             "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
-    return import_model(source, input_shapes or networks.default_shapes(source), origin)
+    shapes = input_shapes or (None if dimensions else networks.default_shapes(source))
+    return import_model(source, shapes, origin, dimensions, params)

@@ -24,7 +24,7 @@ def with_weights(source: Any, params: Any = None, function: str | None = None) -
         source, params = source[0], source[1] if params is None else params
     if not isinstance(source, tvm.IRModule):
         if params is not None or function is not None:
-            raise Error("params and function apply to a Relax module; leave them out for any other source")
+            raise Error("function applies to a Relax module, and params to that or to ONNX; leave them out here")
         return source
     own = entry_function(source) if function is None else _named(source, function)
     inputs = int((own.attrs or {}).get("num_input", len(own.params)))

@@ -1,6 +1,7 @@
 """Each input's shape, from what the model declares and what the user gives."""
 
 import functools
+import numbers
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,12 +11,23 @@ from ..shapes.symbolic import new_dimension
 from ..support.text import declared_text, fits
 
 InputShapes = Mapping[str, Sequence[int | None]]
+Dimensions = Mapping[str, int]
 # A declared size is a number, the name of an open dimension, or None for an open one without a name.
 Declared = Sequence[int | str | None] | None
 
 
-def resolve_shapes(declared: Mapping[str, Declared], given: InputShapes | None) -> dict[str, Shape]:
-    """A batch that is not given is 1, unless nothing is given and more than the batch is open. The rest stays open."""
+def resolve_shapes(
+    declared: Mapping[str, Declared],
+    given: InputShapes | None,
+    dimensions: Dimensions | None = None,
+    constants: Mapping[str, Shape] | None = None,
+) -> dict[str, Shape]:
+    """A batch that is not given is 1, unless no shape is given and more than the batch is open. The rest stays open.
+
+    `constants` are the shapes of inputs whose values are given. They settle the dimensions that they name.
+    """
+    all_open = not given and any(not isinstance(size, int) for own in declared.values() for size in (own or ())[1:])
+    original, declared = declared, _with_dimensions(declared, {} if dimensions is None else dimensions, constants or {})
     if given is not None and not isinstance(given, Mapping):
         raise Error(
             f"input_shapes must map an input's name to its shape, as in {{'input': (1, 3, 224, 224)}}: {given!r}"
@@ -27,12 +39,19 @@ def resolve_shapes(declared: Mapping[str, Declared], given: InputShapes | None) 
         if name not in declared:
             known = ", ".join(map(repr, declared)) or "none"
             raise Error(f"a shape is given for {name!r}, which is no input of the model; its inputs are {known}")
-        shapes[name] = _opened(name, _checked(name, sizes, declared[name]), declared[name], dimension)
+        checked = _checked(name, sizes, original[name])
+        for axis, own in enumerate(declared[name] or ()):
+            if isinstance(own, int) and checked[axis] not in (None, own):
+                label = _label(name, original[name], axis)
+                raise Error(
+                    f"{label!r} is {own} by dimensions or params, and {checked[axis]} in the shape given for {name!r}"
+                )
+            checked[axis] = own if isinstance(own, int) and own != original[name][axis] else checked[axis]  # type: ignore[index]
+        shapes[name] = _opened(name, checked, declared[name], dimension)
         for size, own in zip(shapes[name], declared[name] or (), strict=False):
             if isinstance(own, str):
                 # Exporters reuse one name, such as "?", for unrelated sizes. Then it tells nothing about other inputs.
                 named[own] = size if named.get(own, size) == size else None
-    all_open = not given and any(not isinstance(size, int) for own in declared.values() for size in (own or ())[1:])
     for name, own_sizes in declared.items():
         if name not in shapes:
             shapes[name] = _opened(name, _completed(name, own_sizes, named, all_open), own_sizes, dimension)
@@ -40,14 +59,43 @@ def resolve_shapes(declared: Mapping[str, Declared], given: InputShapes | None) 
     return {name: shapes[name] for name in declared}
 
 
+def _label(name: str, declared: Declared, axis: int) -> str:
+    """What an open dimension of an input is called."""
+    own = declared[axis] if declared else None
+    return own if isinstance(own, str) else f"{name}[{axis}]"
+
+
+def _with_dimensions(
+    declared: Mapping[str, Declared], dimensions: Dimensions, constants: Mapping[str, Shape]
+) -> dict[str, Declared]:
+    """The inputs that are not constants, with numbers for the dimensions that have one."""
+    if not isinstance(dimensions, Mapping):
+        raise Error(f"dimensions must map an open dimension's name to its size, as in {{'batch': 1}}: {dimensions!r}")
+    labels = {
+        (name, axis): _label(name, own, axis)
+        for name, own in declared.items()
+        for axis, size in enumerate(own or ())
+        if not isinstance(size, int)
+    }
+    for label, size in dimensions.items():
+        if label not in labels.values():
+            names = ", ".join(map(repr, dict.fromkeys(labels.values()))) or "none"
+            raise Error(f"a size is given for {label!r}, which is no open dimension of the model; it has {names}")
+        if not isinstance(size, numbers.Integral) or isinstance(size, bool) or size < 0:
+            raise Error(f"the size of {label!r} must be a whole number, 0 or more, not {size!r}")
+    known = {label: constants[name][axis] for (name, axis), label in labels.items() if name in constants}
+    known |= {label: int(size) for label, size in dimensions.items()}
+    return {
+        name: own
+        and [known.get(labels[name, axis], size) if (name, axis) in labels else size for axis, size in enumerate(own)]
+        for name, own in declared.items()
+        if name not in constants
+    }
+
+
 def _opened(name: str, sizes: Sequence[int | None], declared: Declared, dimension: Callable[[str], int]) -> Shape:
     """With an open dimension for each None."""
-
-    def size(axis: int) -> int:
-        own = declared[axis] if declared else None
-        return dimension(own if isinstance(own, str) else f"{name}[{axis}]")
-
-    return tuple(size(axis) if given is None else given for axis, given in enumerate(sizes))
+    return tuple(dimension(_label(name, declared, axis)) if size is None else size for axis, size in enumerate(sizes))
 
 
 def _checked(name: str, sizes: Sequence[int | None], declared: Declared) -> list[int | None]:

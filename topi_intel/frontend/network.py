@@ -11,8 +11,9 @@ from tvm import relax
 
 from ..dtypes import DTYPES as DTYPES
 from ..errors import Error
-from ..ir import check_size, constant
+from ..ir import Shape, check_size, constant, static_shape
 from ..shapes.sizes import Need
+from .program import Program
 
 
 @dataclass(frozen=True)
@@ -21,15 +22,13 @@ class Signature:
 
     name: str
     dtype: str
-    counted: int | None = None
-    """The axis along which an output's size depends on the data."""
 
 
 @dataclass(frozen=True)
 class Network:
     """`module["main"]` has known shapes and one parameter an input, and returns a tensor or a flat tuple.
 
-    After the outputs, it returns an int32 for each that is `counted`: how much of that axis is filled.
+    A model that reads sizes from the device, branches or loops has a `program` instead, and an empty module.
     """
 
     module: tvm.IRModule
@@ -37,11 +36,16 @@ class Network:
     outputs: tuple[Signature, ...]
     needs: tuple[Need, ...] = ()
     """What the inputs' open dimensions must meet."""
+    program: Program | None = None
+    fallbacks: tuple["Network", ...] = ()
+    """Its forms for the rare sizes that this one refuses."""
 
     @property
-    def counted(self) -> list[tuple[int, int]]:
-        """For each count, its output's position and axis."""
-        return [(index, each.counted) for index, each in enumerate(self.outputs) if each.counted is not None]
+    def shapes(self) -> list[Shape]:
+        """Of the inputs."""
+        if self.program is not None:
+            return [port.shape for port in self.program.inputs]
+        return [static_shape(param) for param in self.module["main"].params]
 
 
 _AS_FLOAT32: ContextVar[tuple[str, ...]] = ContextVar("as_float32", default=("float64",))

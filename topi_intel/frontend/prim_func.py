@@ -4,12 +4,14 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx
 
 from ..errors import Error
-from .input_shapes import InputShapes
+from .input_shapes import Dimensions, InputShapes
 from .network import Network
 from .relax import adopt_module
 
 
-def adopt_function(func: tirx.PrimFunc, input_shapes: InputShapes | None) -> Network:
+def adopt_function(
+    func: tirx.PrimFunc, input_shapes: InputShapes | None, dimensions: Dimensions | None = None
+) -> Network:
     """The buffers that the function writes are the outputs, and the others the inputs, under their own names."""
     shapes = [getattr(param.ty, "shape", None) for param in func.params]
     if any(shape is None or not all(isinstance(size, tirx.IntImm) for size in shape) for shape in shapes):
@@ -31,4 +33,4 @@ def adopt_function(func: tirx.PrimFunc, input_shapes: InputShapes | None) -> Net
     with builder.function("main", inputs):
         results = types[count] if len(types) == count + 1 else types[count:]
         builder.emit_func_output(builder.emit(relax.call_tir(symbol, inputs, results)))
-    return adopt_module(builder.get(), input_shapes)
+    return adopt_module(builder.get(), input_shapes, dimensions)

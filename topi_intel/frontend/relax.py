@@ -11,11 +11,13 @@ from ..errors import Error
 from ..ir import Shape, bindings_of, check_size, leaf_types, shape_of
 from ..shapes.sizes import is_open
 from ..shapes.symbolic import in_relax
-from .input_shapes import Declared, InputShapes, resolve_shapes
+from .input_shapes import Declared, Dimensions, InputShapes, resolve_shapes
 from .network import Network, Signature, device_constant, device_dtype
 
 
-def adopt_module(module: tvm.IRModule, input_shapes: InputShapes | None) -> Network:
+def adopt_module(
+    module: tvm.IRModule, input_shapes: InputShapes | None, dimensions: Dimensions | None = None
+) -> Network:
     function = entry_function(module)
     weights = list((function.attrs or {}).get("params", ()))  # Where TVM's frontends leave detachable weights.
     if weights:
@@ -27,7 +29,9 @@ def adopt_module(module: tvm.IRModule, input_shapes: InputShapes | None) -> Netw
     inputs = tuple(Signature(parameter.name, str(parameter.ty.dtype)) for parameter in function.params)
     if len({each.name for each in inputs}) < len(inputs):
         raise Error("two parameters of the module's entry have the same name; rename one")
-    shapes = resolve_shapes({parameter.name: _declared(parameter.ty) for parameter in function.params}, input_shapes)
+    shapes = resolve_shapes(
+        {parameter.name: _declared(parameter.ty) for parameter in function.params}, input_shapes, dimensions
+    )
     dtypes = [str(kind.dtype) for kind in _leaves(function.body.ty)]
 
     try:

@@ -17,13 +17,23 @@ _SHORT_SUM = 1024
 
 
 def running_sum(
-    builder: relax.BlockBuilder, x: relax.Expr, axis: int, dtype: str, exclusive: bool = False, reverse: bool = False
+    builder: relax.BlockBuilder,
+    x: relax.Expr,
+    axis: int,
+    dtype: str,
+    exclusive: bool = False,
+    reverse: bool = False,
+    long: bool = False,
 ) -> relax.Expr:
-    """In `dtype`, with floats added in float32. A long, fixed axis is cut in pieces, whose totals are summed first."""
+    """In `dtype`, with floats added in float32. A long axis is cut in pieces, whose totals are summed first.
+
+    An open axis counts as one only if the caller says that it may be `long`.
+    """
     shape, wide = static_shape(x), "float32" if "float" in dtype else dtype
     outer, size, inner = around_axis(shape, axis)
-    length = size if is_open(size) or size <= _SHORT_SUM else math.isqrt(size)
-    pieces = ceil_div(size, length)
+    is_cut = long if is_open(size) else size > _SHORT_SUM
+    length = size if not is_cut else _SHORT_SUM // 4 if is_open(size) else math.isqrt(size)
+    pieces = ceil_div(size, length) if is_cut else 1
 
     def walk(code: Routine, data: Array, starts: Array | None, sums: Array | None, totals: Array | None) -> None:
         with code.items(outer, pieces, inner) as (row, piece, column):
@@ -43,10 +53,10 @@ def running_sum(
         walk(code, data, None, None, totals)
 
     def running_sums(code: Routine, data: Array, *rest: Array) -> None:
-        walk(code, data, rest[0] if pieces > 1 else None, rest[-1], None)
+        walk(code, data, rest[0] if is_cut else None, rest[-1], None)
 
     operands = [x]
-    if pieces > 1:
+    if is_cut:
         (totals,) = call_routine(builder, piece_totals, [x], [((outer, pieces, inner), wide)])
         operands.append(running_sum(builder, totals, 1, wide, exclusive=True))
     return call_routine(builder, running_sums, operands, [(shape, dtype)])[0]

@@ -16,8 +16,9 @@ from ..shapes.symbolic import expression
 from .arithmetic import quotient
 from .imperative import Array, Routine, call_routine
 from .selection import listed
-from .sort import sort_order
 
+TESTS_PER_LAUNCH = 1 << 18
+"""Pairs of boxes that a work-item tests before it stops. A GPU's watchdog resets one that runs for seconds."""
 # A region of NaN or of infinite size must not hang the device. No image has this many pixels in one bin.
 _MOST_SAMPLES = 4096.0
 _HALF = 0.49999997
@@ -38,32 +39,35 @@ def _overlap(first: Sequence[tuple[Any, Any]], second: Sequence[tuple[Any, Any]]
     return quotient(sides[0] * sides[1], areas[0] + areas[1] - sides[0] * sides[1])
 
 
-def suppressed(
+def suppress_some(
     builder: relax.BlockBuilder,
-    boxes: relax.Expr,
-    scores: relax.Expr,
-    settings: Sequence[relax.Expr],
-    most: int,
+    operands: Sequence[relax.Expr],
+    state: Sequence[relax.Expr],
     centred: bool,
     thresholded: bool,
 ) -> list[relax.Expr]:
-    """The image, class and number of each box that is kept, and their count."""
-    batch, classes, size = static_shape(scores)
-    rows = batch * classes
+    """One launch of non-maximum suppression, which goes on from `state` and returns the next.
+
+    The operands are boxes, scores, the scores' order, and the limit, overlap and least score. The state has a row for
+    each class of each image, zero at first: the boxes kept, their count, and the rank of the next box to try, which is
+    the number of boxes once the row is done.
+    """
+    (_, classes, size), (rows, most) = static_shape(operands[1]), static_shape(state[0])
 
     def suppress(code: Routine, boxes: Array, scores: Array, order: Array, *rest: Array) -> None:
         """A work-item takes one class of one image, from its best box down."""
-        limit, overlap, least, present, kept, counts = rest
+        limit, overlap, least, kept_before, counts_before, ranks_before, kept, counts, ranks = rest
         with code.items(rows) as (row,):
-            room = code.let(tirx.max(tirx.min(limit[0], most), 0).astype("int32"), "room")
-            count, rank, first = code.variable(0, "count"), code.variable(0, "rank"), row // classes * size
-            kept[row * most] = 0
-            with code.repeat_while(tirx.all(rank.value < size, count.value < room)):
+            room = code.let(tirx.max(tirx.min(limit[0], expression(most).astype("int64")), 0).astype("int32"), "room")
+            count, rank = code.variable(counts_before[row], "count"), code.variable(ranks_before[row], "rank")
+            tests, first = code.variable(0, "tests"), row // classes * size
+            with code.loop(count.value, "place") as place:
+                kept[row * most + place] = kept_before[row * most + place]
+            with code.repeat_while(tirx.all(rank.value < size, count.value < room, tests.value < TESTS_PER_LAUNCH)):
                 box = code.let(order[row * size + rank.value], "box")
                 score = code.let(scores[row * size + box].astype("float32"), "score")
-                eligible = tirx.all(box < present[0], *[score > least[0]] * thresholded)
-                clear, other = code.variable(eligible, "clear"), code.variable(0, "other")
-                own = _edges(code, boxes, first + box, centred)
+                clear = code.variable(score > least[0] if thresholded else tirx.const(True, "bool"), "clear")
+                own, other = _edges(code, boxes, first + box, centred), code.variable(0, "other")
                 with code.repeat_while(tirx.all(clear.value, other.value < count.value)):
                     earlier = _edges(code, boxes, first + kept[row * most + other.value], centred)
                     clear.value = tirx.Select(code.let(_overlap(own, earlier), "shared_part") > overlap[0], False, True)
@@ -71,16 +75,22 @@ def suppressed(
                 with code.when(clear.value):
                     kept[row * most + count.value] = box
                     count.value += 1
-                rank.value = tirx.Select(score <= least[0], size, rank.value + 1) if thresholded else rank.value + 1
-            counts[row] = count.value
+                tests.value += other.value + 1
+                following = rank.value + 1
+                rank.value = tirx.Select(score <= least[0], expression(size), following) if thresholded else following
+            counts[row], ranks[row] = count.value, tirx.Select(count.value < room, rank.value, expression(size))
 
-    operands = [boxes, scores, sort_order(builder, scores, 2, descending=True), *settings]
-    kept, counts = call_routine(builder, suppress, operands, [((rows, most), "int32"), ((rows,), "int32")])
+    return call_routine(builder, suppress, [*operands, *state], [(static_shape(each), "int32") for each in state])
+
+
+def kept_boxes(builder: relax.BlockBuilder, kept: relax.Expr, ends: relax.Expr, classes: int, count: int) -> relax.Expr:
+    """The image, class and number of each of the `count` boxes that are kept. `ends` are their running counts."""
+    most = static_shape(kept)[1]
 
     def entry(row: Any, place: Any, kept: Array) -> list[Any]:
         return [row // classes, row % classes, kept[row * most + place]]
 
-    return listed(builder, counts, (rows * most, 3), 0, entry, kept)
+    return listed(builder, ends, (count, 3), 0, entry, kept)
 
 
 def _real(size: int) -> Any:

@@ -15,6 +15,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ..ir import BOUNDS, ROUTINE, Bounds, bounds_attr, check_size, dtype_of, static_shape
+from ..shapes.sizes import is_open
 from ..shapes.symbolic import defining, expression, size_arguments, with_size_params
 from .operand import Expr, ceil_div
 
@@ -36,7 +37,8 @@ class Array:
         return tirx.BufferLoad(self._buffer, self._indices(index))
 
     def __setitem__(self, index: Expr, value: Expr) -> None:
-        value = tirx.const(value, self.dtype) if isinstance(value, int | float) else tirx.convert(value)
+        value = tirx.const(value, self.dtype) if isinstance(value, int | float) else value
+        value = expression(value) if is_open(value) else tirx.convert(value)
         T.buffer_store(self._buffer, value.astype(self.dtype), self._indices(index))
 
     @property

@@ -17,7 +17,7 @@ from tvm import relax, te, tirx
 
 from ..errors import Error
 from ..ir import BOUNDS, Bounds, Shape, array_of, bounds_attr, call_te, check_size, constant, dtype_of, static_shape
-from ..shapes.sizes import is_open
+from ..shapes.sizes import below, is_open, larger
 from ..shapes.symbolic import expression
 from .arithmetic import maximum, minimum, quotient
 from .imperative import Array, Routine, call_routine
@@ -87,7 +87,7 @@ class Indexer:
     def scatter_nd(self, data: relax.Expr, indices: relax.Expr, updates: relax.Expr, reduction: str) -> relax.Expr:
         shape, (*outer, depth) = static_shape(data), static_shape(indices)
         (targets, bounds), rows = self._merged(indices, shape[:depth], 0), math.prod(shape[:depth])
-        if (known := array_of(targets)) is None:
+        if (known := array_of(targets)) is None or is_open(rows):
             targets = self._compute(outer, lambda at, x: _wrapped(x(*at), rows).astype("int32"), targets, bounds=bounds)
         elif reduction == "none":
             return self._assign(data, known, updates, depth)
@@ -102,7 +102,7 @@ class Indexer:
             coordinates = (*at[:axis], index, *at[axis + 1 :])
             return sum(own.astype("int32") * math.prod(shape[other + 1 :]) for other, own in enumerate(coordinates))
 
-        if (known := array_of(indices)) is not None:
+        if (known := array_of(indices)) is not None and not is_open(*shape):
             targets = constant(target(np.indices(sizes, sparse=True), from_the_front(known, [size])))
         else:
             bounds = self._bounds(0, indices, size)
@@ -130,7 +130,9 @@ class Indexer:
     def _along(self, data: relax.Expr, indices: relax.Expr, axis: int) -> int:
         """The size of the axis that elementwise indices run along. On the others, they must stay inside the data."""
         shape, sizes = static_shape(data), static_shape(indices)
-        if len(sizes) != len(shape) or any(other != axis and shape[other] < size for other, size in enumerate(sizes)):
+        if len(sizes) != len(shape) or any(
+            other != axis and below(shape[other], size) for other, size in enumerate(sizes)
+        ):
             raise Error(f"indices of shape {sizes} reach past an input of shape {shape}")
         return shape[axis]
 
@@ -142,11 +144,11 @@ class Indexer:
             merged, inside = tirx.const(0, "int32"), tirx.const(True, "bool")
             for axis, size in enumerate(sizes):
                 index = indices(*at, axis).astype("int64")
-                merged = merged * size + (index % size).astype("int32")
+                merged = merged * size + (index % larger(size, 1)).astype("int32")
                 inside = tirx.all(inside, index >= -size, index < size)
             return tirx.Select(inside, merged, expression(total))
 
-        if (known := array_of(indices)) is not None:
+        if (known := array_of(indices)) is not None and not is_open(*sizes):
             strides = np.array([math.prod(sizes[axis + 1 :]) for axis in range(len(sizes))], np.int64)
             rows = constant(np.asarray(from_the_front(known, sizes) @ strides, np.int32))
         elif len(sizes) == 1:
@@ -157,7 +159,7 @@ class Indexer:
 
     def _grouped(self, targets: relax.Expr, rows: int) -> tuple[relax.Expr, relax.Expr]:
         """The updates in the order of their targets, as (1, updates), and where in it each row's start."""
-        if (known := array_of(targets)) is not None:
+        if (known := array_of(targets)) is not None and not is_open(rows):
             order = np.argsort(known.ravel(), kind="stable")
             starts = np.searchsorted(known.ravel()[order], np.arange(rows + 1))
             return constant(order[None].astype(np.int32)), constant(starts.astype(np.int32))

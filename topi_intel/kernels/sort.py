@@ -8,12 +8,16 @@ from collections.abc import Sequence
 import numpy as np
 from tvm import relax, te, tirx
 
-from ..ir import constant, dtype_of, static_shape
+from ..ir import call_te, constant, dtype_of, static_shape
+from ..shapes.sizes import capped, is_open
+from ..shapes.symbolic import expression
 from .imperative import Array, Routine, call_routine
 from .operand import Expr, ceil_div, let
 
 _RUN = 32
 """Elements that are ranked by counting, and that one work-item merges."""
+_OPEN_PASSES = 3
+"""Merges along an open axis. Their count is fixed, so the runs that each one joins are as many as the size asks."""
 
 
 def around_axis(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
@@ -53,7 +57,7 @@ def sort_order(
                 return _key(data[(row // inner * size + at) * inner + row % inner], dtype, descending)
 
             start, own, rank = index // _RUN * _RUN, code.let(key_at(index), "own"), code.variable(0, "rank")
-            with code.loop(min(_RUN, size), "step") as step:
+            with code.loop(capped(_RUN, size), "step") as step:
                 other = code.let(key_at(tirx.min(start + step, size - 1)), "other")
                 ahead = tirx.any(other < own, tirx.all(other == own, start + step < index))
                 rank.value += tirx.all(ahead, start + step < size).astype("int32")
@@ -83,7 +87,42 @@ def sort_order(
                     i.value += first.value.astype("int32")
                     j.value += 1 - first.value.astype("int32")
 
+    def merge_many(code: Routine, keys: Array, places: Array, level: Array, merged: Array, moved: Array) -> None:
+        """Each element counts those that go before it in the other runs of its group."""
+        with code.items(rows, size) as (row, place):
+            ways, run = code.variable(1, "ways"), code.variable(_RUN, "run")
+            with code.repeat_while(math.prod([ways.value] * _OPEN_PASSES) < ceil_div(size, _RUN)):
+                ways.value *= 2
+            with code.loop(level[0], "level"):
+                run.value *= ways.value
+            own = code.let(tirx.truncdiv(place, run.value), "own")
+            first, rank = (
+                code.let(own - (own & ways.value - 1), "first"),
+                code.variable(place - own * run.value, "rank"),
+            )
+            with code.when(rank.value < count):
+                key, last = code.let(keys[row * size + place], "key"), tirx.truncdiv(expression(size - 1), run.value)
+                with code.loop(tirx.min(ways.value, last + 1 - first), "way") as way, code.when(first + way != own):
+                    start = code.let((first + way) * run.value, "start")
+                    length = code.let(tirx.min(tirx.min(size - start, run.value), count), "length")
+
+                    def is_before(at: Expr) -> Expr:
+                        other = keys[row * size + start + at]
+                        return tirx.any(other < key, tirx.all(other == key, start < place))
+
+                    # Indices are often sorted already, and then a run's ends tell.
+                    low = code.let(tirx.Select(is_before(length - 1), length, 0), "low")
+                    found = code.search(low, tirx.Select(is_before(0), length, 0), is_before)
+                    rank.value += found
+                with code.when(rank.value < count):
+                    merged[row * size + first * run.value + rank.value] = key
+                    moved[row * size + first * run.value + rank.value] = places[row * size + place]
+
     pair, width = call_routine(builder, sort_runs, [x], results), _RUN
+    if is_open(size):
+        for level in range(_OPEN_PASSES):
+            pair = call_routine(builder, merge_many, [*pair, constant(np.array([level], np.int32))], results)
+        return pair[1]
     while width < size:
         # The width is an argument, so that all passes share one kernel.
         pair, width = (
@@ -108,4 +147,7 @@ def top_k(builder: relax.BlockBuilder, x: relax.Expr, axis: int, count: int, lar
     def indices(order: te.Tensor) -> te.Tensor:
         return te.compute(result, lambda *at: index(order, at), "indices")
 
-    return [builder.emit_te(values, x, order), builder.emit_te(indices, order)]
+    return [
+        builder.emit(call_te(builder, *each))
+        for each in ((values, [x, order], "values"), (indices, [order], "indices"))
+    ]

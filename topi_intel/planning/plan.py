@@ -85,8 +85,12 @@ def make_plan(
     inputs: Sequence[tuple[str, str]],
     outputs: Sequence[tuple[str, str]],
     needs: Sequence[Need] = (),
+    on_host: Sequence[int] | None = None,
 ) -> Plan:
-    """Lower each function that `main` calls, and place its values. Inputs and outputs are (name, caller's type)."""
+    """Lower each function that `main` calls, and place its values. Inputs and outputs are (name, caller's type).
+
+    `on_host` are the inputs whose indices the host can test; by default, all.
+    """
     main, family = module["main"], lowerer.family
     trace = Trace(main)
 
@@ -111,7 +115,8 @@ def make_plan(
         lowered[symbol] = lowerer.finish(symbol.name_hint, module[symbol])
 
     steps: list[_Step] = []
-    index_checks = IndexChecks(family, (trace.values[param] for param in main.params))
+    tested = main.params if on_host is None else [main.params[index] for index in on_host]
+    index_checks = IndexChecks(family, (trace.values[param] for param in tested))
     for call in calls:
         func, function = module[call.symbol], lowered[call.symbol]
         steps += [_Step(*test, function.choice) for test in index_checks.before(func, call.values)]

@@ -29,7 +29,8 @@ from .program import Program, Uploads
 from .programs import build_programs
 from .queues import Queue, Result, Run, doubtful, raise_fault
 from .results import Results
-from .sizing import SizeError, check_needs, dimensions, needs_checker, sizer, values_reader
+from .sizing import SizeError, dimensions, sizer, values_reader
+from .steps import start_checker
 
 _Target = tuple[Any, cl.Buffer | None]
 """An output's array, and the buffer through which kernels can write straight to it."""
@@ -117,7 +118,7 @@ class Executor:
         self._edges = with_edges(without_unsafe_dpas(plan, self.device), self.device)
         self._whole = whole = self._edges.plan
         self._values_of = values_reader(plan.inputs) if dimensions(plan.inputs) else None
-        self._check_needs = needs_checker(plan.needs)
+        self._check_needs = start_checker(plan)
         self._sized_inputs, self._sized_outputs = sizer((whole.inputs, self._edges.at_start)), sizer(whole.outputs)
         self._poison, self._guard, self._cache = poison, guard, cache
         self._lock = threading.RLock()
@@ -168,7 +169,7 @@ class Executor:
             for index, plan in enumerate(self.plan.fallbacks):
                 with contextlib.suppress(SizeError):
                     if index not in self._fallbacks:
-                        check_needs(plan.needs, sizes_of(plan.inputs, inputs))
+                        start_checker(plan)(sizes_of(plan.inputs, inputs))
                         options = {"poison": self._poison, "guard": self._guard, "cache": self._cache}
                         self._fallbacks[index] = Executor(plan, self.device, queue=self.queue, **options)
                     self._last = _LastCall(fallback=self._fallbacks[index])

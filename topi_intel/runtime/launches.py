@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import numbers
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ..errors import Error
-from .plan import Block, Kernel, Loop, Plan, Read
-from .sizing import SizeError, check_needs, dimensions, sizer
+from .plan import Assign, Block, Kernel, Loop, Plan, Read
+from .sizing import EXAMPLE_LENGTH, SizeError, check_needs, dimensions, example_values, sizer
 from .steps import Walker, every_step, steps_of, values_read
 
 
@@ -59,13 +60,6 @@ def launches_of(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
 def _launches(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
     values = _values(dimensions(plan.inputs), sizes)
     check_needs(plan.needs, values)
-    kinds = {port.view.buffer: "output" for port in plan.outputs}
-    kinds |= {port.view.buffer: "input" for port in plan.inputs} | dict.fromkeys(plan.constants, "weight")
-
-    def launch(kernel: Kernel) -> Launch:
-        buffers = (BufferArgument(view.size, kinds.get(view.buffer, "temporary")) for view in kernel.args)
-        return Launch(**vars(kernel), arguments=(*buffers, *kernel.sizes))
-
     looped = [each for step in every_step(plan.steps) if isinstance(step, Loop) for each in every_step(step.body)]
     kernels: list[Kernel] = []
     for step in Walker().walk(steps_of(plan), values):
@@ -75,4 +69,29 @@ def _launches(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
             if step in looped:
                 raise Error("the model has a loop that depends on the data, so only a run can tell its launches")
             values |= values_read(step, np.array([*_values(step.names, sizes).values()]))
+    return _with_arguments(plan, kernels)
+
+
+def example_launches(plan: Plan) -> tuple[Launch, ...]:
+    """The launches at usual sizes. Where the data decide, those of every branch, and of one turn of each loop."""
+    values = example_values(port.shape for port in plan.inputs)
+    if not any(isinstance(step, Read) for step in every_step(plan.steps)):
+        return launches_of(plan, values)
+    known = collections.defaultdict(int, values)
+    for step in every_step(plan.steps):
+        if isinstance(step, Read):
+            known |= dict.fromkeys(step.names, 1 if step.dtype == "bool" else EXAMPLE_LENGTH)
+        elif isinstance(step, Assign):
+            known |= dict(zip(step.names, sizer(step.sizes)(known), strict=True))
+    return _with_arguments(plan, [each for each in sizer(plan.kernels)(known) if min(each.global_size, default=1) > 0])
+
+
+def _with_arguments(plan: Plan, kernels: Sequence[Kernel]) -> tuple[Launch, ...]:
+    kinds = {port.view.buffer: "output" for port in plan.outputs}
+    kinds |= {port.view.buffer: "input" for port in plan.inputs} | dict.fromkeys(plan.constants, "weight")
+
+    def launch(kernel: Kernel) -> Launch:
+        buffers = (BufferArgument(view.size, kinds.get(view.buffer, "temporary")) for view in kernel.args)
+        return Launch(**vars(kernel), arguments=(*buffers, *kernel.sizes))
+
     return tuple(launch(kernel) for kernel in kernels if all(kernel.global_size))

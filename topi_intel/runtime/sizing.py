@@ -19,7 +19,7 @@ T = TypeVar("T")
 Values = Mapping[str, int]
 """The size of each open dimension, by its name."""
 
-_EXAMPLE_PICTURE, _EXAMPLE_LENGTH = 224, 128
+_EXAMPLE_PICTURE, EXAMPLE_LENGTH = 224, 128
 
 
 class SizeError(Error):
@@ -161,7 +161,7 @@ def example_values(shapes: Iterable[Sequence[int]]) -> dict[str, int]:
         picture = len(shape) == 4 and shape[1] in (1, 3) and sizes.is_open(shape[3])
         for axis, each in enumerate(map(sizes.as_symbol, shape)):
             if each is not None:
-                values.setdefault(each.name, 1 if axis == 0 else _EXAMPLE_PICTURE if picture else _EXAMPLE_LENGTH)
+                values.setdefault(each.name, 1 if axis == 0 else _EXAMPLE_PICTURE if picture else EXAMPLE_LENGTH)
     return values
 
 

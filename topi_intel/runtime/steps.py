@@ -85,3 +85,14 @@ class Walker:
         if id(step) not in self._compiled:
             self._compiled[id(step)] = build(part)
         return self._compiled[id(step)]
+
+
+def start_checker(plan: Plan) -> Callable[[Values], None]:
+    """What tests a call's sizes before any memory is spent on it: by the plan's needs, and by its first block's."""
+    check, walker = needs_checker(plan.needs), Walker()
+
+    def check_start(values: Values) -> None:
+        check(values)
+        next(walker.walk(plan.steps, dict(values)), None)
+
+    return check_start

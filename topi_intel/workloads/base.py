@@ -266,12 +266,15 @@ def span(taps: int, dilation: int) -> int:
     return (taps - 1) * dilation + 1
 
 
+def ceil_padding(span: int, stride: int, after: int) -> int:
+    """The padding that rounds a count of windows up, short of one that would start in the padding behind the data."""
+    return max(min(after + stride, span), after) - 1
+
+
 def window_count(size: int, span: int, stride: int, before: int, after: int, ceil_mode: bool = False) -> int:
-    """Outputs along one axis. Rounding up must not add a window that starts in the padding behind the data."""
-    count = (size + before + after - span + (stride - 1) * ceil_mode) // stride + 1
-    if not ceil_mode or after + stride <= span:
-        return count
-    return sizes.larger(count - 1, sizes.smaller(count, -(-(size + before) // stride)))
+    """Outputs along one axis."""
+    after = ceil_padding(span, stride, after) if ceil_mode else after
+    return (size + before + after - span) // stride + 1
 
 
 def product_slots(workload: Any, through: Literal["pixels", "moves"], asymmetric: bool) -> tuple[Slot, ...]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ..shapes.sizes import broadcast_shape
+from ..shapes.sizes import Need, broadcast_shape
 from .base import BYTES, FLOATS, Shape, Slot, Workload, centred, product_slots
 from .draws import Draw
 
@@ -88,6 +88,10 @@ class Matmul(_Matrices):
         # Through a transposition, the second matrix would lose its block reads.
         data = Slot("data", self.data, self.dtype, through="moves", narrows=True)
         return data, Slot("weight", self.weight, self.dtype, narrows=True)
+
+    def needs(self) -> list[Need]:
+        """A product over an empty axis is zero: its kernels then take no step."""
+        return []
 
     def reference(self, data: np.ndarray, weight: np.ndarray) -> Any:
         return data @ weight

@@ -1,25 +1,35 @@
 """An ONNX model as a Relax module: its inputs, its outputs, and one refusal for all that is wrong with it."""
 
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
+import tvm
 from tvm import relax
 
 from ...errors import Error
 from ...ir import Shape, shape_of
-from ...shapes.sizes import is_open, symbols_of
-from ..input_shapes import Declared, InputShapes, resolve_shapes
+from ...shapes.sizes import is_open
+from ...support.text import declared_text, fits
+from ..input_shapes import Declared, Dimensions, InputShapes, resolve_shapes
 from ..network import Network, Signature, device_dtype
 from . import converters, structure  # noqa: F401  (importing `converters` fills the table)
+from .flow import Flow
 from .obstacles import inferred_types
-from .openness import Openness
-from .scope import IF, Scope, cause_of
-from .structure import domain_of, needed_nodes
+from .openness import ImportAgain, Openness
+from .scope import Scope
+from .structure import domain_of, needed_nodes, subgraphs
 from .table import CONVERTERS
+
+# Each fallback is one more compile. A small model gets one for whatever it assumes; a large one, for likely cases.
+_SMALL_MODEL_NODES = 64
+_MOST_FALLBACKS = {"small": 7, "large": 3}
 
 
 def graph_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
@@ -36,11 +46,13 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     try:
         return onnx.inliner.inline_local_functions(model) if model.functions else model
     except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
-        raise Error(f"cannot inline the model's functions ({cause_of(error)}); export it without them") from error
+        raise Error(
+            f"cannot inline the model's functions ({' '.join(str(error).split())[-300:]}); export it without them"
+        ) from error
 
 
 def _unknown_operators(model: onnx.ModelProto) -> Error | None:
-    if not (unknown := structure.unknown_operators(needed_nodes(model.graph), {IF, *CONVERTERS})):
+    if not (unknown := structure.unknown_operators(needed_nodes(model.graph), CONVERTERS)):
         return None
     return Error(
         f"the model has operators that are not supported: {', '.join(sorted(unknown))}. "
@@ -56,70 +68,128 @@ def check_operators(model: onnx.ModelProto) -> onnx.ModelProto:
     return model
 
 
-def import_model(model: onnx.ModelProto, input_shapes: InputShapes | None, origin: Path | None) -> Network:
+def import_model(
+    model: onnx.ModelProto,
+    input_shapes: InputShapes | None,
+    origin: Path | None,
+    dimensions: Dimensions | None = None,
+    params: Any = None,
+) -> Network:
     """`origin` is the model's file, beside which its external data is."""
     model = _inlined(model)
-    fed = graph_inputs(model.graph)
-    if len({value.name for value in fed}) < len(fed):
+    if len({value.name for value in graph_inputs(model.graph)}) < len(graph_inputs(model.graph)):
         raise Error("two inputs of the model have the same name; export it again")
-    resolve = functools.cache(lambda: resolve_shapes({v.name: declared_shape(v) for v in fed}, input_shapes))
-    openness = Openness()
-    while openness.wants_import():
-        network = _import(model, resolve, origin, openness)
-    return network
+    fixed = _fixed_inputs(model.graph, {} if params is None else params)
+    declared = {value.name: declared_shape(value) for value in graph_inputs(model.graph)}
+    shapes = {name: fixed[name].shape for name in declared if name in fixed}
+    resolve = functools.cache(lambda: resolve_shapes(declared, input_shapes, dimensions, shapes))
+
+    def form(denied: frozenset[Hashable]) -> tuple[Network, Openness]:
+        openness = Openness(denied)
+        while openness.wants_import():
+            with contextlib.suppress(ImportAgain):
+                network = _import(model, resolve, fixed, origin, openness)
+        return network, openness
+
+    size = "small" if _node_count(model.graph) <= _SMALL_MODEL_NODES else "large"
+    denials, forms = [frozenset[Hashable]()], []
+    for denied in denials:  # It grows meanwhile.
+        try:
+            network, openness = form(denied)
+        except Error:
+            if not denied:
+                raise
+            continue  # The model is not valid at those sizes, so the first form's refusal of them stands.
+        forms += [network] * openness.is_needed
+        for wider in (denied | {each} for each, likely in openness.assumed.items() if likely or size == "small"):
+            denials += [wider] * (wider not in denials and len(denials) <= _MOST_FALLBACKS[size])
+    return dataclasses.replace(forms[0], fallbacks=tuple(forms[1:]))
+
+
+def _node_count(graph: onnx.GraphProto) -> int:
+    return sum((node.op_type != "Constant") + sum(map(_node_count, subgraphs(node))) for node in graph.node)
+
+
+def _fixed_inputs(graph: onnx.GraphProto, params: Any) -> dict[str, np.ndarray]:
+    """The values in `params`, in their inputs' types."""
+    if not isinstance(params, Mapping):
+        raise Error(f"for an ONNX model, params must map inputs' names to values, not be a {type(params).__name__}")
+    inputs, fixed = {value.name: value for value in graph.input}, {}
+    for name, given in params.items():
+        if name not in inputs:
+            known = ", ".join(repr(value.name) for value in graph_inputs(graph)) or "none"
+            raise Error(f"params has a value for {name!r}, which is no input of the model; its inputs are {known}")
+        try:
+            array, declared = np.asarray(given), declared_shape(inputs[name])
+            with np.errstate(all="ignore"):
+                cast = array.astype(_declared_dtype(inputs[name]) or array.dtype)
+            if array.dtype.kind in "OSUc" or (cast.dtype.kind in "biu" and (cast != array).any()):
+                raise ValueError(f"it is not exact in {cast.dtype}")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise Error(f"the value of {name!r} in params is not an array of its input's type ({error})") from None
+        if declared is not None and not cast.shape and all(size == 1 for size in declared):
+            cast = cast.reshape([1] * len(declared))
+        if declared is not None and not fits(cast.shape, declared):  # type: ignore[arg-type]
+            raise Error(f"{name!r} in params has shape {cast.shape}, and the model takes {declared_text(declared)}")
+        fixed[name] = cast
+    return fixed
 
 
 def _import(
-    model: onnx.ModelProto, resolve: Callable[[], dict[str, Shape]], origin: Path | None, openness: Openness
+    model: onnx.ModelProto,
+    resolve: Callable[[], dict[str, Shape]],
+    fixed: Mapping[str, np.ndarray],
+    origin: Path | None,
+    openness: Openness,
 ) -> Network:
-    fed, shapes = graph_inputs(model.graph), dict[str, Shape]()
-    types = functools.cache(lambda: inferred_types(model, {n: x for n, x in shapes.items() if not is_open(*x)}))
-    scope = Scope(relax.BlockBuilder(), _opsets(model), origin, types, openness)
+    fed, shapes = [value for value in graph_inputs(model.graph) if value.name not in fixed], dict[str, Shape]()
+    flow = Flow(relax.BlockBuilder(), openness)
+    scope = Scope(flow, _opsets(model), origin, functools.cache(lambda: inferred_types(model, shapes)))
+    scope.values.update(fixed)
     if error := _unknown_operators(model):
         scope.obstacles.add(error)
     try:
         inputs = tuple(Signature(value.name, _declared_dtype(value) or "float32") for value in fed)
-        shapes.update({name: tuple(map(openness.solved, shape)) for name, shape in resolve().items()})
-        openness.dimensions = symbols_of(*(size for shape in shapes.values() for size in shape))
+        shapes.update(zip(resolve(), openness.begin([*resolve().values()]), strict=True))
         parameters = [_parameter(scope, index, each, shapes[each.name]) for index, each in enumerate(inputs)]
     except Error as error:
+        openness.begin([])
         scope.obstacles.add(error)
         scope.block(value.name for value in fed)
         inputs, parameters = (), []
 
-    # The builder's `with` blocks are not used: on an error they raise another one, and stay the current builder.
-    scope.builder.begin_scope(parameters)
-    scope.builder._begin_dataflow_block()
+    flow.builder.begin_scope(parameters)
     try:
         scope.convert(model.graph)
+        # An obstacle may be a dimension that a later node has settled.
+        if openness.wants_import():
+            raise ImportAgain
         if scope.obstacles:
             raise scope.obstacles.refusal()
         outputs, results = zip(*(_output(scope, value) for value in model.graph.output), strict=True)
-        fills = [scope.counts.fills[each.name] for each in outputs if each.counted is not None]
-        results += tuple(scope.counts.counts[fill.number].value for fill in fills)
-        returned = scope.builder.emit_output(results[0] if len(results) == 1 else relax.Tuple(results))
+        if flow.is_straight:
+            return Network(flow.function(parameters, results), inputs, outputs, openness.needs)
+        program = flow.program([*zip(inputs, parameters, strict=True)], [*zip(outputs, results, strict=True)])
+        return Network(tvm.IRModule(), inputs, outputs, program=program)
     finally:
-        block = scope.builder._end_block()
-    body = scope.builder.normalize(relax.SeqExpr([block], returned))
-    scope.builder.end_scope()
-    scope.builder.add_func(relax.Function(parameters, body).with_attr("global_symbol", "main"), "main")
-    return Network(scope.builder.get(), inputs, outputs, openness.needs)
+        flow.builder._end_block()
+        flow.builder.end_scope()
 
 
 def _parameter(scope: Scope, index: int, signature: Signature, shape: Shape) -> relax.Var:
     dtype = device_dtype(signature.dtype, f"the input {signature.name!r}")
-    parameter = relax.Var(f"input{index}", relax.TensorType(shape, dtype))
+    parameter = scope.flow.parameter(f"input{index}", shape, dtype)
     scope.values[signature.name] = np.empty(shape, dtype) if 0 in shape and not is_open(*shape) else parameter
     return parameter
 
 
 def _output(scope: Scope, value: onnx.ValueInfoProto) -> tuple[Signature, relax.Expr]:
-    result, fill = scope.expression(value.name), scope.counts.fills.get(value.name)
+    result = scope.expression(value.name)
     if shape_of(result.ty) is None:
         raise Error(f"the output {value.name!r} is not a tensor; make the model return tensors")
-    signature = Signature(value.name, _declared_dtype(value) or str(result.ty.dtype), fill.axis if fill else None)
+    signature = Signature(value.name, _declared_dtype(value) or str(result.ty.dtype))
     dtype = device_dtype(signature.dtype, f"the output {value.name!r}")
-    return signature, result if dtype == str(result.ty.dtype) else relax.op.astype(result, dtype)
+    return signature, result if dtype == str(result.ty.dtype) else scope.builder.emit(relax.op.astype(result, dtype))
 
 
 def _opsets(model: onnx.ModelProto) -> dict[str, int]:

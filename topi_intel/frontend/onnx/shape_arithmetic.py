@@ -14,7 +14,7 @@ from ...shapes import sizes
 from .folding import fold
 from .table import Node, OpenArray, array_of_sizes
 
-_MOVES = "Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where".split()
+MOVES = "Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Tile Transpose Unsqueeze Where".split()
 
 
 def _equal(a: int, b: int) -> bool:
@@ -49,14 +49,19 @@ def follow(node: Node) -> list[Any] | None:
     if len(kinds) < len(given) or not any(kinds):
         return None
     try:
-        return _moved(node) if node.proto.op_type in _MOVES else _computed(node, given)
+        return _moved(node) if node.proto.op_type in MOVES else _computed(node, given)
     except sizes.OpenSizeError:
         return None
 
 
+def data_inputs(node: Node) -> range:
+    """The inputs whose elements one of `MOVES` moves."""
+    return {"Concat": range(len(node.inputs)), "Where": range(1, 3)}.get(node.proto.op_type, range(1))
+
+
 def _moved(node: Node) -> list[Any] | None:
     """The operator moves the elements' numbers, which are then looked up."""
-    data = {"Concat": range(len(node.inputs)), "Where": range(1, 3)}.get(node.proto.op_type, range(1))
+    data = data_inputs(node)
     elements: list[Any] = []
     inputs, proto = list(node.inputs), onnx.NodeProto()
     proto.CopyFrom(node.proto)

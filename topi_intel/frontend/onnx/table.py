@@ -19,6 +19,7 @@ from ...kernels.operand import choose, ravel
 from ...shapes.sizes import OpenSizeError, is_open
 from ...shapes.symbolic import expression, extents_of
 from ..network import device_constant, device_dtype
+from .flow import Flow
 from .openness import Openness
 from .structure import KNOWN_OPSET, Form, describe, name_of
 
@@ -49,22 +50,12 @@ Value: TypeAlias = np.ndarray | OpenArray | relax.Expr
 
 
 class NotConstantError(Error):
-    """A value that decides a shape is known only at run time."""
+    """A value that an operator needs at compile time, such as an axis, is known only at run time."""
 
     def __init__(self, message: str, value: str = "", inputs: frozenset[str] = frozenset()) -> None:
         super().__init__(message)
         self.value = value
         self.inputs = inputs  # The model's inputs that it is computed from.
-
-
-@dataclass(frozen=True)
-class Counted:
-    """A result whose size depends on the data: a tensor of the largest size, and how much of one axis is filled."""
-
-    value: relax.Expr
-    axis: int
-    count: relax.Expr
-    """An int32 of no axes."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +67,17 @@ class Node:
     inputs: Sequence[Value | None]
     attributes: dict[str, Any]  # Strings are `str`, and tensors are arrays.
     wanted: Sequence[bool]  # For each output, whether anything reads it.
-    builder: relax.BlockBuilder
+    flow: Flow
     expression: Callable[[str], relax.Expr]  # A named value as Relax. A weight becomes one constant, however shared.
-    openness: Openness
-    live: relax.Expr | None = None  # Where the result counts, if not everywhere: in the branch that a run takes.
+    subgraph: Callable[[onnx.GraphProto, Sequence[Any]], list[Any]]  # The results of a graph among its attributes.
+
+    @property
+    def builder(self) -> relax.BlockBuilder:
+        return self.flow.builder
+
+    @property
+    def openness(self) -> Openness:
+        return self.flow.openness
 
     def has(self, index: int) -> bool:
         return index < len(self.inputs) and self.inputs[index] is not None
@@ -168,7 +166,7 @@ class Node:
             return self.as_tensor(inputs[int(name)])
 
         given = proto, KNOWN_OPSET, inputs, attributes, [True] * outputs
-        part = Node(*given, self.builder, expression, self.openness, self.live)
+        part = Node(*given, self.flow, expression, self.subgraph)
         results = CONVERTERS["", op_type].convert(part)
         settled = [
             x if isinstance(x, np.ndarray) else self.as_tensor(x)
@@ -185,14 +183,7 @@ class Node:
             return self.tensor(own[0]) if own else device_constant(value)
         return value if isinstance(value, relax.Var | ir.GenericConst) else self.emit(value)
 
-    def indices(self, index: int) -> relax.Expr:
-        """An input of indices. Those that do not count are zero, so that they raise no error."""
-        given = self.tensor(index)
-        return (
-            given
-            if self.live is None
-            else self.emit(relax.op.where(self.live, given, self.scalar(0, self.dtype(index))))
-        )
+    indices = tensor
 
     def bounds(self, position: int, low: int, high: int) -> Bounds:
         """What the indices at `position` among a kernel's operands may hold. A run that gives another raises."""

@@ -15,7 +15,17 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ...errors import Error
-from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, bindings_of, constant, dtype_of, shape_of, static_shape
+from ...ir import (
+    CUTS_CHANNELS,
+    JOINS_CHANNELS,
+    KEEPS_TYPES,
+    array_of,
+    bindings_of,
+    constant,
+    dtype_of,
+    shape_of,
+    static_shape,
+)
 from ...kernels.anchor import anchor
 from ...kernels.lookup import candidates
 from ...shapes.symbolic import is_buffer
@@ -46,9 +56,9 @@ def _in_half(workload: Workload) -> Workload:
     return half if None in candidates(half).values() else workload
 
 
-def _kept_wide(groups: Sequence[Group]) -> set[relax.Expr]:
+def _kept_wide(groups: Sequence[Group], ports: Iterable[relax.Expr]) -> set[relax.Expr]:
     """Values that a generic kernel reads, or that decide an integer, where one rounding could change the result."""
-    wide: set[relax.Expr] = set()
+    wide = set(ports)
     for group in reversed(groups):
         last = group.nodes[-1]
         if _aliases(last):
@@ -196,7 +206,10 @@ def ToHalf() -> tvm.transform.Pass:
         main, builder = module["main"], relax.BlockBuilder(module)
         nodes = read_nodes(module, bindings_of(main), relax.analysis.free_vars(main.body.body))
         groups = group_nodes(nodes, relax.analysis.free_vars(main.body.body))
-        halver = _HalfBuilder(builder, module, _kept_wide(groups), fragile(read_steps(module, bindings_of(main))))
+        ports = [*main.params, *relax.analysis.free_vars(main.body.body)] if KEEPS_TYPES in main.attrs else []
+        halver = _HalfBuilder(
+            builder, module, _kept_wide(groups, ports), fragile(read_steps(module, bindings_of(main)))
+        )
         params = [halver.parameter(param) for param in main.params]
         for group in groups:
             halver.group(group)

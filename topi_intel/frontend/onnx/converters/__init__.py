@@ -3,6 +3,7 @@
 from . import (
     attention,
     borrowed,
+    control,
     einsum,
     elementwise,
     fused,
@@ -18,17 +19,20 @@ from . import (
     positions,
     quantized,
     ragged,
+    random,
     recurrent,
     reductions,
     regions,
     resize,
     selecting,
     shapes,
+    spectra,
 )
 
 __all__ = [
     "attention",
     "borrowed",
+    "control",
     "einsum",
     "elementwise",
     "fused",
@@ -44,10 +48,12 @@ __all__ = [
     "positions",
     "quantized",
     "ragged",
+    "random",
     "recurrent",
     "reductions",
     "regions",
     "resize",
     "selecting",
     "shapes",
+    "spectra",
 ]

@@ -11,9 +11,9 @@ from ..structure import domain_of, schema_of
 from ..table import CONVERTERS, Converter, Node
 
 _FOLDED = """
-    Abs Acos Acosh And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Compress Cos Cosh
+    Abs Acos Acosh And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh
     Equal Erf Exp Floor Greater GreaterOrEqual IsNaN Less LessOrEqual Log Neg Not Or Reciprocal Round
-    Sign Sin Sinh Sqrt Tan Unique Xor
+    Sign Sin Sinh Sqrt Tan Xor
 """
 _UNFOLDED = """
     AffineGrid GlobalLpPool GridSample Hardmax
@@ -78,7 +78,7 @@ def convert_with_tvm(node: Node) -> list[Any]:
     result = convert(node.builder, inputs, attributes, [{}, {}])
     _refuse_ignored(node, attributes)
     if result is None:
-        raise Error("TVM cannot import this form of it")
+        raise Error("this form of it is not supported")
     if not isinstance(result, relax.Expr):
         return [result]
     result = node.builder.normalize(result)

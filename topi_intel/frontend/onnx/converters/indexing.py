@@ -12,6 +12,8 @@ from ....errors import Error
 from ....ir import LARGEST_TENSOR, check_size
 from ....shapes.sizes import below, is_open, larger, smaller
 from ...network import device_constant
+from ..computed import extents, numbers
+from ..openness import COMMON
 from ..table import Node, Value, converter
 
 
@@ -54,7 +56,12 @@ def _open_run(node: Node, size: int, start: int, end: int, step: int) -> Run:
     def clamped(bound: int, low: int) -> int:
         if not is_open(bound) and abs(bound) >= LARGEST_TENSOR:
             return high if bound > 0 else low
-        if bound in (-1, 1) and step > 0:  # So the first or last element is an axis of 1, which broadcasts.
+        if bound in node.openness.signed:  # Only a run can tell from which end it counts.
+            above, under = node.openness.signed[bound]
+            place = above + smaller(under, 1) * (size - under)
+            return node.flow.named(smaller(larger(place, low), high), f"{node.proto.output[0]} bound")
+        # So the first or last element is an axis of 1, which broadcasts.
+        if bound in (-1, 1) and step > 0 and (below(0, size) or node.openness.assumes(COMMON)):
             node.at_least(size, 1, "takes an element of an empty axis")
             return bound + size * (bound < 0)
         if below(bound, 0) or (is_open(bound) and below(bound, 1)):
@@ -69,7 +76,7 @@ def _open_run(node: Node, size: int, start: int, end: int, step: int) -> Run:
 
 @converter("Slice", fold=True)
 def _slice(node: Node) -> Value:
-    starts, ends = node.integers(1, "starts") or [], node.integers(2, "ends") or []
+    starts, ends = numbers(node, 1, "starts"), numbers(node, 2, "ends")
     axes, steps = node.integers(3, "axes") or range(len(starts)), node.integers(4, "steps") or [1] * len(starts)
     ranges: dict[int, range | Run] = {}
     for axis, start, end, step in zip(map(node.axis, axes), starts, ends, steps, strict=True):
@@ -85,7 +92,7 @@ def _slice(node: Node) -> Value:
 @converter("Split", fold=True)
 def _split(node: Node) -> list[Value]:
     axis, count = node.axis(node.get("axis", 0)), len(node.proto.output)
-    size, parts = node.shape()[axis], node.integers(1, "split")
+    size, parts = node.shape()[axis], extents(node, 1, "split")
     if not parts:
         chunk = -(-size // count)
         parts = [larger(smaller(chunk, size - index * chunk), 0) for index in range(count)]
@@ -113,7 +120,7 @@ _PAD_SOURCES: dict[str, Callable[[Any, int], Any]] = {
 @converter("Pad")
 def _pad(node: Node) -> Value:
     shape, mode = node.shape(), node.get("mode", "constant")
-    pads, given = node.integers(1, "pads") or node.get("paddings", []), node.integers(3, "axes")
+    pads, given = numbers(node, 1, "pads") or node.get("paddings", []), node.integers(3, "axes")
     axes = list(range(len(shape))) if given is None else [node.axis(axis) for axis in given]
     if len(pads) != 2 * len(axes):
         raise Error(f"it has {len(pads)} pads for {len(axes)} axes")

@@ -7,9 +7,10 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ....errors import Error
+from ....shapes.sizes import is_open
 from ...network import device_constant
 from ..table import Node, converter, value_shape
-from .window import Window, read_window, sizes_attribute, split_padding
+from .window import Window, padded_input, read_window, sizes_attribute, split_padding
 
 
 def conv_window(node: Node, weight: int = 1) -> Window:
@@ -39,7 +40,9 @@ def _conv(node: Node) -> relax.Expr:
     window, groups = conv_window(node), node.get("group", 1)
     if node.shape()[1] != node.shape(1)[1] * groups:
         raise Error(f"its weights expect {node.shape(1)[1] * groups} channels, and its input's shape is {node.shape()}")
-    window.output_sizes(node.shape()[2:])
+    counts = window.output_sizes(node.shape()[2:])
+    if is_open(*window.padding):
+        node, window = padded_input(node, window, counts, 0)
     conv = getattr(relax.op.nn, f"conv{len(window.kernel)}d")
     return _add_bias(
         node, conv(node.tensor(0), node.tensor(1), window.strides, window.padding, window.dilation, groups)

@@ -9,6 +9,8 @@ from tvm import relax
 from ....errors import Error
 from ....kernels.cumsum import running_sum
 from ....kernels.sort import top_k
+from ....shapes.sizes import below
+from ..computed import extents
 from ..table import Node, Value, converter
 
 Index = Sequence[Any]
@@ -29,9 +31,10 @@ def _arg_extreme(node: Node) -> relax.Expr:
 @converter("TopK", fold=True)
 def _top_k(node: Node) -> list[Value]:
     shape, axis = node.shape(), node.axis(node.get("axis", -1))
-    count = node.constant(1).item() if node.has(1) else node.get("k")
-    if not 0 <= count <= shape[axis]:
+    count = extents(node, 1)[0] if node.has(1) else node.get("k")
+    if below(count, 0) or below(shape[axis], count):
         raise Error(f"it takes {count} elements from an axis of {shape[axis]}")
+    node.at_least(shape[axis] - count, 0, "takes more elements than its axis has")
     if 0 in (result := _along(shape, axis, count)):
         return [np.empty(result, node.dtype()), np.empty(result, np.int64)]
     values, places = top_k(node.builder, node.tensor(0), axis, count, bool(node.get("largest", 1)))

@@ -1,15 +1,19 @@
 """Pools. Maxima and averages are Relax's operators, which have templates; the rest are defined here."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from tvm import relax, te, tirx
 
 from ....errors import Error
 from ....kernels.window import taps_on_image
+from ....shapes.sizes import is_open
+from ....workloads.base import ceil_padding
 from ..table import Node, converter
-from .window import Window, read_window
+from .window import Window, padded_input, read_window
 
 
 def _geometry(node: Node) -> tuple[Window, tuple[int, ...]]:
@@ -22,10 +26,26 @@ def _ceil_mode(node: Node) -> bool:
     return bool(node.get("ceil_mode")) and not node.get("auto_pad", "").startswith("SAME")
 
 
-def _relax_pool(node: Node, kind: str, window: Window) -> relax.Expr:
+def _relax_pool(node: Node, window: Window, kind: str) -> relax.Expr:
     pool = getattr(relax.op.nn, f"{kind}_pool{len(window.kernel)}d")
     geometry = window.kernel, window.strides, window.padding, window.dilation
-    return pool(node.tensor(0), *geometry, _ceil_mode(node), bool(node.get("count_include_pad")))
+    return node.builder.normalize(
+        pool(node.tensor(0), *geometry, _ceil_mode(node), bool(node.get("count_include_pad")))
+    )
+
+
+def _direct_pool(node: Node, kind: str) -> relax.Expr | None:
+    """None where the padding must become a part of the input."""
+    window = _geometry(node)[0]
+    if is_open(*window.padding):
+        return None
+    if not (_ceil_mode(node) and is_open(*node.shape()[2:])):
+        return _relax_pool(node, window, kind)
+    if node.get("count_include_pad") and any(window.padding):
+        return None
+    # Relax has no formula for an open size that is rounded up. More padding, which is not counted, gives the same.
+    after = [ceil_padding(*axis) for axis in zip(window.spans, window.strides, window.after, strict=True)]
+    return _relax_pool(dataclasses.replace(node, attributes={}), dataclasses.replace(window, after=after), kind)
 
 
 def _over_windows(node: Node, reducer: Any, neutral: tirx.Expr, term: Callable[..., Any], *operands: Any) -> relax.Expr:
@@ -53,7 +73,10 @@ def _window_sums(node: Node, x: relax.Expr) -> relax.Expr:
 
 @converter("MaxPool")
 def _max_pool(node: Node) -> list[relax.Expr]:
-    largest = node.emit(_relax_pool(node, "max", _geometry(node)[0]))
+    if (largest := _direct_pool(node, "max")) is None:
+        (window, shape), lowest = _geometry(node), -math.inf if "float" in node.dtype() else np.iinfo(node.dtype()).min
+        largest = _relax_pool(*padded_input(node, window, shape[2:], lowest), "max")
+    largest = node.emit(largest)
     return [largest, _max_indices(node, largest)] if node.wants(1) else [largest]
 
 
@@ -78,7 +101,20 @@ def _max_indices(node: Node, largest: relax.Expr) -> relax.Expr:
 
 @converter("AveragePool")
 def _average_pool(node: Node) -> relax.Expr:
-    return _relax_pool(node, "avg", _geometry(node)[0])
+    if (means := _direct_pool(node, "avg")) is not None:
+        return means
+    # The padding becomes a part of the input, so the mean of ones says how much of each window counts.
+    window, shape = _geometry(node)
+    sizes, counted = node.shape()[2:], window
+    if node.get("count_include_pad"):
+        sizes = tuple(map(sum, zip(sizes, window.before, window.after, strict=True)))
+        counted = dataclasses.replace(window, before=[0] * len(sizes))
+    ones = node.emit(relax.op.ones((1, 1, *sizes), node.dtype()))
+    mask = dataclasses.replace(node, inputs=[ones], expression=lambda _: ones)
+    sums, shares = (
+        _relax_pool(*padded_input(*each, shape[2:], 0), "avg") for each in ((node, window), (mask, counted))
+    )
+    return relax.op.divide(sums, shares)
 
 
 @converter("LpPool")

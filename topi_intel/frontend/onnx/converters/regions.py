@@ -1,10 +1,14 @@
 """RoiAlign and MaxRoiPool."""
 
+import math
+
 import numpy as np
 
 from ....errors import Error
 from ....kernels.detection import aligned_regions, pooled_regions
+from ....shapes.sizes import smaller
 from ..table import Node, Value, converter
+from ..unify import fitted
 
 
 @converter("RoiAlign")
@@ -15,14 +19,16 @@ def _roi_align(node: Node) -> Value:
     bins = node.get("output_height", 1), node.get("output_width", 1)
     if mode not in ("avg", "max") or mapping not in ("half_pixel", "output_half_pixel"):
         raise Error(f"its mode {mode!r} or its coordinate_transformation_mode {mapping!r} is unknown")
-    if len(sizes) != 2 or 0 in (images, *sizes) or (node.shape(1), node.shape(2)) != ((regions, 4), (regions,)):
+    if len(sizes) != 2 or 0 in (images, *sizes) or node.shape(1) != (regions, 4) or len(node.shape(2)) != 1:
         raise Error(
             f"its regions {node.shape(1)} and their images {node.shape(2)} do not fit an input of {node.shape()}"
         )
+    regions = node.equal([regions, node.shape(2)[0]], "has more or fewer regions than images for them")
     if 0 in (shape := (regions, channels, *bins)):
         return np.empty(shape, node.dtype())
-
-    operands, bounds = [node.tensor(0), node.tensor(1), node.indices(2)], node.bounds(2, 0, images)
+    node.at_least(math.prod(sizes) - smaller(regions, 1), 0, "pools an empty image")
+    operands = [node.tensor(0), fitted(node, node.tensor(1), (regions, 4)), fitted(node, node.tensor(2), (regions,))]
+    bounds = node.bounds(2, 0, images)
     return aligned_regions(node.builder, operands, bounds, bins, scale, mode, ratio, mapping == "half_pixel")
 
 
@@ -34,6 +40,6 @@ def _max_roi_pool(node: Node) -> Value:
     if 0 in (shape := (regions, channels, *bins)):
         return np.empty(shape, node.dtype())
 
-    sources = node.compute((regions,), lambda at, boxes: boxes(*at, 0).astype("int32"), node.indices(1))
+    sources = node.compute((regions,), lambda at, boxes: boxes(*at, 0).astype("int32"), node.tensor(1))
     operands = [node.tensor(0), node.tensor(1), sources]
     return pooled_regions(node.builder, operands, node.bounds(2, 0, images), bins, node.get("spatial_scale", 1.0))

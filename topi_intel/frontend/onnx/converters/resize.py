@@ -1,6 +1,6 @@
 """Resize. Which inputs each output reads, and with what weights, is worked out here for one axis at a time.
 
-So no kernel does arithmetic on coordinates, where one rounding picks another pixel.
+So no kernel does arithmetic on coordinates for each element. For an open axis, a small kernel makes the tables.
 """
 
 import dataclasses
@@ -9,24 +9,26 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 from tvm import relax, te, tirx
 
 from ....errors import Error
-from ....ir import FREE_GROWTH, array_of, check_size
-from ....shapes.sizes import OpenSizeError, is_open, smaller
+from ....ir import FREE_GROWTH, array_of, check_size, op_name
+from ....kernels.arithmetic import quotient
+from ....kernels.resampling import TIE, Resampling, blending_taps, nearest_sources, outside_mask
+from ....shapes.sizes import below, is_open, larger, smaller
 from ....shapes.symbolic import expression
 from ...network import device_constant
+from ..computed import extent, extents
 from ..table import Node, Value, converter, value_shape
 
-# As in ONNX Runtime, a place that float32 puts this close to a tie is that tie.
-_TIE = 1e-6
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "ceil": np.ceil,
     "floor": np.floor,
-    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + _TIE),
-    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - _TIE),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5 + TIE),
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5 - TIE),
 }
 # Sums of up to this many terms are written out, so that the resize is one formula and can fuse.
 _UNROLLED_TAPS = 4
@@ -35,17 +37,18 @@ _FINEST_OPEN_SCALE = 64
 _TRIAL_SIZE = 1000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Axis:
     index: int
     size: int
     resized: int
-    scale: float
+    scale: Any
+    """A number; NaN for the ratio of open sizes; or a float32 of no axes that a run computes."""
     region: tuple[float, float]
 
     @property
     def is_open(self) -> bool:
-        return is_open(self.size, self.resized)
+        return is_open(self.size, self.resized) or isinstance(self.scale, relax.Expr)
 
 
 @converter("Resize", "Upsample")
@@ -64,9 +67,11 @@ def _resize(node: Node) -> Value:
     if rounded:
         x = node.emit(relax.op.astype(x, "float32"))
     outside, picks = [], {}
-    shifts = node.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn"
-    changing = (axis for axis in axes if shifts or axis.resized != axis.size or axis.region != (0, 1))
-    x = _resize_open(node, x, [axis for axis in changing if axis.is_open], mode)
+    for axis in (axis for axis in axes if axis.is_open):
+        x = _resize_open(node, x, axis, mode)
+        if _mapping(node) == "tf_crop_and_resize":
+            beyond = outside_mask(node.builder, *_resampling(node, axis))
+            outside.append(relax.op.reshape(beyond, (axis.resized, *[1] * (len(shape) - axis.index - 1))))
     for axis in (axis for axis in axes if not axis.is_open):
         places = _places(node, axis)
         if axis.resized == axis.size and np.array_equal(places, np.arange(axis.size)):
@@ -77,14 +82,14 @@ def _resize(node: Node) -> Value:
             x = _blend(node, x, axis, *_taps(node, axis, places, mode))
         if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
             beyond = (places < 0) | (places > axis.size - 1)
-            outside.append(beyond.reshape(-1, *[1] * (len(shape) - axis.index - 1)))
+            outside += [device_constant(beyond.reshape(-1, *[1] * (len(shape) - axis.index - 1)))] * bool(beyond.any())
     if picks:
         x = _pick(node, x, shape, picks)
     if rounded:
         limits = np.iinfo(node.dtype())
         x = relax.op.astype(relax.op.clip(relax.op.round(x), float(limits.min), float(limits.max)), node.dtype())
-    for mask in filter(np.any, outside):
-        x = relax.op.where(device_constant(mask), node.scalar(node.get("extrapolation_value", 0.0)), x)
+    for mask in outside:
+        x = relax.op.where(mask, node.scalar(node.get("extrapolation_value", 0.0)), x)
     return x
 
 
@@ -97,25 +102,66 @@ def _read_axes(node: Node) -> list[_Axis]:
         regions = [(start, end) for start, end in node.constant(1).reshape(2, -1).T.tolist()]
 
     if node.has(3) and 0 not in node.shape(3):
-        resized = node.sizes(3)
-        scales = [math.nan if is_open(new, old) else new / old for new, old in zip(resized, sizes, strict=True)]
+        resized = extents(node, 3)
+        scales: list[Any] = [
+            math.nan if is_open(new, old) else new / old for new, old in zip(resized, sizes, strict=True)
+        ]
         policy = node.get("keep_aspect_ratio_policy", "stretch")
         if policy != "stretch":
-            scales = [{"not_larger": min, "not_smaller": max}[policy](scales)] * len(sizes)
-            resized = [int(scales[0] * size + 0.5) for size in sizes]
+            pick = {"not_larger": (min, relax.op.minimum), "not_smaller": (max, relax.op.maximum)}[policy]
+            if is_open(*resized, *sizes):
+                scale = node.emit(functools.reduce(pick[1], map(functools.partial(_ratio, node), resized, sizes)))
+            else:
+                scale = pick[0](scales)
+            scales, resized = [scale] * len(sizes), _scaled(node, sizes, [scale] * len(sizes), 0.5)
     else:
-        scales = node.get("scales") or node.constant(1 if _is_early(node) else 2).tolist()
-        if len(scales) != len(sizes) or not all(0 < scale < math.inf for scale in scales):
-            raise Error(f"its scales {scales} do not suit an input of shape {shape}")
-        resized = [_scaled(node, size, scale) for scale, size in zip(scales, sizes, strict=True)]
+        scales = node.get("scales") or _scales(node, node.value(1 if _is_early(node) else 2))
+        if len(scales) != len(sizes) or not all(isinstance(x, relax.Expr) or 0 < x < math.inf for x in scales):
+            raise Error(
+                f"its scales {[x if isinstance(x, float) else '?' for x in scales]} do not suit the shape {shape}"
+            )
+        resized = _scaled(node, sizes, scales, 0)
     return [_Axis(*fields) for fields in zip(indices, sizes, resized, scales, regions, strict=True)]
 
 
-def _scaled(node: Node, size: int, scale: float) -> int:
-    up, down = scale.as_integer_ratio()
-    if is_open(size) and down <= _FINEST_OPEN_SCALE:
-        return size if scale == 1 else node.openness.settled(size * up // down)
-    return int(np.float32(scale) * np.float32(int(size)))
+def _scales(node: Node, given: Value) -> list[Any]:
+    """Those that an exporter has joined to computed ones stay numbers, as a batch's and the channels' usually are."""
+    if isinstance(given, np.ndarray):
+        return list(given.ravel().tolist())
+    given = node.as_tensor(given)
+    call = node.builder.lookup_binding(given) if isinstance(given, relax.Var) else None
+    if op_name(call) == "concat" and isinstance(call.args[0], relax.Tuple):
+        return [
+            x for part in call.args[0].fields for x in _scales(node, part if array_of(part) is None else array_of(part))
+        ]
+    return [node.compute((), lambda _, x, n=n: x(n).astype("float32"), given) for n in range(value_shape(given)[0])]
+
+
+def _ratio(node: Node, resized: int, size: int) -> relax.Expr:
+    return node.compute((), lambda _: quotient(expression(resized), expression(size)))
+
+
+def _scaled(node: Node, sizes: Sequence[int], scales: Sequence[Any], rounding: float) -> list[int]:
+    """Where no formula gives a product in float32, the device works it out, and the host reads it."""
+
+    def formula(size: int, scale: Any) -> int | None:
+        if isinstance(scale, relax.Expr):
+            return None
+        if not is_open(size):
+            return int(scale * size + rounding if rounding else np.float32(scale) * np.float32(size))
+        up, down = scale.as_integer_ratio()
+        return size if scale == 1 else node.openness.settled(size * up // down) if down <= _FINEST_OPEN_SCALE else None
+
+    def product(size: int, scale: Any) -> relax.Expr:
+        factor = scale if isinstance(scale, relax.Expr) else node.scalar(scale, "float32")
+        return node.compute(
+            (1,), lambda _, x: (x() * expression(size).astype("float32") + rounding).astype("int64"), factor
+        )
+
+    known = [*map(formula, sizes, scales)]
+    late = [product(*pair) for *pair, size in zip(sizes, scales, known, strict=True) if size is None]
+    read = iter(node.flow.read(node.emit(relax.op.concat(late)), f"{node.proto.output[0]} size") if late else ())
+    return [extent(node, next(read)) if size is None else size for size in known]
 
 
 def _is_early(node: Node) -> bool:
@@ -123,9 +169,13 @@ def _is_early(node: Node) -> bool:
     return node.proto.op_type == "Upsample" or node.opset < 11
 
 
+def _mapping(node: Node) -> str:
+    return "asymmetric" if _is_early(node) else node.get("coordinate_transformation_mode", "half_pixel")
+
+
 def _places(node: Node, axis: _Axis) -> np.ndarray:
     """Where each output lies in the input. In float32, as in ONNX Runtime and PyTorch, so that ties fall alike."""
-    mode = "asymmetric" if _is_early(node) else node.get("coordinate_transformation_mode", "half_pixel")
+    mode = _mapping(node)
     at, scale, last = np.arange(axis.resized, dtype=np.float32), np.float32(axis.scale), axis.size - 1
     if mode == "asymmetric":
         return at / scale
@@ -156,13 +206,17 @@ def _resized_shape(x: relax.Expr, axis: _Axis) -> list[int]:
     return [axis.resized if index == axis.index else size for index, size in enumerate(value_shape(x))]
 
 
-def _nearest(node: Node, axis: _Axis, places: np.ndarray) -> np.ndarray:
+def _rounding(node: Node, axis: _Axis) -> str:
     rounding = node.get("nearest_mode", "round_prefer_floor")
     if _is_early(node):
-        rounding = "ceil" if axis.scale < 1 else "floor"
+        return "ceil" if isinstance(axis.scale, float) and axis.scale < 1 else "floor"
     if rounding not in _ROUNDINGS:
         raise Error(f"its nearest_mode {rounding!r} is unknown")
-    return np.asarray(_ROUNDINGS[rounding](places.astype(np.float64)).clip(0, axis.size - 1), np.int32)
+    return str(rounding)
+
+
+def _nearest(node: Node, axis: _Axis, places: np.ndarray) -> np.ndarray:
+    return np.asarray(_ROUNDINGS[_rounding(node, axis)](places.astype(np.float64)).clip(0, axis.size - 1), np.int32)
 
 
 def _pick(node: Node, x: relax.Expr, shape: Sequence[int], picks: Mapping[_Axis, np.ndarray]) -> relax.Expr:
@@ -203,74 +257,71 @@ def _taps(node: Node, axis: _Axis, places: np.ndarray, mode: str) -> tuple[np.nd
 
 
 def _blend(node: Node, x: relax.Expr, axis: _Axis, sources: np.ndarray, weights: np.ndarray) -> relax.Expr:
-    taps, known = sources.shape[1], array_of(x)
+    known = array_of(x)
     if known is not None and known.size // axis.size * sources.size <= FREE_GROWTH:  # As a table of positions is.
         blended = (np.moveaxis(known, axis.index, -1)[..., sources] * weights).sum(-1)
         return device_constant(np.moveaxis(blended, -1, axis.index).astype(known.dtype))
+    return _weighted(node, x, axis, device_constant(sources), device_constant(weights.astype(str(x.ty.dtype))))
+
+
+def _weighted(node: Node, x: relax.Expr, axis: _Axis, *tables: relax.Expr) -> relax.Expr:
+    taps = value_shape(tables[0])[1]
 
     def element(at: Sequence[tirx.Var], x: te.Tensor, sources: te.Tensor, weights: te.Tensor) -> tirx.Expr:
         def term(tap: tirx.Expr | int) -> tirx.Expr:
             return x(*_along(at, axis, sources(at[axis.index], tap))) * weights(at[axis.index], tap)
 
-        if taps <= _UNROLLED_TAPS:
+        if below(taps, _UNROLLED_TAPS + 1):
             return sum(map(term, range(1, taps)), term(0))
-        tap = te.reduce_axis((0, taps), "tap")
+        tap = te.reduce_axis((0, expression(taps)), "tap")
         return te.sum(term(tap), tap)
 
-    tables = device_constant(sources), device_constant(weights.astype(str(x.ty.dtype)))
     return node.compute(_resized_shape(x, axis), element, x, *tables)
 
 
-def _resize_open(node: Node, x: relax.Expr, axes: Sequence[_Axis], mode: str) -> relax.Expr:
-    """With no table: nearest by a whole factor, and linear, where a coordinate's rounding does no harm."""
-    if not axes:
+def _resampling(node: Node, axis: _Axis) -> tuple[Resampling, relax.Expr]:
+    scale = axis.scale
+    if not isinstance(scale, relax.Expr):
+        scale = _ratio(node, axis.resized, axis.size) if math.isnan(scale) else node.scalar(scale, "float32")
+    return Resampling(axis.size, axis.resized, _mapping(node), axis.region), scale
+
+
+def _resize_open(node: Node, x: relax.Expr, axis: _Axis, mode: str) -> relax.Expr:
+    unscaled = not isinstance(axis.scale, relax.Expr) and axis.resized == axis.size and axis.region == (0, 1)
+    if unscaled and _mapping(node) != "tf_half_pixel_for_nn":
         return x
+    node.at_least(axis.size - smaller(axis.resized, 1), 0, "resizes an empty axis")
+    shape = _resized_shape(x, axis)
+    if mode == "nearest" and (factor := _whole_factor(node, axis)):
+        return node.compute(shape, lambda at, x: x(*_along(at, axis, at[axis.index] // factor)), x)
     if mode == "nearest":
-        factors = {axis.index: _whole_factor(node, axis) for axis in axes}
-        shape = value_shape(x)
-        for axis in axes:
-            shape = (*shape[: axis.index], axis.resized, *shape[axis.index + 1 :])
-        return node.compute(shape, lambda at, x: x(*(i // factors.get(n, 1) for n, i in enumerate(at))), x)
-    if mode != "linear" or node.get("antialias"):
-        raise OpenSizeError("it needs fixed sizes for cubic or antialiased interpolation")
-    for axis in axes:
-        node.at_least(axis.size, smaller(axis.resized, 1), "resizes an empty axis")
-        x = node.compute(_resized_shape(x, axis), functools.partial(_interpolated, node, axis), x)
-    return x
+        sources = nearest_sources(node.builder, *_resampling(node, axis), _rounding(node, axis))
+        return node.compute(shape, lambda at, x, sources: x(*_along(at, axis, sources(at[axis.index]))), x, sources)
+    reach, flags = 1 if mode == "linear" else 2, [bool(node.get(name)) for name in ("antialias", "exclude_outside")]
+    if flags[0] and isinstance(axis.scale, float) and not math.isnan(axis.scale):
+        reach = math.ceil(reach / min(axis.scale, 1))
+    elif flags[0]:  # A given scale may be half an output below the sizes' ratio.
+        reach = node.flow.named(reach * (axis.size // larger(axis.resized - 1, 1) + 1), f"{node.proto.output[0]} reach")
+    cubic = node.get("cubic_coeff_a", -0.75) if mode == "cubic" else None
+    sources, weights = blending_taps(node.builder, *_resampling(node, axis), reach, cubic, flags)
+    return _weighted(node, x, axis, sources, node.emit(relax.op.astype(weights, str(x.ty.dtype))))
 
 
-def _whole_factor(node: Node, axis: _Axis) -> int:
+def _whole_factor(node: Node, axis: _Axis) -> int | None:
+    """How often each element is repeated, if that is all. It needs no table."""
+    if isinstance(axis.scale, relax.Expr) or _mapping(node) in ("align_corners", "tf_crop_and_resize"):
+        return None
     factor = axis.resized // axis.size if math.isnan(axis.scale) else axis.scale
     if (
-        not is_open(factor)
-        and factor == int(factor) > 0
-        and (axis.scale == factor or axis.resized == factor * axis.size)
+        is_open(factor)
+        or factor != int(factor)
+        or factor < 1
+        or not (axis.scale == factor or axis.resized == factor * axis.size)
     ):
-        trial = dataclasses.replace(axis, size=_TRIAL_SIZE, resized=_TRIAL_SIZE * int(factor), scale=factor)
-        evenly = node.get("coordinate_transformation_mode") not in ("align_corners", "tf_crop_and_resize")
-        if evenly and np.array_equal(_nearest(node, trial, _places(node, trial)), np.arange(trial.resized) // factor):
-            return int(factor)
-    raise OpenSizeError("it needs fixed sizes, unless it repeats each element a whole number of times")
-
-
-def _interpolated(node: Node, axis: _Axis, at: Sequence[tirx.Var], x: te.Tensor) -> tirx.Expr:
-    mode = "asymmetric" if _is_early(node) else node.get("coordinate_transformation_mode", "half_pixel")
-    own, (size, resized) = (
-        at[axis.index].astype("float32"),
-        (expression(n).astype("float32") for n in (axis.size, axis.resized)),
+        return None
+    trial = dataclasses.replace(axis, size=_TRIAL_SIZE, resized=_TRIAL_SIZE * int(factor), scale=factor)
+    return (
+        int(factor)
+        if np.array_equal(_nearest(node, trial, _places(node, trial)), np.arange(trial.resized) // factor)
+        else None
     )
-    scale = resized / size if math.isnan(axis.scale) else tirx.const(axis.scale, "float32")
-    centred = (own + 0.5) / scale - 0.5
-    places = {
-        "align_corners": own * (size - 1) / tirx.max(resized - 1, 1),
-        "asymmetric": own / scale,
-        "half_pixel": centred,
-        "pytorch_half_pixel": tirx.Select(resized > 1, centred, own),
-    }
-    if mode not in places:
-        raise OpenSizeError(f"it needs fixed sizes for the coordinate_transformation_mode {mode!r}")
-    place = tirx.max(tirx.min(places[mode], size - 1), 0)
-    first, dtype = place.astype("int32"), str(x.dtype)
-    share = (place - first.astype("float32")).astype(dtype)
-    low, high = (x(*_along(at, axis, tirx.min(first + step, axis.size - 1))) for step in (0, 1))
-    return low * (1 - share) + high * share

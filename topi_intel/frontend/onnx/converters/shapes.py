@@ -10,9 +10,13 @@ from tvm import relax, te, tirx
 
 from ....errors import Error
 from ....ir import FREE_GROWTH, check_size
-from ....shapes.sizes import below, broadcast_shape, is_open, larger
+from ....kernels.arithmetic import quotient
+from ....shapes.sizes import Need, as_symbol, below, bounds, is_open, larger, smaller
 from ...network import device_dtype
+from ..computed import extents, numbers
+from ..structure import describe
 from ..table import Node, Value, array_of_sizes, converter
+from ..unify import broadcast_size, fitted
 
 
 @converter("Constant")
@@ -41,18 +45,47 @@ def _size(node: Node) -> Value:
 def _constant_of_shape(node: Node) -> relax.Expr:
     value = node.get("value", np.zeros(1, np.float32))
     dtype = device_dtype(value.dtype, "its value")
-    return relax.op.full(node.sizes(0), node.scalar(value.item(), dtype), dtype)
+    return relax.op.full(extents(node, 0), node.scalar(value.item(), dtype), dtype)
+
+
+def _counted_range(node: Node) -> relax.Expr:
+    """A range whose length the device works out. A step of zero gives -1, which is refused."""
+    dtype, operands = node.dtype(), [node.emit(relax.op.reshape(each, ())) for each in node.tensors()]
+    wide = "float32" if "float" in dtype else "int64"
+
+    def length(_: Sequence[tirx.Var], *given: te.Tensor) -> tirx.Expr:
+        start, limit, step = (each().astype(wide) for each in given)
+        divisor = tirx.Select(step == 0, tirx.const(1, wide), step)
+        steps = tirx.ceil(quotient(limit - start, divisor)) if wide == "float32" else -((start - limit) // divisor)
+        count = tirx.Select(steps > 0, tirx.min(steps, tirx.const(2**31, wide)), tirx.const(0, wide)).astype("int64")
+        return tirx.Select(step == 0, tirx.const(-1, "int64"), count)
+
+    (count,) = node.flow.read(node.compute((), length, *operands), f"{node.proto.output[0]}[0]")
+    node.at_least(count, 0, "has a step of zero")
+    return node.compute(
+        [node.openness.signed.get(count, [count])[0]],
+        lambda at, start, step: (start().astype(wide) + at[0].astype(wide) * step().astype(wide)).astype(dtype),
+        *operands[::2],
+    )
 
 
 @converter("Range")
 def _range(node: Node) -> Value:
-    start, limit, step = (node.sizes(index)[0] for index in range(3))
+    late = [isinstance(value, relax.Expr) for value in node.inputs]
+    if late[0] or late[2] or (late[1] and "float" in node.dtype()):
+        return _counted_range(node)
+    start, limit, step = node.sizes(0)[0], (numbers(node, 1) if late[1] else node.sizes(1))[0], node.sizes(2)[0]
     if step == 0:
         raise Error("its step is zero")
-    if is_open(start, limit) and all(is_open(x) or x == int(x) for x in (start, limit, step)):
+    if is_open(start, limit, step):
+        if is_open(step) or not all(is_open(x) or float(x).is_integer() for x in (start, limit, step)):
+            return _counted_range(node)
         start, limit, step = (x if is_open(x) else int(x) for x in (start, limit, step))
-        count = node.openness.settled(larger(-((start - limit) // int(step)), 0))
-        return node.compute([count], lambda at: (at[0] * step + start).astype(node.dtype()))
+        if limit in node.openness.signed and step > 0 and bounds(start)[0] >= 0:  # Below zero, it is as good as zero.
+            limit = node.openness.signed[limit][0]
+        count = node.openness.settled(larger(-((start - limit) // step), 0))
+        wide = "int32" if is_open(start) or abs(start) + abs(step) < 2**16 else "int64"
+        return node.compute([count], lambda at: (at[0].astype(wide) * step + start).astype(node.dtype()))
     count = max(int(-((start - limit) // step) if isinstance(step, int) else math.ceil((limit - start) / step)), 0)
     check_size([count], "its result")
     if count > FREE_GROWTH:
@@ -75,14 +108,37 @@ def _reshaped(node: Node, shape: Sequence[int]) -> Value:
     return node.tensor(0) if tuple(shape) == node.shape() else relax.op.reshape(node.tensor(0), tuple(shape))
 
 
+def _read_target(node: Node, shape: Sequence[int]) -> list[int]:
+    """A target in which numbers that the host reads may be 0, for the input's size, or -1, for what is left."""
+    name, sizes, inferred = node.proto.output[0], [], []
+    for axis, size in enumerate(shape):
+        above, under = node.openness.signed.get(size, (size, 0))
+        if size in node.openness.signed:
+            node.at_least(size, 0 if -1 in shape else -1, "is given a negative size")
+            if not node.get("allowzero") and axis < len(node.shape()):
+                above += (1 - smaller(above + under, 1)) * node.shape()[axis]
+        inferred.append(0 if -1 in shape else under)
+        sizes.append(
+            node.flow.named(above + inferred[-1], f"{name} target[{axis}]") if size in node.openness.signed else size
+        )
+    if not is_open(*inferred):
+        return sizes
+    node.at_least(1 - sum(inferred), 0, "is given more than one -1")
+    rest = math.prod(node.shape()) // math.prod(sizes)
+    return [
+        node.flow.named(size + flag * (rest - 1), f"{name}[{axis}]") if is_open(flag) else size
+        for axis, (size, flag) in enumerate(zip(sizes, inferred, strict=True))
+    ]
+
+
 @converter("Reshape")
 def _reshape(node: Node) -> Value:
-    shape = node.integers(1, "shape") or []
+    shape = numbers(node, 1, "shape")
     if not node.get("allowzero"):
         shape = [size or node.shape()[node.axis(axis)] for axis, size in enumerate(shape)]
-    for axis, size in enumerate(shape):
-        if is_open(size) and node.shape()[axis : axis + 1] != (size,):
-            node.at_least(size, 0 if node.get("allowzero") else 1, "would read a size as a special value")
+    shape = _read_target(node, shape)
+    for size in filter(is_open, shape):
+        node.at_least(size, 0, "would read a size as a special value")
     rest, count = -math.prod(shape), math.prod(node.shape())
     if shape.count(-1) == 1 and not below(rest, 1) and (count % rest == 0 or is_open(count, rest)):
         shape[shape.index(-1)] = node.openness.settled(count // rest)
@@ -100,11 +156,17 @@ def _flatten(node: Node) -> Value:
 def _squeeze(node: Node) -> Value:
     shape, given = node.shape(), node.integers(1, "axes")
     axes = [node.axis(axis) for axis in given] if given else [axis for axis, size in enumerate(shape) if size == 1]
-    for size in filter(is_open, [shape[axis] for axis in axes] if given else shape):
-        if given:
-            node.equal([size, 1], "drops an axis that is not of size 1")
+    for axis, size in enumerate(shape):
+        if not is_open(size) or (given and axis not in axes):
+            continue
+        # A rank cannot be open. With no axes given, a size of 1 gets a form of the model of its own.
+        if not given and node.openness.assumes(("is not 1", str(size)), likely_to_fail=as_symbol(size) is not None):
+            node.openness.require(
+                Need(larger(size - 1, 1 - size), 1, None, f"{describe(node.proto)} would drop an open axis")
+            )
         else:
-            node.at_least(size, 2, "would drop an open axis")
+            node.equal([size, 1], "drops an axis that is not of size 1")
+            axes.append(axis)
     return _reshaped(node, [size for axis, size in enumerate(shape) if axis not in axes])
 
 
@@ -126,19 +188,27 @@ def _transpose(node: Node) -> Value:
 
 @converter("Expand", fold=True)
 def _expand(node: Node) -> Value:
-    pairs = list(itertools.zip_longest(node.shape()[::-1], node.sizes(1)[::-1], fillvalue=1))[::-1]
-    tied = [is_open(*pair) and 1 not in pair for pair in pairs]
-    pairs = [(node.equal(p, "cannot broadcast its input"),) * 2 if t else p for p, t in zip(pairs, tied, strict=True)]
-    own, shape = [size for size, _ in pairs], broadcast_shape(*zip(*pairs, strict=True))
-    if shape == node.shape():
+    pairs = list(itertools.zip_longest(node.shape()[::-1], extents(node, 1)[::-1], fillvalue=1))[::-1]
+    own, shape, stretched = [size for size, _ in pairs], [], []
+    for axis, (size, wanted) in enumerate(pairs):
+        if is_open(size, wanted) and 1 not in (size, wanted):
+            own[axis], ones = broadcast_size(node, (size, wanted), "cannot broadcast its input")
+            stretched += [axis] * (size in ones)
+        elif size != wanted and 1 not in (size, wanted):
+            raise Error(f"the shapes {node.shape()} and {tuple(size for _, size in pairs)} do not broadcast together")
+        shape.append(wanted if size == 1 else own[axis])
+    if tuple(shape) == node.shape():
         return node.value(0)
-    return relax.op.broadcast_to(relax.op.reshape(node.tensor(0), own) if any(tied) else node.tensor(0), shape)
+    x = node.tensor(0)
+    if own != [size for size, _ in pairs]:
+        x = fitted(node, node.emit(relax.op.reshape(x, [size for size, _ in pairs])), own, stretched)
+    return relax.op.broadcast_to(x, shape)
 
 
 @converter("Tile", fold=True)
 def _tile(node: Node) -> Value:
     shape = node.shape()
-    tiled = [size * count for size, count in zip(shape, node.sizes(1), strict=True)]
+    tiled = [size * count for size, count in zip(shape, extents(node, 1), strict=True)]
     check_size(tiled, "its result")
     if 0 in tiled:
         return np.empty(tiled, node.dtype())
@@ -191,7 +261,7 @@ def _triangle(node: Node) -> relax.Expr:
 
 @converter("OneHot", fold=True)
 def _one_hot(node: Node) -> relax.Expr:
-    shape, depth = node.shape(), int(node.constant(1).item())
+    shape, depth = node.shape(), extents(node, 1)[0]
     axis = node.axis(node.get("axis", -1), len(shape) + 1)
 
     def element(at: Sequence[tirx.Var], indices: te.Tensor, values: te.Tensor) -> tirx.Expr:

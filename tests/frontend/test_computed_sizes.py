@@ -64,14 +64,13 @@ def test_boxes_that_a_threshold_has_selected():
         again = NonZero(positive)""",
     )
     compiled, feeds = topi_intel.compile(model), {"boxes": normal(30, 4), "scores": normal(30)}
-    feeds["boxes"][0], feeds["scores"][0] = 9, 0  # What is not filled holds this box, which would be kept.
+    feeds["boxes"][0], feeds["scores"][0] = 9, 0
     assert_same(model, compiled, feeds)
-    with pytest.raises(topi_intel.Error, match="Gather node 'lowest' is out of range"):
+    with pytest.raises(topi_intel.Error, match="Gather node 'lowest' has an index out of range"):
         compiled.run({**feeds, "scores": feeds["scores"] - 9})
 
 
 def test_a_boolean_index():
-    """What is not filled would index with -9, and must raise nothing."""
     model = parse(
         "(float[40, 30] x, float[3] table) => (places, values, looked_up)",
         """
@@ -95,20 +94,3 @@ def test_a_boolean_index():
     assert (
         verify.compare(compiled.outputs, compiled.run(feeds), verify.reference(model, list(feeds.values()))) == [0] * 3
     )
-
-
-@pytest.mark.parametrize(
-    "last",
-    [
-        "ReduceMax(found, one)",
-        "GatherElements<axis = 1>(found, found)",
-        "Concat<axis = 1>(found, found)",
-        "Add(found, x)",
-        "Slice(found, one, many, one)",
-        "Squeeze(found)",
-        "CumSum(found, one)",
-    ],
-)
-def test_what_would_read_the_unfilled_part_is_refused(last):
-    with pytest.raises(topi_intel.Error, match="depends on the data"):
-        topi_intel.compile(parse("(int64[5] x) => (y)", f"found = NonZero(x) y = {last}"))
