@@ -34,6 +34,11 @@ _LARGE_FILE = 1 << 22
 """Bytes from which on a model is sure to keep the builders busy."""
 
 
+def is_onnx(source: Any) -> bool:
+    """Whether a source is a file, a built-in network or an ONNX model, told without importing onnx."""
+    return isinstance(source, str | os.PathLike) or hasattr(source, "opset_import")
+
+
 def compile(
     source: Any,
     *,
@@ -60,7 +65,7 @@ def compile(
     options: dict[str, Any] = dict(input_shapes=input_shapes, precision=precision, untuned=untuned, check=check)
     options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue, dimensions=dimensions)
     named = isinstance(source, str | os.PathLike)
-    if (named or hasattr(source, "opset_import")) and function is None:
+    if is_onnx(source) and function is None:
         options["params"] = params
     else:
         from .frontend.exported import with_weights

@@ -11,14 +11,14 @@ def test_compiles_once_for_each_shape_and_each_bound_value(monkeypatch):
     monkeypatch.setattr(
         api, "compile", lambda *args, **options: compiled.append(real(*args, **options)) or compiled[-1]
     )
-    nodes = [node("Neg", ["x"], ["n"]), node("Abs", ["shape"], ["s"]), node("Reshape", ["n", "s"], ["y/0"])]
+    nodes = [node("Neg", ["x"], ["n"]), node("Abs", ["shape"], ["s"]), node("Unsqueeze", ["n", "s"], ["y/0"])]
     model = make_model(nodes, {"x": [None, 6], "shape": ints(0, 0)}, outputs=["y/0"])
     before = model.SerializeToString()
     prepared = onnx_backend.prepare(model)
-    for seed, (rows, shape) in enumerate([(2, (3, 4)), (2, (3, 4)), (2, (4, 3)), (1, (2, 3)), (2, (3, 4))]):
+    for seed, (rows, shape) in enumerate([(2, (0, 1)), (2, (0, 1)), (2, (1, 3)), (1, (2, 3)), (2, (0, 1))]):
         x = normal(rows, 6, seed=seed)
         result = prepared.run([x, ints(*shape)] if seed % 2 else {"shape": ints(*shape), "x": x})
-        np.testing.assert_array_equal(result[0], -x.reshape(shape))
+        np.testing.assert_array_equal(result[0], np.expand_dims(-x, shape), strict=True)
         assert result["y/0"] is result[0]
     assert len(compiled) == 3
     assert model.SerializeToString() == before

@@ -101,7 +101,10 @@ def _built(module: tvm.IRModule) -> Callable[[Sequence[np.ndarray]], list[np.nda
 
 
 def reference(
-    source: Any, inputs: Sequence[np.ndarray], input_shapes: Mapping[str, Sequence[int | None]] | None = None
+    source: Any,
+    inputs: Sequence[np.ndarray],
+    input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    dimensions: Mapping[str, int] | None = None,
 ) -> list[np.ndarray]:
     """The outputs from unscheduled loops on the host, operator by operator.
 
@@ -110,11 +113,11 @@ def reference(
     logging.getLogger("topi_intel").info("computing the reference")
     if isinstance(source, Workload):
         return source.expected(dict(zip(source.inputs, inputs, strict=True)))
-    network = frontend.load(source, input_shapes)
+    network = frontend.load(source, input_shapes, dimensions)
     halves = [port.dtype == "float16" for port in network.outputs]
     if any(halves) and not isinstance(source, tvm.IRModule | tirx.PrimFunc):
         with without_halves():  # Kernels keep squares and sums in float32, where float16 would overflow.
-            network = frontend.load(source, input_shapes)
+            network = frontend.load(source, input_shapes, dimensions)
     outputs = interpret(network, inputs, _built)
     return [output.astype("float16") if half else output for output, half in zip(outputs, halves, strict=True)]
 

@@ -20,7 +20,7 @@ from ..target import TARGETS
 from .declared import declared_inputs
 
 Shapes = Mapping[str, tuple[int | None, ...]]
-_COMPILE_OPTIONS = ("target", "input_shape", "precision", "pretrained", "log", "untuned")
+_COMPILE_OPTIONS = ("target", "input_shape", "dimension", "precision", "pretrained", "log", "untuned")
 
 
 def positive(text: str) -> int:
@@ -46,6 +46,21 @@ def _named_shape(text: str) -> tuple[str | None, tuple[int | None, ...]]:
     if not (name if equals else extents) or not all(part.isdecimal() or part == "?" for part in parts):
         raise argparse.ArgumentTypeError(f"expected NAME=1,3,224,224, with ? for an open size, not {text!r}")
     return name or None, tuple(None if part == "?" else int(part) for part in parts)
+
+
+def _named_size(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")  # A name may itself hold "=".
+    if not (name and size.strip().isdecimal()):
+        raise argparse.ArgumentTypeError(f"expected NAME=N, as in batch_size=1, not {text!r}")
+    return name, int(size)
+
+
+def _given_dimensions(args: argparse.Namespace) -> dict[str, int]:
+    given: dict[str, int] = {}
+    for name, size in args.dimension or ():
+        if given.setdefault(name, size) != size:
+            raise Error(f"--dimension gives {name!r} both {given[name]} and {size}; drop one")
+    return given
 
 
 def join_shapes(words: Sequence[str]) -> list[str]:
@@ -94,6 +109,13 @@ def add_source(parser: argparse.ArgumentParser, *, saved: bool = False, default:
         type=_named_shape,
         metavar="[NAME=]1,3,224,224",
         help="the shape of an input with open dimensions, in which ? leaves one open; repeat for each",
+    )
+    add(
+        "--dimension",
+        action="append",
+        type=_named_size,
+        metavar="NAME=N",
+        help="the size of an open dimension, in every input that has it; repeat for each",
     )
     add("--precision", choices=("float32", "float16"), help="of the arithmetic (default: float32)")
     add("--pretrained", action="store_true", help="download trained weights for a built-in network")
@@ -153,6 +175,7 @@ def compile_options(args: argparse.Namespace, shapes: Shapes | None = None) -> d
         "target": args.target,
         "device": args.device,
         "input_shapes": {**(shapes or {}), **_given_shapes(args)} or None,
+        "dimensions": _given_dimensions(args) or None,
         "precision": args.precision or "float32",
     }
 
@@ -169,7 +192,9 @@ def open_model(args: argparse.Namespace, shapes: Shapes | None = None, check: bo
     if check:
         raise Error(f"--check compiles the model anew, and {args.source!r} is already compiled; give its ONNX file")
     given = [f"--{name.replace('_', '-')}" for name in _COMPILE_OPTIONS if getattr(args, name, None)]
-    if given == ["--input-shape"] and hasattr(args, "input"):  # It sizes the inputs that they make up.
+    if (
+        given and set(given) <= {"--input-shape", "--dimension"} and hasattr(args, "input")
+    ):  # They size the inputs that they make up.
         if dimensions((model := load(args.source, args.device)).inputs):
             return model
     if given:
@@ -184,7 +209,8 @@ def example_inputs(args: argparse.Namespace, model: Model) -> tuple[Port, ...]:
     """The model's inputs with fixed sizes, for a command that is given no arrays."""
     if not dimensions(model.inputs):
         return model.inputs
-    return example_ports(model.inputs, _given_shapes(args, [port.name for port in model.inputs]))
+    named = _given_dimensions(args) if is_saved(args.source) else {}
+    return example_ports(model.inputs, _given_shapes(args, [port.name for port in model.inputs]), named)
 
 
 def check_output(path: str, *read: str | None) -> None:

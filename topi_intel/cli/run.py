@@ -71,7 +71,7 @@ def _verify(
     settings = options.compile_options(args, shapes)
     ports = sizer(model.inputs)(sizes_of(model.inputs, inputs)) if dimensions(model.inputs) else model.inputs
     fixed = {port.name: port.shape for port in ports} if dimensions(model.inputs) else settings["input_shapes"]
-    expected = verify.reference(options.source_of(args), bind(ports, inputs), fixed)
+    expected = verify.reference(options.source_of(args), bind(ports, inputs), fixed, settings["dimensions"])
     return verify.compare(model.outputs, outputs, expected, settings["precision"])
 
 

@@ -165,9 +165,14 @@ def example_values(shapes: Iterable[Sequence[int]]) -> dict[str, int]:
     return values
 
 
-def example_ports(ports: Sequence[Port], given: Mapping[str, Sequence[int | None]] | None = None) -> tuple[Port, ...]:
-    """The inputs at `example_values`, but for what is given of their shapes."""
+def example_ports(
+    ports: Sequence[Port], given: Mapping[str, Sequence[int | None]] | None = None, fixed: Values | None = None
+) -> tuple[Port, ...]:
+    """The inputs at `example_values`, but for what is given of their shapes, and the dimensions that are `fixed`."""
     values, named = example_values(port.shape for port in ports), {port.name: port for port in ports}
+    for name in (fixed or {}).keys() - values.keys():
+        raise Error(f"a size is given for {name!r}, and the model's open dimensions are {', '.join(map(repr, values))}")
+    values |= fixed or {}
     for name, shape in (given or {}).items():
         if name not in named:
             raise Error(f"a shape is given for {name!r}, and the model's inputs are {', '.join(map(repr, named))}")

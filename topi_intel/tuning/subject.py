@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,6 @@ import numpy as np
 from .. import api, frontend
 from ..choices import Chooser
 from ..errors import Error
-from ..ir import static_shape
 from ..kernels import lookup
 from ..kernels.base import Config
 from ..runtime import Plan
@@ -42,30 +42,39 @@ class Layer:
         return np.asarray(table[:, self.launches].sum(axis=1) / self.count)
 
 
-def _at_example_sizes(source: Any, input_shapes: frontend.InputShapes | None) -> frontend.Network:
+def _at_example_sizes(source: Any, input_shapes: frontend.InputShapes | None, *settings: Any) -> frontend.Network:
     """Kernels are timed at fixed sizes. Their records then serve the open model too."""
-    network = frontend.load(source, input_shapes)
-    shapes = [static_shape(param) for param in network.module["main"].params]
+    network = frontend.load(source, input_shapes, *settings)
+    shapes = network.shapes
     if not (values := example_values(shapes)):
         return network
     logging.getLogger("topi_intel").info("Tuning at %s", printable(", ".join(f"{n} = {x}" for n, x in values.items())))
     check_needs([need.detached() for need in network.needs], values)
     named = zip(network.inputs, shapes, strict=True)
-    return frontend.load(source, {each.name: [at(size, values) for size in shape] for each, shape in named})
+    return frontend.load(source, {each.name: [at(size, values) for size in shape] for each, shape in named}, *settings)
 
 
 class Subject:
     """A source, read once."""
 
-    def __init__(self, source: Any, input_shapes: Mapping[str, Sequence[int | None]] | None, precision: str) -> None:
+    def __init__(
+        self,
+        source: Any,
+        input_shapes: Mapping[str, Sequence[int | None]] | None,
+        precision: str,
+        dimensions: Mapping[str, int] | None = None,
+        params: Any = None,
+    ) -> None:
         if precision not in FLOATS:
             raise Error(f"precision must be float32 or float16, not {precision!r}")
         self._precision = precision
         self._source: Workload | frontend.Network
         if not isinstance(source, Workload):
-            self._source = _at_example_sizes(source, input_shapes)
-        elif input_shapes is not None:
-            raise Error("a workload holds its own shapes; leave out input_shapes")
+            self._source = dataclasses.replace(
+                _at_example_sizes(source, input_shapes, dimensions, params), fallbacks=()
+            )
+        elif input_shapes is not None or dimensions is not None:
+            raise Error("a workload holds its own shapes; leave out input_shapes and dimensions")
         else:
             self._source = source.at_precision(precision)
 
@@ -93,7 +102,8 @@ class Subject:
         for index, kernel in enumerate(plan.kernels):
             if kernel.workload and kernel.config:
                 workload = Workload.from_json(kernel.workload)
-                if self.is_network or workload == self._source:
+                # Sizes that depend on the data are open even here, and only a fixed workload can be timed.
+                if (self.is_network and not workload.symbols) or workload == self._source:
                     found.setdefault(workload, {})[index] = lookup.config_from_json(kernel.config)
         return {workload: _layer(configs) for workload, configs in found.items()}
 

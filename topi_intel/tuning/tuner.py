@@ -13,6 +13,7 @@ from typing import Any
 from ..analysis.profile import new_figure, plot_format
 from ..choices.history import Log
 from ..choices.log import resume_log
+from ..compiling import is_onnx
 from ..errors import Error
 from ..frontend.exported import with_weights
 from ..runtime import Device, find_device
@@ -46,6 +47,7 @@ def tune(
     target: Any = None,
     device: Device | int | str | None = None,
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
+    dimensions: Mapping[str, int] | None = None,
     precision: str = "float32",
     seed: int = 0,
     timeout: float = 10.0,
@@ -62,7 +64,7 @@ def tune(
     seconds, for the whole call; if neither is given, it is 12 for each workload, within 150 to 540.
     A trial that runs past `timeout` seconds has hung.
     With `tracker` (HOST:PORT) and `key`, the devices of `topi-intel serve` do the measuring.
-    `params` and `function` are as for `compile`.
+    `dimensions`, `params` and `function` are as for `compile`.
     """
     start = time.monotonic()
     limited = trials is None
@@ -87,9 +89,13 @@ def tune(
         default = min(max(SECONDS_EACH * workloads, LEAST_SECONDS), MOST_SECONDS) if limited else math.inf
         return start + (time_limit or default)
 
-    if source is None and not (input_shapes is params is function is None):
+    if source is None and not (input_shapes is dimensions is params is function is None):
         raise Error("the built-in layers have their own shapes and weights; give a model, or leave those options out")
-    subject = Subject(with_weights(spread() if source is None else source, params, function), input_shapes, precision)
+    if is_onnx(source) and function is None:
+        subject = Subject(source, input_shapes, precision, dimensions, params)
+    else:
+        source = with_weights(spread() if source is None else source, params, function)
+        subject = Subject(source, input_shapes, precision, dimensions)
     known = Log(resume_log(log))
     bench: Bench = RemoteBench(where, target) if isinstance(where, Queue) else LocalBench(where, target)
     with contextlib.closing(bench):

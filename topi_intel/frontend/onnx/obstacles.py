@@ -63,7 +63,7 @@ def inferred_types(model: onnx.ModelProto, shapes: Mapping[str, Sequence[int]]) 
         graph = onnx.shape_inference.infer_shapes(sized, data_prop=True).graph
     except Exception:  # It only lets more be found, and fails in many ways on a bad model.
         graph = sized.graph
-    codes = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
+    codes: dict[int, str] = {onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)): name for name in DTYPES}
     kinds = {value.name: value.type.tensor_type for value in _described(graph)}
     return {
         name: ([size.dim_value or size.dim_param or None for size in kind.shape.dim], codes[kind.elem_type])

@@ -129,7 +129,7 @@ def _scales(node: Node, given: Value) -> list[Any]:
     if isinstance(given, np.ndarray):
         return list(given.ravel().tolist())
     given = node.as_tensor(given)
-    call = node.builder.lookup_binding(given) if isinstance(given, relax.Var) else None
+    call: Any = node.builder.lookup_binding(given) if isinstance(given, relax.Var) else None
     if op_name(call) == "concat" and isinstance(call.args[0], relax.Tuple):
         return [
             x for part in call.args[0].fields for x in _scales(node, part if array_of(part) is None else array_of(part))
