@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import topi_intel
-from tests.support.compiled import check
+from tests.support.compiled import agrees, check
 from tests.support.models import assert_matches, ints, make_model, node, normal, reference
 from topi_intel.analysis import verify
 
@@ -128,6 +128,22 @@ def test_sentences_of_different_lengths():
         {"x": normal(5, 2, 3), "lengths": LENGTHS},
         ("LSTM", [*recurrent("LSTM", 6), normal(2, 2, 6, seed=1), normal(2, 18)], both, 3),
         ("GRU", recurrent("GRU", 6), both, 2),
+    )
+
+
+def test_a_long_sequence_takes_several_launches_of_bounded_work(monkeypatch):
+    monkeypatch.setattr("topi_intel.kernels.recurrent.WORK_PER_LAUNCH", 3 * 4 * 128 * 128)
+    feeds, inputs = {"x": ["steps", 2, 3], "lengths": LENGTHS}, recurrent("LSTM", 6)
+    weights = dict(zip("wrbh", (each for each in inputs if not isinstance(each, str)), strict=True))
+    layer = node("LSTM", ["x", *"wrb", "lengths", "h"], [*"yzc"], hidden_size=6, direction="bidirectional")
+    network = make_model([layer], feeds, weights, "yzc")
+    model = topi_intel.compile(network, input_shapes={"x": (None, 2, 3)})
+    for steps, lengths, launches in (8, [8, 4], 3), (2, [0, 2], 1), (6, [5, 6], 2):
+        agrees(model, network, {"x": normal(steps, 2, 3), "lengths": np.int32(lengths)})
+        assert sum("recur" in launch.name for launch in model.launches({"steps": steps})) == launches
+    check(
+        {"x": normal(7, 2, 3), "lengths": LENGTHS},
+        ("GRU", recurrent("GRU", 6, 1), dict(hidden_size=6, direction="reverse"), 2),
     )
 
 
