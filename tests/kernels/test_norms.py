@@ -129,3 +129,9 @@ def test_a_norm_between_convolutions_of_any_rank_stays_packed(sides, intel_devic
     model = run(make_model([*nodes, node("Conv", "rw", "y", **window)], feeds, weights), feeds, intel_device)
     templates = templates_of(model)
     assert [name[:4] for name in templates[templates.index("norm") - 1 :][:3]] == ["conv", "norm", "conv"]
+
+
+def test_merged_heads_of_an_open_length_are_not_taken_for_groups():
+    nodes = [node("Reshape", ["x", "merged"], "r"), node("LayerNormalization", "rg", "y")]
+    network = make_model(nodes, {"x": [1, "n", 4, 8]}, {"merged": np.int64([1, -1, 32]), "g": normal(32)})
+    assert templates_of(topi_intel.compile(network)) == ["norm"]

@@ -33,7 +33,7 @@ def before_reshape(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
     """
     shape = shape_of(call)
     operands = [arg for arg in variables(call) if shape and shape_of(arg) == shape]
-    reshapes = [each for each in map(rewriter.producer, operands) if op_name(each) in RESHAPES]
+    reshapes = [each for each in map(rewriter.producer, operands) if each is not None and op_name(each) in RESHAPES]
     sources = [each.args[0] for each in reshapes if shape_of(each.args[0]) and each.args[0].ty.ndim != 4]
     if not sources or shape is None or not is_elementwise(rewriter, call):
         return None

@@ -10,6 +10,7 @@ from tvm import relax
 
 from ...errors import Error
 from ...ir import RESHAPES, dtype_of, op_name, shape_of, static_shape
+from ...shapes.sizes import is_open
 from ...workloads import FLOATS, Norm
 from ..anchor import anchor, anchored
 from ..matching import Graph, axes_of, made_by, matcher, number_of, uncast, with_number
@@ -87,7 +88,7 @@ def emit_norm(graph: Graph, data: relax.Expr, axes: tuple[int, ...], **fields: A
     shape, reshape = static_shape(data), made_by(graph, data, *RESHAPES)
     image = None if reshape is None else shape_of(reshape.args[0])
     if reshape is not None and image and len(image) == 4 and axes == tuple(range(2, len(shape))):
-        if image[0] == shape[0] and image[1] % shape[1] == 0:
+        if image[0] == shape[0] and not is_open(image[1], shape[1]) and shape[1] and image[1] % shape[1] == 0:
             data, axes, fields["groups"] = reshape.args[0], (1, 2, 3), shape[1]
     try:
         result = graph.emit(anchor(Norm(static_shape(data), axes, dtype=dtype_of(data), **fields), data))
