@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -81,8 +82,13 @@ def shape_of(value: relax.Expr | ir.Type) -> Shape | None:
     kind = value if isinstance(value, ir.Type) else value.ty
     if not isinstance(kind, relax.TensorType) or not isinstance(kind.shape, relax.ShapeExpr):
         return None
+    return _extents(kind.shape)
+
+
+@functools.lru_cache(maxsize=1024)  # Passes ask again and again, and each element of a TVM array takes two calls.
+def _extents(shape: relax.ShapeExpr) -> Shape | None:
     try:
-        return tuple(size_of(size, {}) for size in kind.shape.values)
+        return tuple(size_of(size, {}) for size in shape.values)
     except sizes.OpenSizeError:
         return None
 

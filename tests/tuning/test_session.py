@@ -150,6 +150,19 @@ def test_the_time_limit_covers_the_finals(tune, monkeypatch):
     assert "time limit" in str(report)
 
 
+@pytest.mark.parametrize(("trial", "changed"), [(0.5, True), (0.9, False)])
+def test_noisy_finals_keep_only_a_config_whose_trial_was_far_ahead(tune, trial, changed):
+    class Noisy(MadeUp):
+        def alone(self, workload, config):
+            return 1.0 if is_hand_written(workload, config) else trial
+
+        def contest(self, plans, seconds, share):
+            base, *tables = super().contest(plans, seconds, share)
+            return [base, *(table * np.geomspace(0.2, 5, 9)[:, None] for table in tables)]
+
+    assert tune(Noisy(), FIRST, trials=2).results[0].changed is changed
+
+
 def test_a_workload_with_no_trial_says_so(tune):
     report = tune(MadeUp(), FIRST, time_limit=0.1)
     (row,) = (line for line in str(report).splitlines() if line.startswith("conv2d"))

@@ -36,8 +36,8 @@ class Transfer:
     """Its expected speed over the table's choice; 1 where the neighbour kept its own table's."""
     weight: float
     """From 1 for a neighbour with the same sizes, down to 0."""
-    rank: float
-    """Its expected seconds, raised for the neighbour's distance."""
+    seconds: float
+    """Its expected time, raised for the neighbour's distance."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,9 @@ class Predictor:
     def transfers(self, workload: Workload, constant_weights: bool = True) -> list[Transfer]:
         """The nearest workloads' winners, the most promising first."""
         neighbours = self._neighbours(workload, constant_weights)
-        return sorted((self._transfer(workload, each, constant_weights) for each in neighbours), key=lambda t: t.rank)
+        return sorted(
+            (self._transfer(workload, each, constant_weights) for each in neighbours), key=lambda t: t.seconds
+        )
 
     def _neighbours(self, workload: Workload, constant_weights: bool) -> list[_Neighbour]:
         """The nearest measured workloads whose winners may be used for this one."""
@@ -147,5 +149,5 @@ class Predictor:
         growth = self._cost(workload, config, there.rate) / self._cost(other, winner, there.rate)
         table_growth = self._cost(workload, here.config, here.rate) / self._cost(other, there.config, there.rate)
         gain = 1.0 if config == here.config else neighbour.baseline / neighbour.seconds * min(1, table_growth / growth)
-        rank = neighbour.seconds * growth * (1 + _DISTANCE_PENALTY * neighbour.distance)
-        return Transfer(config, gain, neighbour.weight, rank)
+        seconds = neighbour.seconds * growth * (1 + _DISTANCE_PENALTY * neighbour.distance)
+        return Transfer(config, gain, neighbour.weight, seconds)

@@ -99,6 +99,8 @@ class LaneRewriter:
 
     def uniform(self, expr: ir.Expr) -> bool:
         """Whether every lane provably computes the same value."""
+        if isinstance(expr, tirx.IntImm | tirx.Var):  # Most are, and starting a walk costs far more.
+            return expr not in self._varying
         differs = []
 
         def variable(var: tirx.Var) -> None:

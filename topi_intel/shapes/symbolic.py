@@ -166,6 +166,8 @@ def size_variables(func: tirx.PrimFunc) -> list[tirx.Var]:
 
 def sizes_in_call(func: tirx.PrimFunc, call: relax.Call) -> dict[tirx.Var, int]:
     """What each of `size_variables` is in one `call_tir`."""
+    if not (variables := size_variables(func)):
+        return {}
     results = call.ty.fields if isinstance(call.ty, relax.TupleType) else [call.ty]
     found: dict[tirx.Var, int] = {}
     for param, given in zip(func.params, [*call.args[1].fields, *results], strict=True):
@@ -177,9 +179,9 @@ def sizes_in_call(func: tirx.PrimFunc, call: relax.Call) -> dict[tirx.Var, int]:
         elif isinstance(getattr(kind, "shape", None), relax.ShapeExpr):
             pairs = zip(param.shape, kind.shape.values, strict=False)
             found |= {own: size_of(size, {}) for own, size in pairs if isinstance(own, ir.Var)}
-    if missing := [var for var in size_variables(func) if var not in found]:
+    if missing := [var for var in variables if var not in found]:
         raise OpenSizeError(f"the size {missing[0].name} does not follow from the model's inputs")
-    return {var: found[var] for var in size_variables(func)}
+    return {var: found[var] for var in variables}
 
 
 def with_size_params(func: tirx.PrimFunc, position: int) -> tirx.PrimFunc:

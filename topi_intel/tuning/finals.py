@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +26,7 @@ from .subject import Subject
 _MARGIN = 0.02
 """Two copies of one plan differ by about this much however long they are timed, as their buffers lie elsewhere."""
 _WITHIN_REACH = 1.5
+"""A trial does not get so many times faster by luck."""
 logger = logging.getLogger("topi_intel")
 
 
@@ -47,6 +48,17 @@ def finalists(history: History, favourites: Iterable[Config]) -> list[Config]:
     return list(dict.fromkeys([*favourites, *leaders[:2], *near]))
 
 
+def far_ahead(history: History, table: Config) -> set[Config]:
+    """The configs whose trials beat that of the table's by more than luck explains."""
+    trials = history.trials()
+    limit = ((trials[table].seconds or 0) if table in trials else 0) / _WITHIN_REACH
+    return {record.config for record in history.fastest() if (record.seconds or 0) < limit}
+
+
+def _faster(seconds: np.ndarray, baseline: np.ndarray) -> bool:
+    return bool(np.median(seconds / baseline) < 1)
+
+
 def beats(seconds: np.ndarray, baseline: np.ndarray) -> bool:
     """Whether times paired by round are lower beyond noise: by the margin, and by three standard errors."""
     low, middle, high = np.quantile(np.log(seconds / baseline), [0.25, 0.5, 0.75])
@@ -65,6 +77,8 @@ class Finals:
     """Configs that the baseline holds in place of hand-written ones that gave wrong results."""
     seconds: float
     """For each contest's timing."""
+    proven: Mapping[Workload, Collection[Config]]
+    """Those `far_ahead`, which need only be faster. On a busy machine, few rounds would show nothing beyond noise."""
 
     def decide(
         self, contenders: Mapping[Workload, Sequence[Config]], has_time: Callable[[int], bool]
@@ -88,7 +102,7 @@ class Finals:
             # Each winner is the luckiest of several, and has run among other neighbours. This is a fresh look.
             base, entries = self._contest([{w: verdict.config for w, verdict in winners.items()}], has_time)
             entries = [entry for entry in entries if not beats(base.sum(axis=1), entry[2].sum(axis=1))]
-            winners = self._winners(base, entries, lambda new, old: bool(np.median(new / old) < 1))
+            winners = self._winners(base, entries, _faster)
         return kept | winners
 
     def _contest(
@@ -129,6 +143,7 @@ class Finals:
                 new, old = layer.seconds(table), before[workload].seconds(base)
                 # Rounds are paired, so their ratio is free of the machine's drift.
                 verdict = Verdict(heat[workload], float(np.median(new / old) * np.median(old)), float(np.median(old)))
-                if wins(new, old) and (workload not in winners or verdict.seconds < winners[workload].seconds):
+                won = (_faster if verdict.config in self.proven[workload] else wins)(new, old)
+                if won and (workload not in winners or verdict.seconds < winners[workload].seconds):
                     winners[workload] = verdict
         return winners

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 from ..choices.predictions import Predictor, Transfer
@@ -53,10 +54,12 @@ class Order:
 
     def _borrowed(self, task: Task) -> list[Transfer]:
         """Similar workloads' winners that it has not tried, and that promise more than it has reached."""
-        least, known = _WORTH_BORROWING * task.gain(), {*task.history.trials(), *task.pending}
-        return [t for t in self._predictor.transfers(task.workload) if t.gain > least and t.config not in known]
+        best, known = task.best() or math.inf, {*task.history.trials(), *task.pending}
+        untried = (each for each in self._predictor.transfers(task.workload) if each.config not in known)
+        return [each for each in untried if each.gain > _WORTH_BORROWING and each.seconds < best]
 
     def _expected_saving(self, task: Task) -> float:
         """Of the next trial, in seconds. A search's n-th trial is its best with a chance of 1 in n."""
-        borrowing = [each.weight * (1 - task.gain() / each.gain) for each in self._borrowed(task)[:1]]
+        best = task.best() or task.seconds
+        borrowing = [each.weight * (1 - each.seconds / best) for each in self._borrowed(task)[:1]]
         return task.remaining() * max([1 / (task.done() + 2), *borrowing])

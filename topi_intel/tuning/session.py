@@ -24,7 +24,7 @@ from ..support.processes import Failure
 from ..workloads import Workload
 from .bench import Batch, Bench
 from .budget import Clock, Task
-from .finals import Finals, finalists
+from .finals import Finals, far_ahead, finalists
 from .order import Order
 from .ranking import by_estimate
 from .report import Report, Result, title
@@ -163,7 +163,8 @@ class Session:
             return
         logger.info("Timing the finalists in turn with the hand-written configs")
         baseline = self._subject.plan(self._family, standing) if standing else self._baseline
-        finals = Finals(self._subject, self._bench, baseline, standing, self._clock.timing)
+        proven = {task.workload: far_ahead(task.history, task.layer.configs[0]) for task in tasks}
+        finals = Finals(self._subject, self._bench, baseline, standing, self._clock.timing, proven)
         present = self._subject.layers(baseline)
         contenders = {workload: rivals for workload, rivals in contenders.items() if workload in present}
         share = len(contenders) / len(self._tasks)
