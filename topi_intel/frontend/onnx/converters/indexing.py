@@ -145,7 +145,8 @@ def _pad(node: Node) -> Value:
         scalar = relax.op.reshape(node.tensor(2), ()) if fill is None else node.scalar(fill.item())
         return relax.op.broadcast_to(scalar, padded)
     known = node.known(0)
-    if known is not None and fill is not None and math.prod(padded) <= max(4 * known.size, 1 << 16):
+    is_fixed = not is_open(*before, *after)
+    if is_fixed and known is not None and fill is not None and math.prod(padded) <= max(4 * known.size, 1 << 16):
         options: dict[str, Any] = {"constant_values": fill.item()} if mode == "constant" else {}
         return np.pad(
             known[tuple(slice(each.start, each.start + each.length) for each in kept)], widths, mode, **options
