@@ -70,7 +70,11 @@ def _open_run(node: Node, size: int, start: int, end: int, step: int) -> Run:
         node.at_least(bound, 0, "has a bound that changes its sign")
         return node.openness.settled(smaller(bound, high))
 
-    start, end = clamped(start, 0), clamped(end, low)
+    if step > 0:
+        start = clamped(start, 0)
+    else:  # A start before the first element is that element, which an empty axis does not have.
+        start = high if start == -1 else smaller(clamped(start, 0), high)
+    end = clamped(end, low)
     return Run(start, node.openness.settled(larger(-((start - end) // step), 0)), step)
 
 
