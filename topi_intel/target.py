@@ -54,6 +54,8 @@ class Family:
     """What it has that a template may require."""
     large_registers: bool = False
     """Whether a kernel may take twice the registers, and run with half the threads."""
+    variable_registers: bool = False
+    """Whether its compiler sizes each kernel's registers by itself, which keeps more threads than doubling them."""
     flops_per_refetched_byte: float = 0
     """As `flops_per_byte`, from a last cache that is too slow for arithmetic to hide it."""
     gpu_name: str = ""
@@ -124,7 +126,9 @@ FAMILIES = {
         Family("intel/xe-lpg", "xe-lpg", registers=64, threads=128 * 8, flops_per_byte=40, message=256),
         _XE_HPG,
         _XE2,
-        dataclasses.replace(_XE2, name="intel/xe3", table="xe3", threads=96 * 10, flops_per_byte=50),
+        dataclasses.replace(
+            _XE2, name="intel/xe3", table="xe3", threads=96 * 10, flops_per_byte=50, variable_registers=True
+        ),
         _CPU,
         Family(
             "intel/portable",
@@ -163,6 +167,9 @@ class Gpu:
     def threads(self) -> int:
         return self.cores * self.engines * self.engine_threads
 
+
+L1_BYTES, L2_BYTES = 256, 64
+"""What a core is assumed to get from each cache in a clock."""
 
 GPUS = {
     gpu.name: gpu

@@ -7,9 +7,12 @@ from dataclasses import dataclass
 
 from ..errors import Error
 from ..kernels import lookup
-from ..kernels.base import Config
-from ..target import Family
+from ..kernels.base import Config, Effort, ThreadCost
+from ..target import L1_BYTES, L2_BYTES, Family, Gpu, gpu_of
 from ..workloads import Workload
+
+_UNHIDDEN = 0.1
+"""The share of each bound that the longest one does not hide."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +24,28 @@ class Entry:
     """Its speed as a share of the device's peak, where its tiles fit and fill the device."""
 
 
+def _bounded(effort: Effort, thread: ThreadCost, gpu: Gpu, family: Family) -> float:
+    """The longest of a launch's bounds, and a share of the others, since they never overlap in full."""
+    cores = max(1, family.threads // (gpu.engines * gpu.engine_threads))
+    on_core = math.ceil(effort.threads / thread.work_group / cores) * thread.work_group
+    on_engine, resident = math.ceil(on_core / gpu.engines), 8 if effort.registers <= 128 else 4
+    bounds = [
+        thread.clocks * max(1, on_engine / resident),
+        thread.busy * on_engine,
+        thread.loaded * on_core / L1_BYTES,
+        thread.from_l2 * on_core / L2_BYTES,
+        effort.traffic * gpu.ghz / gpu.memory_gbs,
+    ]
+    clocks = max(bounds) + _UNHIDDEN * sum(bounds) + thread.before * gpu.ghz * 1e3
+    return clocks * cores * gpu.engines * 2 * min(family.lanes)
+
+
 def cost(workload: Workload, config: Config, rate: float, family: Family) -> float:
     """A config's time, counted in operations at the device's peak."""
     template = lookup.template_of(config)
     effort = template.effort(workload.typical(), config)
+    if effort.thread is not None and (gpu := gpu_of(family)) is not None:
+        return _bounded(effort, effort.thread, gpu, family) / rate
     # A GPU's threads share its arithmetic, so only too few leave any idle. A CPU's cores take work-groups in turn,
     # and the last round keeps all of them waiting.
     rounds = effort.threads * template.occupies(config, family) / family.threads

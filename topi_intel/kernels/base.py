@@ -43,6 +43,24 @@ class Config:
 
 
 @dataclass(frozen=True)
+class ThreadCost:
+    """What one thread of a GPU's launch does, for the same bounds as `topi-intel inspect` gives."""
+
+    work_group: int
+    """Threads in its work-group."""
+    clocks: float
+    """From start to end, with the core to itself."""
+    busy: float
+    """Clocks in which it keeps other threads from its vector engine or its XMX unit."""
+    loaded: float
+    """Bytes that it reads and writes."""
+    from_l2: float
+    """Those of them that no other thread of its work-group has brought to L1."""
+    before: float = 0
+    """Microseconds that launches ahead of this one take."""
+
+
+@dataclass(frozen=True)
 class Effort:
     """What a config makes the device do, from which the hand-written choice estimates its time."""
 
@@ -56,6 +74,8 @@ class Effort:
     """32-bit values that a lane holds in the main loop."""
     refetched: float = 0
     """Bytes that are read again after they have left a CPU core's own cache."""
+    thread: ThreadCost | None = None
+    """Where it is given, a GPU's time is estimated from this, and not from `flops`."""
 
 
 W = TypeVar("W", bound=Workload)

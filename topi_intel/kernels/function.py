@@ -12,6 +12,7 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, s_tir, te, tirx
 
+from ..lowering.epilogues import FROM_TE
 from ..shapes.symbolic import expression, extents_of, with_size_params
 from ..target import Family
 from ..workloads import Workload
@@ -70,6 +71,20 @@ def _split_axes(index: Sequence[Any], merged: Shape, shape: Shape) -> list[Any]:
     return coordinates
 
 
+def _drops(at: Any, extent: int) -> bool:
+    """Whether a coordinate is `Select(condition, coordinate, extent)`, by which a template drops an element."""
+    past = at.false_value if isinstance(at, tirx.Select) else None
+    return past is not None and bool(tvm_ffi.structural_equal(past, tirx.convert(expression(extent))))
+
+
+def _kept(at: Any, extent: int) -> Any:
+    return at.true_value if _drops(at, extent) else at
+
+
+def _inside(at: Any, extent: int) -> list[Any]:
+    return [*([at.condition] if _drops(at, extent) else []), _kept(at, extent) < expression(extent)]
+
+
 def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape) -> tirx.PrimFunc:
     """The function with its result in the true shape, while its loops keep the shape that suits their tiles.
 
@@ -85,7 +100,11 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
     extents = template.stored_shape(choice.workload, choice.config) or choice.output_shape
 
     def coordinates(index: Sequence[Any]) -> Sequence[Any]:
-        return _split_axes(index, loops, shape) if (at := own(index)) is None else reshaped(at, extents, shape)
+        return (
+            _split_axes(index, loops, shape)
+            if (at := own(index)) is None
+            else reshaped([*map(_kept, at, extents)], extents, shape)
+        )
 
     def store(node: tirx.BufferStore) -> tirx.Stmt:
         if not node.buffer.same_as(old):
@@ -95,7 +114,8 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
             return stored
         index = own(list(node.indices))
         pairs = zip(stored.indices, shape, strict=True) if index is None else zip(index, extents, strict=True)
-        return tirx.IfThenElse(tirx.all(*(at < expression(extent) for at, extent in pairs)), stored, None)
+        tests = [test for at, extent in pairs for test in _inside(at, extent)]
+        return tirx.IfThenElse(tirx.all(*tests), stored, None)
 
     def region(node: ir.TensorRegion) -> ir.TensorRegion:
         if not node.source.same_as(old):
@@ -124,5 +144,5 @@ def apply_schedule(func: tirx.PrimFunc, choice: Choice, family: Family) -> tirx.
     """The function as its choice schedules it."""
     sch = s_tir.Schedule(func)
     template_of(choice.config).schedule(sch, choice.workload, choice.config, family)
-    scheduled = sch.mod["main"].with_attr({"tirx.is_scheduled": True, "op_pattern": 8})
+    scheduled = sch.mod["main"].with_attr({"tirx.is_scheduled": True, "op_pattern": 8, FROM_TE: True})
     return scheduled if "global_symbol" in func.attrs else scheduled.without_attr("global_symbol")

@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm import s_tir
 
+from ..lowering.prefetch import STREAM
 from ..lowering.spreading import SPREAD
 from ..shapes.sizes import is_open
 from ..shapes.symbolic import size_of
@@ -66,7 +67,26 @@ def bind_lanes(sch: s_tir.Schedule, lane: Loop) -> None:
     sch.bind(lane, "threadIdx.x")
 
 
-def bind_parts(sch: s_tir.Schedule, part: Loop) -> None:
+def bind_parts(sch: s_tir.Schedule, part: Loop, axis: str = "y") -> None:
     """Give each sub-group of the work-group one iteration."""
     if extent(sch, part) > 1:
-        sch.bind(part, "threadIdx.y")
+        sch.bind(part, f"threadIdx.{axis}")
+
+
+def software_pipeline(sch: s_tir.Schedule, loop: Loop, reads: int) -> None:
+    """The first `reads` stages in a loop run an iteration ahead, after the one stage that uses them.
+
+    So they need no second set of registers. Intel's compiler would move a read down to its use, but not across the
+    loop's back edge.
+    """
+    if extent(sch, loop) > 1:
+        sch.annotate(loop, "software_pipeline_stage", [0] * reads + [1])
+        sch.annotate(loop, "software_pipeline_order", [*range(1, reads + 1), 0])
+
+
+def prefetch(sch: s_tir.Schedule, name: str, ahead: int, stream: int = 0) -> None:
+    """A stage that copies global memory prefetches what it will copy `ahead` iterations later.
+
+    `stream` is the number of its copies, if they follow each other in memory. The first ones are then prefetched too.
+    """
+    sch.annotate(sch.get_loops(sch.get_sblock(name))[-2], STREAM, [ahead, stream])

@@ -16,11 +16,14 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..target import BLOCK_2D, family_of
+from .dpas import ROWS
 from .intrinsics import ELEMENTS, Block2dRead
 from .lanes import LaneRewriter, is_call, lanes_of, map_kernels
+from .vectorize import sequence
 
 COPY_2D = "topi_intel.copy_2d"
-"""Loop annotation: the loop copies rows to registers, an element to a lane. It may be in a loop over such blocks."""
+"""Loop annotation: the loop copies rows to registers, an element to a lane, and one read may bring so many of them.
+It may be in a loop over such blocks."""
 
 _OUTSIDE = -64
 """A row from which no block reaches the surface."""
@@ -119,20 +122,24 @@ class _Copies(LaneRewriter):
         holds = [height > 0, *(guard.rest >= 0 for guard in guards if not guard.rows and not guard.blocks)]
         y = tirx.Select(tirx.all(*holds), y, tirx.const(_OUTSIDE - int(row.extent), "int32"))
 
-        rows = next(count for count in (32, 16, 8) if int(row.extent) % count == 0)
+        most = int(row.annotations[COPY_2D])
+        rows = next(count for count in (32, 16, 8) if int(row.extent) % count == 0 and count <= most)
+        # A read puts its blocks one after another, so it brings two only if it has all of their rows.
+        together = 4 // size if rows == int(row.extent) and most > ROWS else 1
         statements: list[tirx.Stmt] = []
-        for first in range(0, blocks, 4 // size):
-            access = Block2dRead(size, rows, min(4 // size, blocks - first))
+        for first in range(0, blocks, together):
+            access = Block2dRead(size, rows, min(together, blocks - first))
             for top in range(0, int(row.extent), rows):
-                values = tirx.decl_buffer((access.count,), f"uint{8 * size}", "block2d", scope="local")
+                points = [{row.loop_var: top + number % rows} for number in range(access.count)]
+                if block is not None:
+                    points = [at | {block.loop_var: first + number // rows} for number, at in enumerate(points)]
+                indices = [self.analyzer.simplify(_substituted(row.body.indices[0], at)) for at in points]
+                if not all(self.analyzer.can_prove_equal(at, indices[0] + n) for n, at in enumerate(indices)):
+                    return None
                 surface = base, int(width) * size, tirx.max(height, 1), pitch * size
-                call = access.call(source.data, *surface, x + first * columns, y + top, values.data)
-                statements += [tirx.AllocBuffer(values), tirx.Evaluate(call)]
-                for number in range(access.count):
-                    at = {row.loop_var: top + number % rows}
-                    at |= {} if block is None else {block.loop_var: first + number // rows}
-                    statements.append(_stored(row.body, at, tirx.BufferLoad(values, [number])))
-        return tirx.SeqStmt(statements)
+                to = tirx.address_of(tirx.BufferLoad(row.body.buffer, indices[:1]))
+                statements.append(tirx.Evaluate(access.call(source.data, *surface, x + first * columns, y + top, to)))
+        return sequence(statements)
 
     def _loop(self, loop: tirx.For, mutator: Any) -> tirx.Stmt:
         whole = None
@@ -143,13 +150,10 @@ class _Copies(LaneRewriter):
         return super()._loop(loop, mutator) if whole is None else whole
 
 
-def _stored(store: tirx.BufferStore, at: dict[tirx.Var, int], bits: ir.Expr) -> tirx.Stmt:
-    def substitute(var: tirx.Var) -> ir.Expr:
-        return tirx.const(at[var], var.ty.dtype) if var in at else var
-
-    index = tvm_ffi.structural_map(store.indices[0], [(tirx.Var, substitute)])
-    dtype = str(store.buffer.dtype)
-    return tirx.BufferStore(store.buffer, tirx.call_pure_extern(dtype, f"as_{ELEMENTS[dtype].name}", bits), [index])
+def _substituted(index: ir.Expr, at: dict[tirx.Var, int]) -> ir.Expr:
+    return tvm_ffi.structural_map(
+        index, [(tirx.Var, lambda var: tirx.const(at[var], var.ty.dtype) if var in at else var)]
+    )
 
 
 def LowerBlock2d() -> tvm.transform.Pass:

@@ -29,15 +29,17 @@ _EXTENSION = "defined(cl_intel_subgroup_matrix_multiply_accumulate)"
 _WIDE = "(defined(cl_intel_subgroup_matrix_multiply_accumulate_tf32) || defined(cl_intel_subgroup_2d_block_io))"
 _BUILTINS = {"float16": "f16_f16_matrix_mad_k16", "int8": "i8_i8_matrix_mad_k32", "uint8": "u8_i8_matrix_mad_k32"}
 
-# The sums must reach the builtin as one vector. From eight scalars, DG2's compiler copies them in each turn and spills.
+# Each operand must reach the builtin as one vector. Scalars that live across a loop's back edge are copied, and spill.
 # Old drivers have the float16 builtin, but do not declare it.
 # The emulation's loop is not unrolled, since the CPU runtime would be slow to build a tile.
 _WRAPPER = """\
 #if {present}
 {sum}8 __attribute__((overloadable)) intel_sub_group_{builtin}({carrier}8, int8, {sum}8);
 typedef {sum}8 __attribute__((aligned(4), may_alias)) {name}_sums;
+typedef {carrier}8 __attribute__((aligned(2), may_alias)) {name}_rows;
+typedef int8 __attribute__((aligned(4), may_alias)) {name}_columns;
 #define {name}({a}, {b}, {c}) *({name}_sums*)&c0 = intel_sub_group_{builtin}( \\
-  as_{carrier}8(({item}8)({a})), (int8)({b}), *({name}_sums*)&c0)
+  *({name}_rows*)&a0, *({name}_columns*)&b0, *({name}_sums*)&c0)
 #else
 static inline {sum}8 {name}_emulated(uint8 a, int8 b, {sum}8 c) {{
   int word = 0;
@@ -176,17 +178,19 @@ def intrinsic(dpas: Dpas) -> str:
 def _require_vector(call: ir.Call) -> None:
     if Dpas.of(call) is None:
         return
-    sums, analyzer = call.args[-ROWS:], sym.Analyzer()
-    if not all(analyzer.can_prove_equal(value.indices[0], sums[0].indices[0] + n) for n, value in enumerate(sums)):
-        raise Error("the sums of a dpas are shared between lanes; each lane must read only those that it computed")
+    analyzer = sym.Analyzer()
+    for number, name in enumerate(("rows", "columns", "sums")):
+        own = call.args[1 + number * ROWS :][:ROWS]
+        if not all(analyzer.can_prove_equal(value.indices[0], own[0].indices[0] + n) for n, value in enumerate(own)):
+            raise Error(f"the {name} of a dpas are shared between lanes; each lane must read only its own")
 
 
-def VerifySums() -> tvm.transform.Pass:
-    """The wrapper takes the sums by the first one's address, so they must have ended up side by side."""
+def VerifyOperands() -> tvm.transform.Pass:
+    """The wrapper takes each operand by its first element's address, so those must have ended up side by side."""
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         skip = tirx.BufferStore, lambda _: tvm_ffi.WalkResult.SKIP
         tvm_ffi.structural_walk(func.body, [(ir.Call, _require_vector), skip], order="pre")
         return func
 
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.VerifySums")
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.VerifyOperands")

@@ -93,14 +93,15 @@ _READ_2D = """\
 #ifdef cl_intel_subgroup_2d_block_io
 #define {name}(p, i, width, height, pitch, x, y, to) \\
   intel_sub_group_2d_block_read_{bits}b_{rows}r16x{blocks}c((__global void*)((p) + (i)), width, height, pitch, \\
-    (int2)(x, y), to)
+    (int2)(x, y), ({carrier}*)(to))
 #else
+typedef {carrier} __attribute__((may_alias)) {name}_bits;
 static inline void {name}_emulated(__global const char* base, int width, int height, int pitch, int x, int y,
-    {carrier}* to) {{
+    void* to) {{
   _Pragma("unroll 1") for (int n = 0; n < {rows} * {blocks}; n++) {{
     int row = y + n % {rows}, byte = (x + n / {rows} * 16 + (int)get_sub_group_local_id()) * {size};
     bool inside = 0 <= row && row < height && 0 <= byte && byte < width;
-    to[n] = inside ? *(__global const {carrier}*)(base + (long)row * pitch + byte) : 0;
+    (({name}_bits*)to)[n] = inside ? *(__global const {carrier}*)(base + (long)row * pitch + byte) : 0;
   }}
 }}
 #define {name}(p, i, ...) {name}_emulated((__global const char*)((p) + (i)), __VA_ARGS__)
@@ -139,13 +140,44 @@ class Block2dRead:
         return Block2dRead(*map(int, node.args[0].value.split("_")[-3:]))
 
     def call(self, buffer: ir.Expr, base: ir.Expr, *rest: Any) -> ir.Expr:
-        """The rest: the surface's width in bytes, height, and pitch in bytes; x and y; and a private array's data."""
+        """The rest: the surface's width in bytes, height, and pitch in bytes; x and y; and a private address."""
         return tirx.call_extern("void", self.name, buffer, base, *rest)
 
     def wrapper(self) -> str:
         """The builtin where the device has it, else the same from plain reads."""
         carrier = {2: "ushort", 4: "uint"}[self.size]
         return _READ_2D.format(name=self.name, bits=8 * self.size, carrier=carrier, **vars(self))
+
+
+@dataclass(frozen=True)
+class VectorStore:
+    """A vector, stored whole into a private array, so that the compiler keeps it in neighbouring registers."""
+
+    dtype: str
+    width: int
+
+    @staticmethod
+    def of(node: Any) -> VectorStore | None:
+        """The store that a node calls, if it calls one."""
+        if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "keep_")):
+            return None
+        *_, dtype, width = node.args[0].value.split("_")
+        return VectorStore(dtype, int(width))
+
+    @property
+    def name(self) -> str:
+        return f"{PREFIX}keep_{self.dtype}_{self.width}"
+
+    def call(self, first: ir.TensorLoad, value: ir.Expr) -> ir.Expr:
+        return tirx.call_extern("void", self.name, first, value)
+
+    def wrapper(self) -> str:
+        """The wrapper's OpenCL."""
+        element = ELEMENTS[self.dtype]
+        vector = (
+            f"typedef {element.name}{self.width} __attribute__((aligned({element.size}), may_alias)) {self.name}_t;"
+        )
+        return f"{vector}\n#define {self.name}(first, v) *({self.name}_t*)&first = v"
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from .addresses import ReadThreadsOnce, SplitAddresses
 from .block_2d import LowerBlock2d
 from .block_io import LowerBlockIO
 from .compacting import CompactBuffers
-from .dpas import VerifySums
+from .dpas import VerifyOperands
+from .epilogues import ReadBeforeStores
 from .even_threads import PairOddWorkGroups
 from .extremes import StartAtInfinity
 from .functions import InlineFunctions
@@ -103,9 +104,10 @@ def to_kernels(block_io: bool = True) -> Pass:
         flat.StmtSimplify(),
         flat.RemoveNoOp(),
         blocks.RewriteUnsafeSelect(),
+        _for_device(ReadBeforeStores()),
         _for_device(LowerBlockIO(block_io)),
         _for_device(UnbranchReads()),
-        _for_device(VerifySums()),
+        _for_device(VerifyOperands()),
         _for_device(SpreadLoops()),
         _for_device(PairOddWorkGroups()),
         flat.SplitHostDevice(),

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import tvm
 import tvm_ffi
 from tvm import ir, sym, tirx
 
+from ..ir import collect
 from .intrinsics import PREFIX
 from .lanes import map_kernels, threads_of
+from .vectorize import flat, sequence
 
 PREFETCH = "topi_intel.prefetch"
 """Loop annotation [ahead, passes]: `passes` consecutive work-groups copy the same global data into registers in this
 loop, and the next ones will copy what lies `ahead` elements on. Each of the passes prefetches its share of that."""
 
 STREAM = "topi_intel.stream"
-"""Loop annotation [ahead]: the loop's last copy reads global memory from end to end, and each iteration prefetches
-what the one `ahead` of it will read."""
+"""Annotation [ahead, stream] of the innermost loop of a copy from global memory: see `kernels.steps.prefetch`."""
 
 CACHE_LINE = 64
 _LINES = PREFIX + "prefetch_lines"
@@ -64,34 +68,77 @@ def _prefetches(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> lis
     return [tirx.Evaluate(tirx.call_extern("void", _NAME, buffer.data, first + n * line)) for n in range(share)]
 
 
-def _stream(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> list[tirx.Stmt]:
-    (ahead,), (lane, lanes) = map(int, loop.annotations[STREAM]), threads["threadIdx.x"]
-    *_, (buffer, start, step) = [(None, None, 0), *_copies(loop, lane)]
-    if not step or not isinstance(buffer.shape[0], tirx.IntImm):
+def _nest(loop: tirx.For) -> list[tirx.For]:
+    """A loop, and the unrolled ones that are each the whole body of the last."""
+    inner = isinstance(loop.body, tirx.For) and loop.body.kind == tirx.ForKind.UNROLLED
+    return [loop, *_nest(loop.body)] if inner else [loop]
+
+
+def _at(index: ir.Expr, values: Mapping[tirx.Var, Any]) -> ir.Expr:
+    return tvm_ffi.structural_map(index, [(tirx.Var, lambda var: var * 0 + values[var] if var in values else var)])
+
+
+def _messages(lines: set[int], strides: Iterable[int], lanes: int) -> list[range]:
+    """The fewest runs of evenly spaced lines, a lane to each, that cover some."""
+
+    def runs(stride: int) -> Iterator[range]:
+        left = set(lines)
+        for first in sorted(lines):
+            if first in left:
+                count = next((n for n in range(lanes) if first + n * stride not in left), lanes)
+                yield (run := range(first, first + count * stride, stride))
+                left.difference_update(run)
+
+    return min(([*runs(stride)] for stride in strides), key=len)
+
+
+def _stream(nest: list[tirx.For], around: list[tirx.Var], lane: tirx.Var, lanes: int) -> list[tirx.Stmt]:
+    """The prefetches ahead of a copy. `around` are the variables of the loops that it lies in."""
+    (ahead, stream), own = map(int, nest[-1].annotations[STREAM]), [loop.loop_var for loop in nest]
+    load = next((each for each in collect(nest[-1], ir.TensorLoad) if each.source.scope() == "global"), None)
+    terms = [] if load is None else sym.detect_linear_equation(load.indices[0], [*own, lane])
+    if load is None or not terms or not all(isinstance(each, tirx.IntImm) for each in terms[:-1]):
         return []
-    line = CACHE_LINE * 8 // buffer.ty.dtype.dtype.bits
-    reach = -(-step // (line * lanes)) * line * lanes
-    if reach > int(buffer.shape[0]):
+    (*strides, _), start, line = map(int, terms[:-1]), terms[-1], CACHE_LINE * 8 // load.ty.dtype.bits
+    offsets = {sum(map(operator.mul, at, strides)) for at in np.ndindex(*(int(loop.extent) for loop in nest))}
+    if turn := [var for var in around if var in set(collect(start, tirx.Var))][-1:]:
+        start, offsets = _at(start, {turn[0]: turn[0] + ahead}), offsets if not 0 < stream <= ahead + 1 else set()
+    else:
+        offsets = set(range(0, len(offsets) * lanes * min(stream, ahead + 1), line))
+    if not offsets or min(offsets) < 0:
         return []
-    first = tirx.min(start + ahead * step, int(buffer.shape[0]) - reach) + lane * line
-    return [
-        tirx.Evaluate(tirx.call_extern("void", _LINES, buffer.data, first + n)) for n in range(0, reach, line * lanes)
-    ]
+    messages = _messages({at // line for at in offsets}, {1, *(max(1, each // line) for each in strides)}, lanes)
+    last = tirx.max(load.source.shape[0].astype("int32") - 1, 0)
+    reach = max(run[-1] for run in messages) * line
+    if isinstance(last, tirx.IntImm) and reach <= last.value:  # One clamp then serves all messages.
+        start, last = tirx.max(tirx.min(start, last - reach), 0), None
+
+    def address(run: range) -> ir.Expr:
+        at = start + (lane if len(run) == lanes else tirx.min(lane, len(run) - 1)) * (run.step * line) + run[0] * line
+        return at if last is None else tirx.max(tirx.min(at, last), 0)
+
+    return [tirx.Evaluate(tirx.call_extern("void", _LINES, load.source.data, address(run))) for run in messages]
 
 
 def InsertPrefetches() -> tvm.transform.Pass:
     """Start each loop that is annotated for it with its prefetches."""
 
     def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
-        def visit(loop: tirx.For) -> tirx.Stmt:
-            first = _prefetches(loop, threads_of(kernel)) if PREFETCH in loop.annotations else []
-            first = _stream(loop, threads_of(kernel)) if STREAM in loop.annotations else first
-            if not first:
-                return loop
-            body = list(loop.body.seq) if isinstance(loop.body, tirx.SeqStmt) else [loop.body]
-            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, tirx.SeqStmt([*first, *body]))
+        around: list[tirx.Var] = []
 
-        return tvm_ffi.structural_map(kernel, [(tirx.For, visit)])
+        def visit(loop: tirx.For, mutator: Any) -> tirx.Stmt:
+            if loop.kind == tirx.ForKind.UNROLLED and STREAM in (nest := _nest(loop))[-1].annotations:
+                return sequence([*_stream(nest, around, *threads_of(kernel)["threadIdx.x"]), loop])
+            depth = len(around)
+            around.extend([loop.loop_var] * (loop.kind == tirx.ForKind.SERIAL))
+            loop = mutator.default_mutate(loop)
+            del around[depth:]
+            if not (first := _prefetches(loop, threads_of(kernel)) if PREFETCH in loop.annotations else []):
+                return loop
+            return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, sequence([*first, *flat(loop.body)]))
+
+        skip = (tirx.BufferStore, tirx.Evaluate), lambda node, _: node
+        return tvm_ffi.structural_mutate(kernel, [(tirx.For, visit), skip])
 
     def transform(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         return map_kernels(func, rewrite)

@@ -17,6 +17,7 @@ from .lanes import GENERIC, is_call, lanes_of, threads_of
 
 WRAPPERS = addresses.WRAPPERS | functions.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 
+_WRAPPED: tuple[Any, ...] = intrinsics.Blend, intrinsics.Block2dRead, intrinsics.VectorStore, dpas.Dpas
 EXTENSIONS = "topi_intel.extensions"
 """Function attribute: the OpenCL extensions that a kernel needs."""
 # TVM has no OpenCL rule for these, and prints the names that they have in C.
@@ -53,7 +54,7 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if access := BlockAccess.of(node):
             lines[access.wrapper()] = None
             extensions.add(ELEMENTS[access.dtype].extension)
-        elif wrapped := intrinsics.Blend.of(node) or intrinsics.Block2dRead.of(node) or dpas.Dpas.of(node):
+        elif wrapped := next(filter(None, (kind.of(node) for kind in _WRAPPED)), None):
             lines[wrapped.wrapper()] = None
             extensions.update(_extensions(getattr(wrapped, "dtype", "")))
         elif is_call(node, "call_extern") and node.args[0].value == intrinsics.SYNC:
@@ -87,7 +88,7 @@ def _attach(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
         if family.sub_groups:
             attributes += f", intel_reqd_sub_group_size({lanes.size})"
             extensions.add("cl_intel_subgroups")
-        if any(large):
+        if any(large) and not family.variable_registers:
             attributes += ', annotate("num-thread-per-eu 4")'
         # TVM's code generator can print neither a kernel's attributes nor a loop's pragma, so macros add them.
         name = func.attrs["global_symbol"]

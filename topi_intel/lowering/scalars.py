@@ -36,7 +36,7 @@ def _margin(condition: ir.Expr) -> ir.Expr:
     return condition.astype("int32") - 1
 
 
-def _without_constant(index: ir.Expr) -> tuple[ir.Expr, int]:
+def without_constant(index: ir.Expr) -> tuple[ir.Expr, int]:
     if isinstance(index, tirx.Add | tirx.Sub) and isinstance(index.b, tirx.IntImm):
         return index.a, index.b.value if isinstance(index, tirx.Add) else -index.b.value
     return index, 0
@@ -60,7 +60,7 @@ def _unbranch(node: ir.Call, bound: set[tirx.Var], lanes: int, starts: dict[int,
     safe = _is_position(inside, bound) and _is_position(index, bound)
     if not (large_enough and safe and str(index.ty.dtype) == "int32"):
         return node
-    mask, (moving, constant) = tirx.Var("inside", "int32"), _without_constant(index)
+    mask, (moving, constant) = tirx.Var("inside", "int32"), without_constant(index)
     onward = constant - starts.setdefault(tvm_ffi.structural_hash([inside, moving]), constant)
     size = np.dtype(str(fill.ty.dtype)).itemsize
     if not (0 <= onward <= buffer.shape[0].value - count and onward * size % READ_ALIGNMENT == 0):

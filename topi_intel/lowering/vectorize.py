@@ -10,8 +10,10 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, sym, tirx
 
+from ..ir import collect
 from ..target import Family
-from .intrinsics import ELEMENTS, BlockAccess
+from .dpas import ROWS, Dpas
+from .intrinsics import ELEMENTS, BlockAccess, VectorStore
 from .lanes import is_call
 
 
@@ -54,52 +56,14 @@ def _mentions(value: ir.Expr, data: ir.Expr) -> bool:
     return any(buffer in used for buffer in buffers)
 
 
-def _certain_reads(value: ir.Expr) -> list[ir.Call]:
-    """The block reads that evaluating a value always makes, in order."""
-    reads = []
-
-    def call(node: ir.Call) -> Any:
-        if BlockAccess.of(node):
-            reads.append(node)
-        return tvm_ffi.WalkResult.SKIP if is_call(node, "if_then_else") or BlockAccess.of(node) else None
-
-    branching = (tirx.Select, tirx.And, tirx.Or), lambda _: tvm_ffi.WalkResult.SKIP
-    tvm_ffi.structural_walk(value, [(ir.Call, call), branching], order="pre")
-    return reads
-
-
-def _read_together(values: Sequence[ir.Expr], lanes: int, family: Family) -> tuple[list[tirx.Stmt], list[ir.Expr]]:
-    """Wide reads of what an epilogue reads for neighbouring results, and its values in terms of them."""
-    analyzer, bound, bindings = sym.Analyzer(), set(), []
-    replaced: dict[ir.Call, ir.Expr] = {}
-    for value in values:
-        tvm_ffi.structural_walk(value, [(tirx.Let, lambda let: bound.add(let.var))])
-    for reads in zip(*map(_certain_reads, values), strict=False):
-        (name, data, base), access = reads[0].args, BlockAccess.of(reads[0])
-        used: set[tirx.Var] = set()
-        tvm_ffi.structural_walk(base, [(tirx.Var, used.add)])
-        neighbours = not used & bound and all(
-            tvm_ffi.structural_equal([name, data], list(read.args[:2]))
-            and analyzer.can_prove_equal(read.args[2], base + number * lanes)
-            for number, read in enumerate(reads)
-        )
-        if access and neighbours and len(reads) <= family.widest_block(ELEMENTS[access.dtype].size, lanes):
-            wide = BlockAccess("read", access.dtype, len(reads)).call(data, base)
-            bindings.append(tirx.Bind(tirx.Var("block", wide.ty), wide))
-            replaced |= {read: tirx.Shuffle([bindings[-1].var], [number]) for number, read in enumerate(reads)}
-    if not replaced:
-        return [], list(values)
-    return bindings, [tvm_ffi.structural_map(v, [(ir.Call, lambda call: replaced.get(call, call))]) for v in values]
-
-
-def _flat(statement: tirx.Stmt) -> Iterator[tirx.Stmt]:
+def flat(statement: tirx.Stmt) -> Iterator[tirx.Stmt]:
     if isinstance(statement, tirx.SeqStmt):
-        yield from itertools.chain.from_iterable(map(_flat, statement.seq))
+        yield from itertools.chain.from_iterable(map(flat, statement.seq))
     else:
         yield statement
 
 
-def _sequence(statements: Iterable[tirx.Stmt]) -> tirx.Stmt:
+def sequence(statements: Iterable[tirx.Stmt]) -> tirx.Stmt:
     first, *rest = statements
     return tirx.SeqStmt([first, *rest]) if rest else first
 
@@ -113,32 +77,37 @@ def _guard(statement: tirx.Stmt) -> ir.Expr | None:
     return None if reads else statement.condition
 
 
-def _join_branches(sequence: tirx.SeqStmt) -> tirx.Stmt:
+def _join_branches(node: tirx.SeqStmt) -> tirx.Stmt:
     """Neighbours under the same condition share one branch."""
     joined: list[tirx.Stmt] = []
-    for statement in _flat(sequence):
+    for statement in flat(node):
         guard = _guard(statement)
         if joined and guard is not None and tvm_ffi.structural_equal(guard, _guard(joined[-1])):
-            arms = *_flat(joined.pop().then_case), *_flat(statement.then_case)
+            arms = *flat(joined.pop().then_case), *flat(statement.then_case)
             statement = tirx.IfThenElse(guard, tirx.SeqStmt(arms), None)
         joined.append(statement)
-    return _sequence(joined)
+    return sequence(joined)
 
 
-def _merged(moves: Sequence[_Move], lanes: int, family: Family) -> Iterator[tirx.Stmt]:
+def _merged(moves: Sequence[_Move], operands: set[tirx.Var]) -> Iterator[tirx.Stmt]:
     first, width = moves[0], len(moves)
     wide = BlockAccess(first.access.action, first.access.dtype, width)
     buffer, base = first.call.args[1], first.call.args[2]
     if width == 1:
         yield first.statement
     elif wide.action == "write":
-        reads, values = _read_together([move.call.args[3] for move in moves], lanes, family)
-        yield from reads
-        yield tirx.Evaluate(wide.call(buffer, base, *values))
+        yield tirx.Evaluate(wide.call(buffer, base, *(move.call.args[3] for move in moves)))
     else:
         value = wide.call(buffer, base)
         if first.guard:
             value = tirx.if_then_else(first.guard[0], value, tirx.Broadcast(first.guard[1], width))
+        (array, at), stores = (first.statement.buffer, first.statement.indices[0]), [move.statement for move in moves]
+        if array in operands and all(
+            store.buffer.same_as(array) and sym.Analyzer().can_prove_equal(store.indices[0], at + number)
+            for number, store in enumerate(stores)
+        ):
+            yield tirx.Evaluate(VectorStore(wide.dtype, width).call(tirx.BufferLoad(array, [at]), value))
+            return
         vector = tirx.Var("block", value.ty)
         yield tirx.Bind(vector, value)
         for index, move in enumerate(moves):
@@ -148,12 +117,14 @@ def _merged(moves: Sequence[_Move], lanes: int, family: Family) -> Iterator[tirx
 def vectorize(kernel: tirx.Stmt, lanes: int, family: Family) -> tirx.Stmt:
     """Merge runs of moves of consecutive blocks into the 2, 4 and 8 wide forms."""
     analyzer = sym.Analyzer()
+    operands = {load.source for call in collect(kernel, ir.Call) if Dpas.of(call) for load in call.args[1::8]}
 
     def flush(run: list[_Move]) -> Iterator[tirx.Stmt]:
         while run:
             widest = family.widest_block(ELEMENTS[run[0].access.dtype].size, lanes)
+            widest = ROWS if getattr(run[0].statement, "buffer", None) in operands else widest  # One read an operand.
             width = min(widest, 1 << (len(run).bit_length() - 1))
-            yield from _merged(run[:width], lanes, family)
+            yield from _merged(run[:width], operands)
             del run[:width]
 
     def merge(statements: Sequence[tirx.Stmt]) -> Iterator[tirx.Stmt]:
@@ -169,4 +140,4 @@ def vectorize(kernel: tirx.Stmt, lanes: int, family: Family) -> tirx.Stmt:
         yield from flush(run)
 
     kernel = tvm_ffi.structural_map(kernel, [(tirx.SeqStmt, _join_branches)])
-    return tvm_ffi.structural_map(kernel, [(tirx.SeqStmt, lambda sequence: _sequence(merge(list(_flat(sequence)))))])
+    return tvm_ffi.structural_map(kernel, [(tirx.SeqStmt, lambda node: sequence(merge(list(flat(node)))))])

@@ -13,15 +13,13 @@ from ...errors import Error
 from ...runtime import Device
 from ...runtime.launches import Launch
 from ...support.text import table
-from ...target import Gpu, gpu_of
+from ...target import L1_BYTES, L2_BYTES, Gpu, gpu_of
 from .. import ocloc
 from .thread import CACHE_LINE, Dispatch, trace
 
 # Assumptions, until a GPU's report replaces them.
 GAP_MICROSECONDS = 2.0
 _MEMORY_NANOSECONDS = 250
-_L1_BYTES, _L2_BYTES = 256, 64
-"""What a core gets from each cache in a clock."""
 _L2_SHARE = 0.7
 """Of L2, for data that stays there from one launch or call to the next."""
 
@@ -137,8 +135,8 @@ def _bound(launch: Launch, binary: ocloc.Binary, gpu: Gpu, cold: dict[int, int])
     clocks = {
         "latency": one.clocks * max(1, on_engine / resident),
         "issue": max(one.busy.values(), default=0) * on_engine,
-        "L1": moved * on_core / _L1_BYTES,
-        "L2": through_l2 * on_core / _L2_BYTES,
+        "L1": moved * on_core / L1_BYTES,
+        "L2": through_l2 * on_core / L2_BYTES,
     }
     bounds = {name: count / gpu.ghz / 1e3 for name, count in clocks.items()}
     bounds["memory"] = min(sum(cold.values()), moved * groups * group) / gpu.memory_gbs / 1e3

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from tvm import ir, relax, te
+import tvm_ffi
+from tvm import ir, relax, te, tirx
 
 from ...choices import Chooser
 from ...errors import Error
-from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, constant, dtype_of, static_shape
+from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, collect, constant, dtype_of, static_shape
 from ...kernels.function import Choice
 from ...kernels.lookup import template_of
 from ...kernels.operand import BLOCK, Expr, Operand, let, reshaped, round_up
@@ -38,6 +39,28 @@ def kernel_name(choice: Choice) -> str:
             *("x".join("n" if is_open(size) else str(size) for size in part) for part in parts if part),
         ]
     )
+
+
+def _unrounded(value: Expr, epilogue: Callable[[Expr], Expr]) -> Expr:
+    """`epilogue(value)`. A float32 sum that was rounded to half goes on unrounded, where the epilogue casts it back."""
+    if not (
+        isinstance(value, tirx.Cast) and (str(value.value.ty.dtype), str(value.ty.dtype)) == ("float32", "float16")
+    ):
+        return epilogue(value)
+
+    def onward(total: Expr) -> Expr:
+        rounded = total.astype("float16")
+        body, halves = epilogue(rounded), set()
+        for binding in reversed(collect(body, tirx.Let)):
+            if binding.value.same_as(rounded) or binding.value in halves:
+                halves.add(binding.var)
+
+        def cast(node: tirx.Cast) -> Expr:
+            return total if node.value in halves and str(node.ty.dtype) == "float32" else node
+
+        return tvm_ffi.structural_map(body, [(tirx.Cast, cast)])
+
+    return let(value.value, onward)
 
 
 class Wiring:
@@ -129,7 +152,8 @@ class _Kernel:
 
         def finish(value: Expr, index: Sequence[Expr]) -> Expr:
             value = value.asobject() if isinstance(value, te.TensorSlice) else value
-            return self._evaluate(operands, value, reshaped(index, workload.output, self.shape))
+            evaluate = functools.partial(self._evaluate, operands, index=reshaped(index, workload.output, self.shape))
+            return _unrounded(value, evaluate) if self.group.nodes[-1] is not anchor else evaluate(value)
 
         self._call(choice, inputs, finish, {}, anchor.others)
 

@@ -28,13 +28,7 @@ from ...workloads import Attention
 from ..arithmetic import folded, tree
 from ..base import Config, Effort, Template
 from ..gemm.xmx import (
-    LAUNCH_BYTES,
-    PART_BYTES,
-    REGISTERS,
-    SPARE,
     SPEEDUP,
-    STEP_BYTES,
-    THREADS_TO_FILL,
     copy,
     declines_resources,
     joined,
@@ -43,12 +37,19 @@ from ..gemm.xmx import (
     staged,
     tensorize,
 )
+from ..gemm.xmx_cost import REGISTERS, SPARE, STEP_BYTES
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, unravel
 from ..output import OUTPUT, Finish
 from ..steps import Loop, bind_lanes, bind_parts, compute_at, launch, unroll
 from .simd import LOWEST, masked, normalised
 
+THREADS_TO_FILL = 4
+"""An XMX unit serves 8 threads, and is taken to be kept busy by one in this many."""
+PART_BYTES = 0.125
+"""What passing a byte of a split sum through local memory costs, in bytes from global memory."""
+LAUNCH_BYTES = 2**19
+"""Cost of one more launch, in bytes from global memory."""
 COPY = "chunks"
 KEYS = 16
 """Keys in a chunk: the depth of one `dpas` of the second product."""

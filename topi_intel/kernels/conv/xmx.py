@@ -8,19 +8,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from tvm import s_tir, te
+from tvm import s_tir, te, tirx
 
 from ...ir import LARGEST_TENSOR
 from ...lowering.dpas import ROWS, Dpas
 from ...shapes.sizes import below, is_open
 from ...target import BLOCK_2D, Family
 from ...workloads import Conv2d, Conv2dTranspose, Workload
-from ..base import Effort
-from ..gemm.tiling import Span
+from ..gemm.tiling import largest_divisor
 from ..gemm.xmx import E, XmxConfig, XmxNest, XmxProduct, XmxTemplate, XmxTile, read_item
 from ..matching import template
-from ..operand import BLOCK, Expr, Operand, Weights, ceil_div
-from ..output import OUTPUT, Finish, flat_output, packed_output
+from ..operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div, packed_shape
+from ..output import OUTPUT, Finish, packed_output, tiled_output
 from .match import is_first_layer, straddles
 
 WIDEST_LINE = 5
@@ -35,18 +34,29 @@ def group_item(conv: Conv2d | Conv2dTranspose, dpas: Dpas, data: Operand, *index
     return read_item(dpas, data, 1, at, span, getattr(conv, "pad_value", 0))
 
 
+@dataclass(frozen=True)
+class _Flat:
+    """An image's pixels in tiles. One that would pass the end starts early, and so stays one read."""
+
+    pixels: int
+    size: int
+
+    def start(self, tile: Expr) -> Expr:
+        return tirx.min(tile * self.size, self.pixels - self.size)
+
+
 def pointwise_product(conv: Conv2d, tile: XmxTile) -> XmxProduct:
     """For 1×1 kernels that take every pixel. A line is consecutive pixels, across rows, read where they lie."""
     batch, _, height, width = conv.output
     steps = ceil_div(conv.group_inputs, tile.dpas.depth) // tile.depth
-    grid = batch, Span(height * width, tile.pixels).count
+    grid = batch, tile.tiles(height * width)
     return tile.product(conv, grid, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
 
 
 def pointwise(conv: Conv2d, tile: XmxTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
     """The convolution as `pointwise_product`."""
     (data, weight, *zero_points), (_, _, height, width) = inputs, conv.output
-    pixels = Span(height * width, tile.pixels)
+    pixels = _Flat(height * width, tile.pixels)
 
     def item(tile_index: Sequence[Expr], group: Expr, _: Expr, step: Expr, tap: Expr, pixel: Expr, lane: Expr) -> Expr:
         image, pixel_tile = tile_index
@@ -59,9 +69,14 @@ def pointwise(conv: Conv2d, tile: XmxTile, inputs: Sequence[Operand], finish: Fi
     result = pointwise_product(conv, tile).define(item, lambda _, tap: tap, weights, *zero_points)
 
     def value(image: Expr, block: Expr, pixel: Expr, lane: Expr) -> Expr:
-        return pixels.find(pixel, lambda index, offset: result((image, index), block * BLOCK + lane, 0, offset))
+        return result((image, pixel // tile.pixels), block * BLOCK + lane, 0, pixel % tile.pixels)
 
-    return flat_output(conv.output, value, finish)
+    def coordinates(image: Expr, block: Expr, pixel: Expr, lane: Expr) -> list[Expr]:
+        position = pixels.start(pixel // tile.pixels) + pixel % tile.pixels
+        return [image, block, position // width, position % width, lane]
+
+    loops = *packed_shape(conv.output)[:2], tile.tiles(height * width) * tile.pixels, BLOCK
+    return tiled_output(loops, conv.output[1], coordinates, value, finish)
 
 
 def _shares_lines(conv: Conv2d) -> bool:
@@ -131,7 +146,9 @@ class XmxConvolution(XmxTemplate[Any, E]):
     def schedule(self, sch: s_tir.Schedule, workload: Any, config: E, family: Family) -> None:
         image, channel_block, *phase, position, channel = sch.get_loops(sch.get_sblock(OUTPUT))
         tile, pixel = sch.split(position, [None, config.pixels])
-        self.schedule_tiles(sch, XmxNest([image, tile, *phase], channel_block, [pixel], channel), workload, config)
+        self.schedule_tiles(
+            sch, XmxNest([image, *phase], [tile], channel_block, [pixel], channel), workload, config, family
+        )
 
 
 def _not_in_place(conv: Conv2d) -> str | None:
@@ -166,6 +183,22 @@ class Pointwise(XmxConvolution[PointwiseConfig]):
     def define(self, workload: Conv2d, config: PointwiseConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
         return pointwise(workload, config.tile(workload.dtype), inputs, finish)
 
+    def stored_at(self, workload: Conv2d, config: PointwiseConfig, index: Sequence[Expr]) -> Sequence[Expr]:
+        """A tile that started early leaves the pixels that it repeats to its neighbour."""
+        (image, block, pixel, lane), count = index, math.prod(workload.output[2:])
+        tile, offset = pixel // config.pixels, pixel % config.pixels
+        whole, early = count // config.pixels, -count % config.pixels
+        own = tirx.any(tile < whole, tirx.all(tile == whole, offset >= (early or config.pixels)))
+        return [
+            tirx.Select(own, image, workload.output[0]),
+            block,
+            _Flat(count, config.pixels).start(tile) + offset,
+            lane,
+        ]
+
+    def stored_shape(self, workload: Conv2d, config: PointwiseConfig) -> Shape:
+        return *packed_shape(workload.output)[:2], math.prod(workload.output[2:]), BLOCK
+
 
 @template
 class Columns(XmxConvolution[ColumnsConfig]):
@@ -184,22 +217,24 @@ class Columns(XmxConvolution[ColumnsConfig]):
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return {**super().knobs(family), "pixels": (8, 16), "columns": (2, 4, 5, 7), "depth": (1,)}
 
+    def teams(self, workload: Conv2d, config: ColumnsConfig) -> list[int]:
+        """As many rows and columns of tiles as divide the image's."""
+        _, rows, columns = self.product(workload, config).grid
+        shapes = ((down, largest_divisor(columns, config.team // down)) for down in range(1, config.team + 1))
+        return list(max((shape for shape in shapes if rows % shape[0] == 0), key=math.prod))
+
     def most_pixels(self, workload: Conv2d, config: ColumnsConfig) -> int:
         return workload.output[2]
 
     def fit(self, workload: Conv2d, config: ColumnsConfig) -> ColumnsConfig:
         columns = min(config.columns, workload.output[3])
-        return super().fit(workload, dataclasses.replace(config, columns=columns, depth=1))
+        fitted = super().fit(workload, dataclasses.replace(config, columns=columns, depth=1))
+        return dataclasses.replace(
+            fitted, team=math.prod(self.teams(workload, dataclasses.replace(fitted, team=config.team)))
+        )
 
     def product(self, workload: Conv2d, config: ColumnsConfig) -> XmxProduct:
         return columns_product(workload, config.tile(workload.dtype))
-
-    def effort(self, workload: Conv2d, config: ColumnsConfig) -> Effort:
-        # Rates are for lines that neighbouring taps share. Setting up the read of any other takes as long as a dpas.
-        effort, product = super().effort(workload, config), self.product(workload, config)
-        further = product.read_lines - (product.lines + product.taps - 1) if product.taps > 1 else product.lines
-        dpas = product.taps * product.slices * product.lines * product.fragments
-        return dataclasses.replace(effort, flops=effort.flops * (1 + further / dpas))
 
     def define(self, workload: Conv2d, config: ColumnsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
         return by_columns(workload, config.tile(workload.dtype), inputs, finish)
@@ -208,5 +243,5 @@ class Columns(XmxConvolution[ColumnsConfig]):
         image, channel_block, row, column, channel = sch.get_loops(sch.get_sblock(OUTPUT))
         row_tile, row = sch.split(row, [None, config.pixels])
         column_tile, column = sch.split(column, [None, config.columns])
-        nest = XmxNest([image, row_tile, column_tile], channel_block, [row, column], channel)
-        self.schedule_tiles(sch, nest, workload, config)
+        nest = XmxNest([image], [row_tile, column_tile], channel_block, [row, column], channel)
+        self.schedule_tiles(sch, nest, workload, config, family)

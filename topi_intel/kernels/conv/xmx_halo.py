@@ -16,7 +16,8 @@ from ...shapes.sizes import is_open
 from ...shapes.symbolic import opaque
 from ...target import Family
 from ...workloads import Conv2d, Conv2dTranspose
-from ..gemm.xmx import STEP_BYTES, XmxConfig, XmxProduct, XmxTile, joined, staged
+from ..gemm.xmx import XmxConfig, XmxProduct, XmxTile, joined, staged
+from ..gemm.xmx_cost import STEP_BYTES
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, choose, round_up, unravel
 from ..output import Finish, tiled_output
@@ -94,7 +95,7 @@ class Halo:
 
     def tiles(self, tile: XmxTile) -> Expr:
         """In an image."""
-        return opaque(ceil_div(self.outputs, tile.pixels))
+        return opaque(tile.tiles(self.outputs))
 
     def stored(self, tile: XmxTile) -> Expr:
         """Outputs that the last stage loops over: whole tiles, where their number is open."""
@@ -112,7 +113,7 @@ class Halo:
             skipped = (tile.pixels // ROWS + 1) * round_up(further, ROWS)
             return round_up(self.down.extent * self.pitch + tile.pixels + skipped, ROWS)
         reach = (self.down.extent - self.down.outputs) * self.pitch + further
-        return round_up(self.position(round_up(self.outputs, tile.pixels) - 1) + 1 + reach, ROWS)
+        return round_up(self.position(tile.tiles(self.outputs) * tile.pixels - 1) + 1 + reach, ROWS)
 
     def shape(self, tile: XmxTile) -> tuple[int, ...]:
         planes, steps = len(self.down.phases) * len(self.across.phases), ceil_div(self.channels, tile.dpas.depth)
@@ -170,7 +171,7 @@ class Halo:
         rows, columns = self._taps
         taps = tile.depth if columns == 1 else columns if columns <= WIDEST_LINE else 1
         steps = ceil_div(self.channels, tile.dpas.depth) // tile.depth
-        grid = self.conv.data[0], ceil_div(self.outputs, tile.pixels)
+        grid = self.conv.data[0], tile.tiles(self.outputs)
         rows = rows * columns * tile.depth // taps
         return tile.product(self.conv, grid, rows=rows, steps=steps, taps=taps, read_lines=taps)
 

@@ -13,7 +13,8 @@ from ...lowering.dpas import ROWS
 from ...shapes.sizes import is_open, larger
 from ...shapes.symbolic import expression
 from ...workloads import Conv2dTranspose
-from ..gemm.xmx import STEP_BYTES, XmxConfig, XmxProduct, XmxTile
+from ..gemm.xmx import XmxConfig, XmxProduct, XmxTile
+from ..gemm.xmx_cost import STEP_BYTES
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div
 from ..output import Finish, tiled_output
@@ -35,7 +36,7 @@ def phases_halo(conv: Conv2dTranspose) -> Halo:
 
 def phases_product(conv: Conv2dTranspose, tile: XmxTile) -> XmxProduct:
     """A line is consecutive positions of one phase. Every phase loops over as many taps as the one with most."""
-    grid = conv.data[0], ceil_div(phases_halo(conv).outputs, tile.pixels), math.prod(conv.stride)
+    grid = conv.data[0], tile.tiles(phases_halo(conv).outputs), math.prod(conv.stride)
     rows = math.prod(max(map(len, phase_taps(conv, axis))) for axis in range(2))
     steps = ceil_div(conv.group_inputs, tile.dpas.depth) // tile.depth
     return tile.product(conv, grid, rows=rows, steps=steps, taps=tile.depth, read_lines=tile.depth)

@@ -20,21 +20,34 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from tvm import s_tir, te
 
+from ...dtypes import DTYPES
 from ...lowering.block_2d import COPY_2D
 from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Dpas, intrinsic
 from ...lowering.even_threads import FUSED_LANES
-from ...lowering.prefetch import STREAM
 from ...lowering.words import word
-from ...shapes.sizes import capped, is_open
+from ...shapes.sizes import below, capped, is_open
 from ...shapes.symbolic import opaque
 from ...target import MATRIX_ENGINES, Family
 from ...workloads import BYTES, Workload
 from ..base import Config, Effort, Template, W
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up
-from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, extent, launch, stage, unroll
+from ..steps import (
+    Block,
+    Loop,
+    bind_lanes,
+    bind_parts,
+    compute_at,
+    extent,
+    launch,
+    prefetch,
+    software_pipeline,
+    stage,
+    unroll,
+)
 from .product import Product, Tile
 from .tiling import largest_divisor
 from .weights import pack_for_dpas
+from .xmx_cost import REGISTERS, copy_microseconds, registers, thread_cost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,6 +123,11 @@ class XmxTile(Tile):
     depth: int
     """Steps in the body of its loop."""
     lines: int
+    team: int
+
+    def tiles(self, pixels: int) -> int:
+        """Tiles along an axis, in whole work-groups."""
+        return ceil_div(pixels, self.pixels * self.team) * self.team
 
     def product(self, workload: Workload, grid: Sequence[int], **extents: Any) -> XmxProduct:
         """A workload's product in these tiles."""
@@ -160,21 +178,12 @@ def staged(name: str, shape: Sequence[int], element: Callable[..., Expr]) -> te.
     return te.compute((*map(opaque, outer), opaque(ceil_div(rows, ROWS)) * ROWS, lanes), element, name=name)
 
 
-STEP_BYTES = 32
-REGISTERS = 128
-"""32-bit values that a lane holds at XMX's sub-group size, or twice as many with half the threads."""
-SPARE = 16
-"""Registers that go to the thread's payload, addresses and messages."""
 SPEEDUP = 8
 """XMX's peak in float16 over the device's peak in float32. Bytes go twice as fast again."""
-THREADS_TO_FILL = 4
-"""An XMX unit serves 8 threads, and is taken to be kept busy by one in this many."""
-PART_BYTES = 0.125
-"""What passing a byte of a split sum through local memory costs, in bytes from global memory."""
 CACHED_BYTES = 2**17
 """Weights up to here stay in the nearest cache, so that prefetching them gains nothing."""
-LAUNCH_BYTES = 2**19
-"""Cost of one more launch, in bytes from global memory."""
+STREAMED_BYTES = 2**22
+"""Data from here on is unlikely to be in L2, and is prefetched too."""
 
 
 @dataclass(frozen=True)
@@ -194,32 +203,36 @@ class XmxConfig(Config):
     gang: int = 1
     """Tiles of the same pixels in a work-group, which find each other's inputs in the nearest cache."""
     prefetch: int = field(default=0, metadata={"least": 0})
-    """Turns of the loop by which weights are fetched early."""
+    """Turns of the loop by which weights, and data too large for the cache, are fetched early."""
+    team: int = 1
+    """Tiles of the same outputs in a work-group, which find each other's weights in the nearest cache."""
+    pipeline: bool = False
+    """Whether each turn of the loop reads the next turn's operands into registers."""
 
     def tile(self, dtype: str) -> XmxTile:
         lines = getattr(self, "columns", 1)
-        return XmxTile(self.blocks, self.pixels, self.split, Dpas(dtype, self.lanes), self.depth, lines)
+        return XmxTile(self.blocks, self.pixels, self.split, Dpas(dtype, self.lanes), self.depth, lines, self.team)
 
 
 @dataclass(frozen=True)
 class XmxNest:
     """The loops of the stage that stores a product's tiles."""
 
-    grid: Sequence[Loop]
+    outer: Sequence[Loop]
+    tiles: Sequence[Loop]
+    """Over tiles with the same weights."""
     channel_block: Loop
     pixels: Sequence[Loop]
-    """Within a tile. Parts of a split sum share out the first."""
+    """Within a tile."""
     channel: Loop
 
 
 E = TypeVar("E", bound=XmxConfig)
 
 
-def _registers(product: XmxProduct) -> int:
-    """Sums, the weights of one tap, and the inputs: all of them if taps share them, else one tap's."""
-    lines = product.lines if product.read_lines == product.lines * product.taps else product.read_lines
-    inputs = lines * product.pixels * WORDS // product.dpas.lanes
-    return product.slices * product.lines * product.pixels + product.slices * WORDS + inputs + SPARE
+def _shares_inputs(product: XmxProduct) -> bool:
+    """Whether all taps' inputs are read at once: because taps overlap, or because one 2-D block read brings two."""
+    return product.read_lines < product.lines * product.taps or (product.dpas.lanes == 16 and product.taps == 2)
 
 
 def _part_bytes(product: XmxProduct) -> int:
@@ -232,7 +245,7 @@ def _weight_bytes(product: XmxProduct) -> int:
     return product.block_tiles * turns * product.slices * product.dpas.lanes * WORDS * 4
 
 
-def declines_resources(family: Family, lanes: int, sub_groups: int, local_memory: int, registers: int) -> str | None:
+def declines_resources(family: Family, lanes: int, sub_groups: int, local_memory: int, needed: int) -> str | None:
     """Which of the family's limits a kernel on its XMX units would pass."""
     if lanes != min(family.lanes):
         return f"the XMX units of {family.name} take {min(family.lanes)} lanes, not {lanes}"
@@ -240,8 +253,8 @@ def declines_resources(family: Family, lanes: int, sub_groups: int, local_memory
         return f"it needs a work-group of more than {family.work_group}"
     if local_memory > family.local_memory:
         return f"it needs {local_memory} bytes of local memory, and {family.name} has {family.local_memory}"
-    if registers > 2 * REGISTERS:
-        return f"it needs {registers} registers a lane, and {family.name} has {2 * REGISTERS}"
+    if needed > 2 * REGISTERS:
+        return f"it needs {needed} registers a lane, and {family.name} has {2 * REGISTERS}"
     return None
 
 
@@ -271,9 +284,13 @@ class XmxTemplate(Template[W, E]):
     def reads_stored(self, config: E) -> bool:
         return not self.stages(config)
 
+    def teams(self, workload: W, config: E) -> list[int]:
+        """A work-group's tiles along each of the loops `XmxNest.tiles`."""
+        return [config.team]
+
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
-        tile = dict(lanes=[min(family.lanes)], blocks=(1, 2, 3, 4), pixels=(8, 16, 32), depth=(1, 2))
-        return tile | dict(split=(1, 2, 4), gang=(1, 4), prefetch=(0, 2))
+        tile = dict(lanes=[min(family.lanes)], blocks=(1, 2, 4), pixels=(8, 16, 32), depth=(1, 2, 4))
+        return tile | dict(split=(1, 2, 4), gang=(1, 4), team=(1, 4, 8), prefetch=(2,), pipeline=(True,))
 
     def defaults(self, family: Family) -> Mapping[E, float]:
         return {self.config(lanes=min(family.lanes)): 0.5}
@@ -287,88 +304,115 @@ class XmxTemplate(Template[W, E]):
         split = largest_divisor(product.steps, config.split)
         while config.lanes == FUSED_LANES and split > 1 and split % 2:  # DG2 needs an even count of threads.
             split = largest_divisor(product.steps, split - 1)
-        gang = 1 if split > 1 else largest_divisor(product.block_tiles, config.gang)
+        gang = largest_divisor(product.block_tiles, config.gang)
+        # Teams of equal size leave the fewest tiles past the end.
+        tiles = ceil_div(self.most_pixels(workload, config), pixels)
+        team = config.team if is_open(tiles) else ceil_div(tiles, ceil_div(tiles, config.team))
         turns, weights = product.steps // split * product.rows, _weight_bytes(product)
-        wanted = not is_open(weights) and config.prefetch < turns and weights > CACHED_BYTES
-        prefetch = config.prefetch if wanted else 0
-        return dataclasses.replace(config, split=split, gang=gang, prefetch=prefetch)
+        prefetch = 0 if is_open(weights) or weights <= CACHED_BYTES else min(config.prefetch, turns)
+        pipeline = config.pipeline and not is_open(turns)
+        return dataclasses.replace(config, split=split, gang=gang, team=team, prefetch=prefetch, pipeline=pipeline)
 
     def misfit(self, workload: W, config: E, family: Family) -> str | None:
-        product = self.product(workload, config)
-        return declines_resources(
-            family, config.lanes, config.split * config.gang, _part_bytes(product), _registers(product)
-        )
+        product, tiles = self.product(workload, config), config.gang * config.team
+        needed = registers(product, config.pipeline)
+        return declines_resources(family, config.lanes, config.split * tiles, _part_bytes(product) * tiles, needed)
 
     def promising(self, workload: W, config: E, family: Family) -> bool:
-        return config.split == 1 or self.effort(workload.typical(), config).threads <= 4 * family.threads
+        return config.split == 1 or self.effort(workload.typical(), config).threads <= 2 * family.threads
 
     def effort(self, workload: W, config: E) -> Effort:
-        """Its operations count at XMX's peak, so that a rate is a share of that."""
+        """Its operations count at XMX's peak."""
         product = self.product(workload, config)
         tiles, turns = math.prod(product.grid) * product.block_tiles, product.rows * product.steps * product.taps
         columns = product.slices * config.lanes
         flops = 2 * tiles * turns * columns * product.lines * product.pixels * BLOCK / SPEEDUP
-        traffic = _weight_bytes(product) + PART_BYTES * tiles * _part_bytes(product)
-        traffic += 2 * self.copied(workload, config) + LAUNCH_BYTES * max(len(self.stages(config)) - 1, 0)
-        return Effort(flops, tiles * config.split * THREADS_TO_FILL, traffic, _registers(product))
+        before = copy_microseconds(max(len(self.stages(config)) - 1, 0), self.copied(workload, config))
+        cost, needed = thread_cost(product, config, before), registers(product, config.pipeline)
+        return Effort(flops, tiles * config.split, _weight_bytes(product), needed, thread=cost)
 
-    def schedule_tiles(self, sch: s_tir.Schedule, nest: XmxNest, workload: W, config: E) -> None:
+    def schedule_tiles(self, sch: s_tir.Schedule, nest: XmxNest, workload: W, config: E, family: Family) -> None:
         """Tile, accumulate, store, bind; and give each copy its launch."""
         product = self.product(workload, config)
         gangs, member, block = sch.split(nest.channel_block, [None, config.gang, config.blocks])
+        pairs = zip(nest.tiles, self.teams(workload, config), strict=True)
+        teams, mates = zip(*(sch.split(loop, [None, size]) for loop, size in pairs), strict=True)
         piece, lane = sch.split(nest.channel, [None, config.lanes])
-        sch.reorder(*nest.grid, gangs, member, block, *nest.pixels, piece, lane)
-        step = accumulate(sch, member, product, config.prefetch)
+        sch.reorder(*nest.outer, *teams, gangs, member, *mates, block, *nest.pixels, piece, lane)
+        turn, parts = accumulate(sch, mates[-1], product, config.pipeline)
+        large_data = not below(math.prod(workload.typical().data) * DTYPES[workload.dtype].size, STREAMED_BYTES)
+        if config.prefetch:
+            prefetch(sch, "weights", config.prefetch, product.steps // config.split * product.rows * config.pipeline)
+        if large_data:
+            prefetch(sch, "inputs", 2)
 
-        store, part = sch.split(nest.pixels[0], [None, config.split])
-        sch.reorder(part, block, store)
-        bind_parts(sch, part)
+        parts.append(_share_stores(sch, block, nest.pixels, config))
         bind_lanes(sch, lane)
-        unroll(sch, block, store, *nest.pixels[1:], piece)
-        bind_parts(sch, member)
-        launch(sch, [*nest.grid, gangs])
-        tensorize(sch, sch.get_sblock("sums"), step, product.dpas)
-        if _registers(product) > REGISTERS:
-            sch.annotate(step, LARGE_REGISTERS, 1)
+        unroll(sch, piece)
+        tiles = sch.fuse(member, *mates)
+        for part in parts:
+            bind_parts(sch, part, "y" if extent(sch, tiles) == 1 else "z")
+        bind_parts(sch, tiles)
+        launch(sch, [*nest.outer, *teams, gangs])
+        clearing = tensorize(sch, sch.get_sblock("sums"), turn, product.dpas)
+        if config.pipeline:
+            software_pipeline(sch, turn, reads=2)
+        if registers(product, config.pipeline) > REGISTERS:
+            sch.annotate(clearing, LARGE_REGISTERS, 1)
         for name in self.stages(config)[:-1]:
             copy(sch, name)
 
 
-def accumulate(sch: s_tir.Schedule, tile: Loop, product: XmxProduct, prefetch: int = 0) -> Loop:
-    """Compute one tile in each iteration of a loop, from inputs and weights in registers. Returns its first loop."""
+def _share_stores(sch: s_tir.Schedule, block: Loop, pixels: Sequence[Loop], config: XmxConfig) -> Loop:
+    """Give each part of a split sum its share of the tile to store, in whole blocks as far as they go."""
+    ways = math.gcd(config.blocks, config.split)
+    by_blocks, block = sch.split(block, [ways, None])
+    by_pixels, pixel = sch.split(pixels[0], [config.split // ways, None])
+    sch.reorder(by_blocks, by_pixels, block, pixel)
+    unroll(sch, block, pixel, *pixels[1:])
+    return sch.fuse(by_blocks, by_pixels)
+
+
+def accumulate(sch: s_tir.Schedule, tile: Loop, product: XmxProduct, pipeline: bool) -> tuple[Loop, list[Loop]]:
+    """Compute one tile in each iteration of a loop, from inputs and weights in registers.
+
+    Returns the loop over its turns, and that over the parts of a split sum, if there is one.
+    """
     if (parts := stage(sch, "parts")) is not None:
         *_, tile, piece, line, fragment, pixel, lane = compute_at(sch, parts, tile, "shared")
         unroll(sch, piece, line, fragment, pixel)
         bind_lanes(sch, lane)
     *_, piece, line, fragment, pixel, lane, step, row, tap, word, k = compute_at(sch, sch.get_sblock("sums"), tile)
     sch.reorder(step, row, tap, piece, line, fragment, pixel, lane, word, k)
-    shared = product.read_lines < product.lines * product.taps or (product.dpas.lanes == 16 and product.taps == 2)
-    *_, read, pixel, lane = compute_at(sch, sch.get_sblock("inputs"), row if shared else tap)
-    load(sch, pixel, lane, read)
-    *_, read, word, lane = compute_at(sch, sch.get_sblock("weights"), tap)
-    load(sch, sch.fuse(read, word), lane)
+    inputs_at = row if pipeline or _shares_inputs(product) else tap
+    *_, read, pixel, lane = compute_at(sch, sch.get_sblock("inputs"), inputs_at)
+    # Across a back edge, the compiler copies each operand out of a read that brings several.
+    load(sch, pixel, lane, read, most=ROWS if pipeline else 32)
+    *_, own_tap, read, word, lane = compute_at(sch, sch.get_sblock("weights"), row if pipeline else tap)
+    if pipeline:
+        unroll(sch, sch.fuse(own_tap, read, word))
+        bind_lanes(sch, lane)
+    else:
+        load(sch, sch.fuse(own_tap, read, word), lane)
     unroll(sch, tap, piece, line, fragment)
-    if prefetch:
-        sch.annotate(row if product.rows > 1 else step, STREAM, [prefetch])
-    if parts is not None:
-        bind_parts(sch, tile)
-    return step
+    return sch.fuse(step, row) if pipeline else step, [] if parts is None else [tile]
 
 
-def load(sch: s_tir.Schedule, row: Loop, lane: Loop, *blocks: Loop) -> None:
+def load(sch: s_tir.Schedule, row: Loop, lane: Loop, *blocks: Loop, most: int = 32) -> None:
     """Copy rows to registers, by 2-D block reads where they qualify."""
-    sch.annotate(row, COPY_2D, 1)
+    sch.annotate(row, COPY_2D, most)
     unroll(sch, *blocks, row)
     bind_lanes(sch, lane)
 
 
-def tensorize(sch: s_tir.Schedule, sums: Block, step: Loop, dpas: Dpas) -> None:
-    """Clear sums ahead of their loop, and put the instruction in it. This comes when all else is done."""
+def tensorize(sch: s_tir.Schedule, sums: Block, step: Loop, dpas: Dpas) -> Loop:
+    """Put the instruction in the sums' loop, once all else is done. Returns the loop that clears them ahead of it."""
     outer = [sch.get(loop) for loop in sch.get_loops(sums)].index(sch.get(step))
-    *registers, lane = sch.get_loops(sch.decompose_reduction(sums, step))[outer:]
-    unroll(sch, *registers)
+    *own, lane = sch.get_loops(sch.decompose_reduction(sums, step))[outer:]
+    unroll(sch, *own)
     bind_lanes(sch, lane)
     sch.tensorize(sch.get_loops(sums)[-4], intrinsic(dpas))
+    return own[0]
 
 
 def copy(sch: s_tir.Schedule, name: str) -> None:

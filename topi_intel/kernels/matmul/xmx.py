@@ -17,7 +17,8 @@ from ...shapes.sizes import is_open
 from ...shapes.symbolic import opaque
 from ...target import BLOCK_2D, Family
 from ...workloads import Dense, Matmul
-from ..gemm.xmx import STEP_BYTES, XmxConfig, XmxNest, XmxProduct, XmxTemplate, XmxTile, read_item, staged
+from ..gemm.xmx import XmxConfig, XmxNest, XmxProduct, XmxTemplate, XmxTile, read_item, staged
+from ..gemm.xmx_cost import STEP_BYTES
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, ravel, round_up, unravel
 from ..output import OUTPUT, Finish
@@ -30,7 +31,7 @@ def matrix_product(workload: Dense | Matmul, tile: XmxTile) -> XmxProduct:
     """A line is consecutive rows of one matrix."""
     *batch, rows, _ = workload.output
     steps = ceil_div(workload.data[-1], tile.dpas.depth) // tile.depth
-    grid = math.prod(batch), ceil_div(rows, tile.pixels)
+    grid = math.prod(batch), tile.tiles(rows)
     return tile.product(workload, grid, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
 
 
@@ -57,7 +58,7 @@ def _multiply(
         return read_item(tile.dpas, data, len(data.shape) - 1, (*leading, row, step * lanes + lane))
 
     if copies:
-        shape = math.prod(data.shape[:-2]), product.steps * tile.depth, round_up(height, tile.pixels), lanes
+        shape = math.prod(data.shape[:-2]), product.steps * tile.depth, round_up(height, tile.pixels * tile.team), lanes
         copy = staged(ROWS_COPY, shape, lambda matrix, step, row, lane: read(_own(data, matrix), step, row, lane))
 
     def item(
@@ -72,7 +73,9 @@ def _multiply(
     def weights(tile_index: Sequence[Expr], block_tile: Expr, step: Expr, _row: Expr, tap: Expr, *rest: Expr) -> Expr:
         return weight(tile_index[0], block_tile, step * tile.depth + tap, *rest)
 
-    result = product.with_tiles((rows - 1) // tile.pixels + 1).define(item, lambda _, tap: tap, weights, zero_points)
+    result = product.with_tiles(((rows - 1) // (tile.pixels * tile.team) + 1) * tile.team).define(
+        item, lambda _, tap: tap, weights, zero_points
+    )
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
         value = result((matrix, row // tile.pixels), column, 0, row % tile.pixels)
@@ -161,7 +164,7 @@ class _Matrices(XmxTemplate[Any, M]):
         matrix, row, column = sch.get_loops(sch.get_sblock(OUTPUT))
         row_tile, row = sch.split(row, [None, config.pixels])
         column_block, column = sch.split(column, [None, BLOCK])
-        self.schedule_tiles(sch, XmxNest([matrix, row_tile], column_block, [row], column), workload, config)
+        self.schedule_tiles(sch, XmxNest([matrix], [row_tile], column_block, [row], column), workload, config, family)
 
 
 @template
