@@ -87,8 +87,7 @@ def rectangle(base=0, width=64, height=8, pitch=64, x=0, y=0, lanes=16):
 def dpas(size=16, lanes=16):
     def body(_source, result, lane):
         sums = tirx.decl_buffer((8,), "int32", "sums", scope="local")
-        ones = [tirx.const(1, "int32")] * 16
-        call = tirx.call_extern("void", Dpas("int8", size).name, *ones, *(sums[m] for m in range(8)))
+        call = tirx.call_extern("void", Dpas("int8", size).name, *[sums[m] for m in range(8)] * 3)
         cleared = (store(sums, m, tirx.const(0, "int32")) for m in range(8))
         used = store(result, lane, sums[0].astype("float32"))
         return seq(tirx.AllocBuffer(sums), *cleared, when(lane < lanes, tirx.Evaluate(call)), used)
