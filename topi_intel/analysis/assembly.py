@@ -71,5 +71,7 @@ def count(assembly: str) -> Counts:
         min((r for r in (*loops, whole) if at in r), key=len) for at in products or multiply_adds
     )
     main = max(homes, key=homes.__getitem__, default=whole)
-    inside = (sum(at in main for at in places) for places in (multiply_adds, products, others if products else []))
+    inside = (
+        sum(at in main for at in positions) for positions in (multiply_adds, products, others if products else [])
+    )
     return Counts(position, block_reads, len(main), *inside)

@@ -130,17 +130,17 @@ class Report:
                     atomic_write(Path(folder, f"{stem}.{suffix}"), text, durable=False)
 
     def __str__(self) -> str:
-        engines = any(kernel.dpas for kernel in self.kernels)
+        has_dpas = any(kernel.dpas for kernel in self.kernels)
         header = ["kernel", "launches", "threads", "SIMD", "spills", "scratch", "block reads", "loop", "multiply-adds"]
-        header += ["registers", "dpas", "others for each"] * engines
+        header += ["registers", "dpas", "others for each"] * has_dpas
         rows = []
         for k in self.kernels:
             row = [k.name, k.launches, k.threads, k.simd, "yes" if k.spills else "no", k.scratch, k.block_reads]
             row.append(k.loop_instructions if k.multiply_add_share or k.dpas else "-")
             row.append(f"{k.multiply_add_share:.0%}" if k.multiply_add_share and not k.dpas else "-")
-            rows.append(row + [k.registers, k.dpas or "-", f"{k.others_per_dpas:.1f}" if k.dpas else "-"] * engines)
+            rows.append(row + [k.registers, k.dpas or "-", f"{k.others_per_dpas:.1f}" if k.dpas else "-"] * has_dpas)
         summary = f"multiply-adds are {self.multiply_add_share:.1%} of the main loops' instructions"
-        if engines:
+        if has_dpas:
             summary = (
                 f"{self.dpas_share:.1%} of the operations are in kernels with dpas, whose main loops have "
                 f"{self.others_per_dpas:.2f} other instructions for each"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..kernels.base import Config
-from ..runtime.detect import same_place
+from ..runtime.detect import same_device
 from ..support.files import PathLike
 from ..support.versions import file_digest
 from ..workloads import Workload
@@ -83,5 +83,5 @@ class Log:
         log = Log((), self.name)
         for workload, devices in self.histories.items():
             for key, history in devices.items():
-                log.history(workload, here if same_place(key, here) else key).records += history.records
+                log.history(workload, here if same_device(key, here) else key).records += history.records
         return log

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 import math
 from collections.abc import Sequence
@@ -22,6 +23,15 @@ from .operand import Shape, packed_shape, reshaped, unravel
 from .output import OUTPUT
 
 ANNOTATION = "topi_intel.choice"
+
+# TVM wraps each primitive in a Python check of its arguments' types, which takes longer than most primitives do.
+# The C++ side refuses a wrong type too.
+_PRIMITIVES = {
+    name: method.__wrapped__
+    for name, method in vars(s_tir.Schedule).items()
+    if inspect.isfunction(method) and hasattr(method, "__wrapped__")
+}
+_Schedule = type("Schedule", (s_tir.Schedule,), _PRIMITIVES)
 
 
 @dataclass(frozen=True)
@@ -135,14 +145,14 @@ def make_function(
 ) -> tirx.PrimFunc:
     """The unscheduled function of a template's definition. It carries its choice. Its first result has `shape`."""
     func = _stored_as(te.create_prim_func([*inputs, *results]), choice, len(inputs), shape)
-    sch = s_tir.Schedule(with_size_params(func, len(inputs)), enable_check=False)
+    sch = _Schedule(with_size_params(func, len(inputs)), enable_check=False)
     sch.annotate(sch.get_sblock(OUTPUT), ANNOTATION, choice.dumps())
     return sch.mod["main"].without_attr("global_symbol")
 
 
 def apply_schedule(func: tirx.PrimFunc, choice: Choice, family: Family) -> tirx.PrimFunc:
     """The function as its choice schedules it."""
-    sch = s_tir.Schedule(func)
+    sch = _Schedule(func)
     template_of(choice.config).schedule(sch, choice.workload, choice.config, family)
     scheduled = sch.mod["main"].with_attr({"tirx.is_scheduled": True, "op_pattern": 8, FROM_TE: True})
     return scheduled if "global_symbol" in func.attrs else scheduled.without_attr("global_symbol")

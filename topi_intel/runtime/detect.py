@@ -87,7 +87,7 @@ def lacks_dpas_workaround(driver: str) -> bool:
     return (int(release[1]), int(release[2])) < (23, 22) if release else driver == "1.0.0"
 
 
-def same_place(logged: tuple[str, str], here: tuple[str, str]) -> bool:
+def same_device(logged: tuple[str, str], here: tuple[str, str]) -> bool:
     """Whether a log's device and target are these, as an earlier release may have named them.
 
     That one knew a GPU without its id, gave Xe-LPG the target of Xe-HPG, and gave Xe3 the generic one.
