@@ -1,7 +1,8 @@
-"""For GPUs: a run of stores reads all of its operands first, and then stores in the order of the addresses.
+"""For GPUs: an unrolled epilogue or reduction reads all of its operands first, in the order of their addresses.
 
 The GPU compiler moves no block read past a block write, and does not merge equal ones. So an epilogue as TVM unrolls it
-would read its bias again after each store, and wait for it.
+would read its bias again after each store, and wait for it. Reads that stand together are also in flight together,
+and merge into wide ones.
 """
 
 from __future__ import annotations
@@ -28,7 +29,7 @@ FROM_TE = "topi_intel.from_te"
 
 @dataclass(frozen=True)
 class _Store:
-    """A store to global memory, and the conditions around it."""
+    """A store to global memory or a step of a reduction, and the conditions around it."""
 
     node: tirx.BufferStore
     guard: ir.Expr | None
@@ -37,7 +38,9 @@ class _Store:
 def _stores(statement: tirx.Stmt, guard: ir.Expr | None = None) -> list[_Store] | None:
     """None if the statement does anything else."""
     if isinstance(statement, tirx.BufferStore):
-        return [_Store(statement, guard)] if statement.buffer.scope() == "global" else None
+        sources = {load.source for load in collect(statement.value, ir.TensorLoad)}
+        reduces = statement.buffer in sources and any(source.scope() == "global" for source in sources)
+        return [_Store(statement, guard)] if reduces or statement.buffer.scope() == "global" else None
     if not isinstance(statement, tirx.IfThenElse) or statement.else_case or collect(statement.condition, ir.TensorLoad):
         return None
     guard = statement.condition if guard is None else tirx.And(guard, statement.condition)
@@ -110,12 +113,14 @@ class _Epilogues:
         """In batches whose operands fit the registers."""
         batch: list[_Store] = []
         loads: dict[Any, tuple[ir.TensorLoad, list]] = {}
-        if not {store.node.buffer for store in stores}.isdisjoint(
-            load.source for store in stores for load in collect(store.node, ir.TensorLoad)
-        ):  # They are steps of one computation.
+        read = {load.source for store in stores for load in collect(store.node, ir.TensorLoad)}
+        updated = read & {store.node.buffer for store in stores}
+        if any(buffer.scope() == "global" for buffer in updated):
             yield from self._batch(stores, loads)
             return
-        for store in sorted(stores, key=lambda each: self.address(each.node.buffer, each.node.indices[0])):
+        for store in (
+            stores if updated else sorted(stores, key=lambda s: self.address(s.node.buffer, s.node.indices[0]))
+        ):
             if len(batch) % 8 == 0 and sum(load.ty.dtype.bits for load, _ in loads.values()) >= self.room:
                 yield from self._batch(batch, loads)
                 batch, loads = [], {}

@@ -14,14 +14,16 @@ from typing import Any, TypeVar
 import numpy as np
 from tvm import s_tir, te, tirx
 
+from ...dtypes import DTYPES
 from ...shapes import sizes
 from ...shapes.sizes import below, bounds, capped, is_open
 from ...target import Family
 from ..arithmetic import Join, folded, tree
-from ..base import Config, Effort, Template, W
-from ..operand import BLOCK, Expr, Shape, ceil_div, let, reshaped, unravel
+from ..base import Config, Effort, Template, ThreadCost, W
+from ..gemm.tiling import largest_divisor
+from ..operand import BLOCK, Expr, Shape, ceil_div, let, reshaped, round_up, unravel
 from ..output import OUTPUT, Finish, tiled_output
-from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, launch, stages_before
+from ..steps import Block, Loop, bind_lanes, bind_parts, compute_at, extent, launch, stages_before, unroll
 
 LONGEST_SUM = 512
 """Terms that a lane adds up one after another, before the sum moves on to a second one."""
@@ -40,6 +42,7 @@ class Reduction:
     plain_axes: Shape
     packed: bool = False
     split: int = 1
+    unroll: int = 1
 
     @cached_property
     def _merged(self) -> list[tuple[bool, int]]:
@@ -80,7 +83,7 @@ class Reduction:
     @property
     def run(self) -> int:
         """Steps of one part."""
-        return ceil_div(self.steps, self.split)
+        return ceil_div(self.steps, self.split * self.unroll) * self.unroll
 
     def index(self, group: Expr, step: Expr, lane: Expr) -> list[Expr]:
         """The coordinates in `shape`. Past the last step or lane, one of them is past its end."""
@@ -98,11 +101,15 @@ class Reduction:
         threads, width = (self.work_groups, self.split, BLOCK), self.shape[self.lane_axis]
         segments = ceil_div(self.run, LONGEST_SUM) if join is operator.add else 1
         length = sizes.smaller(self.run, LONGEST_SUM) if is_open(segments) else ceil_div(self.run, segments)
+        length = length if is_open(length) else round_up(length, self.unroll)
 
         def element(step: Expr, group: Expr, part: Expr, lane: Expr) -> Expr:
-            index, counts = self.index(group, step, lane), []
+            counts = []
             if self.split * segments * length != self.steps:
                 counts.append(step < self.steps)
+                # Clamped here, where all lanes agree, the read stays a block read.
+                step = tirx.min(step, self.steps - 1) if self.unroll > 1 else step
+            index = self.index(group, step, lane)
             if self.crosses_lanes and width % BLOCK and not self.packed and not is_open(width) and width > BLOCK:
                 # The last block starts early and so stays one read. Its lanes that repeat do not count.
                 first = self.index(group, step, 0)[self.lane_axis]
@@ -169,6 +176,21 @@ START_STEPS = 16
 """Cost of starting a work-group, in steps."""
 
 
+def fitting_unroll(steps: int, most: int) -> int:
+    """The unrolling that rounds a number of steps up least."""
+    if is_open(steps):
+        return most if LONGEST_SUM % most == 0 else 1
+    return ceil_div(steps, ceil_div(steps, most))
+
+
+def streaming(steps: int, together: int, passes: int, dtype: str, work_group: int = 1, joins: int = 0) -> ThreadCost:
+    """Of a GPU thread that goes through blocks of data, `together` at a time, and joins so many partial results."""
+    size, arithmetic = steps * BLOCK * DTYPES[dtype].size, 12 * passes * steps + 8 * joins
+    # The first pass waits for L2, and later ones for L1.
+    waits = ceil_div(steps, together) * (220 + 60 * (passes - 1))
+    return ThreadCost(work_group, 500 + waits + 2 * arithmetic, 100 + arithmetic / 2, size * passes, size)
+
+
 @dataclass(frozen=True)
 class CrossLaneConfig(Config):
     """Knobs of a cross-lane reduction."""
@@ -177,6 +199,8 @@ class CrossLaneConfig(Config):
     """Sub-groups that each take a part of the reduced axes."""
     repeat: int = 1
     """Results that a work-group computes in turn."""
+    unroll: int = 1
+    """Steps whose reads are in flight together."""
 
 
 S = TypeVar("S", bound=CrossLaneConfig)
@@ -186,62 +210,87 @@ class CrossLane(Template[W, S]):
     """Base of the templates whose last stage has the loops group, part, perhaps a step, and lane."""
 
     takes_open_sizes = True
+    passes = 1
+    """Times that it goes through the data."""
 
-    def reduction(self, workload: W, split: int) -> Reduction:
+    def reduction(self, workload: W, config: S) -> Reduction:
         """How the workload is spread over threads."""
         raise NotImplementedError
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
-        return dict(split=(1, 2, 4, 8, 16)) if family.gpu else dict(repeat=(1, 4, 16, 64))
+        return dict(split=(1, 2, 4, 8, 16), unroll=(1, 4, 8)) if family.gpu else dict(repeat=(1, 4, 16, 64))
 
     def reads_packed(self, workload: W) -> bool:
-        return self.reduction(workload, 1).packed
+        return self.reduction(workload, self.config()).packed
 
     def fit(self, workload: W, config: S) -> S:
-        reduction = self.reduction(workload, config.split)
+        reduction = self.reduction(workload, dataclasses.replace(config, unroll=1))
         split = config.split if is_open(reduction.steps) else ceil_div(reduction.steps, reduction.run)
-        return dataclasses.replace(config, split=split, repeat=capped(config.repeat, reduction.work_groups))
+        repeat = capped(config.repeat, reduction.work_groups)
+        return dataclasses.replace(
+            config, split=split, repeat=repeat, unroll=fitting_unroll(reduction.run, config.unroll)
+        )
 
     def misfit(self, workload: W, config: S, family: Family) -> str | None:
         fits = config.split * BLOCK <= family.work_group
         return None if fits else f"split={config.split} needs a work-group of more than {family.work_group}"
 
     def effort(self, workload: W, config: S) -> Effort:
-        reduction = self.reduction(workload, config.split)
+        reduction = self.reduction(workload, config)
         threads = ceil_div(reduction.work_groups, config.repeat) * config.split
         steps = config.repeat * (reduction.run + JOIN_STEPS * (config.split > 1)) + START_STEPS
-        return Effort(threads * steps * BLOCK * 4, threads)
+        joins = (self.passes - 1 or 1) * (reduction.crosses_lanes * BLOCK + (config.split > 1) * (16 + config.split))
+        cost = streaming(config.repeat * reduction.run, config.unroll, self.passes, workload.dtype, config.split, joins)
+        return Effort(threads * steps * BLOCK * 4, threads, thread=cost)
 
     def schedule(self, sch: s_tir.Schedule, workload: W, config: S, family: Family) -> None:
-        """Every stage goes inside the loop over work-groups, in the scope that its name ends with."""
-        groups, part, *steps, lane = sch.get_loops(sch.get_sblock(OUTPUT))
-        sch.reorder(lane, *steps)
-        threads = [(part, lane)]
-        reductions: list[tuple[Block, Loop]] = []
-        for name, block in reversed(stages_before(sch, OUTPUT).items()):
-            kind = name.rpartition("_")[2]
-            if kind == "line":
-                reductions.append((block, compute_at(sch, block, reductions[-1][1])[-1]))
-                continue
-            _, part, lane, *step = compute_at(sch, block, groups, kind if kind in ("warp", "shared") else "local")
-            threads.append((part, lane))
-            reductions += [(block, loop) for loop in step]
-        for part, lane in threads:
-            bind_parts(sch, part)
-            bind_lanes(sch, lane)
-        launch(sch, [groups], config.repeat)
-        for block, loop in reversed(reductions):
-            sch.decompose_reduction(block, loop)
+        schedule_reduction(sch, OUTPUT, stages_before(sch, OUTPUT), config.unroll, config.repeat)
+
+
+def unrolled_by(sch: s_tir.Schedule, loop: Loop, count: int) -> Loop:
+    """Unroll so many iterations of a loop. Returns the loop that is left."""
+    if count == 1:
+        return loop
+    outer, inner = sch.split(loop, [None, count], disable_predication=True)
+    unroll(sch, inner)
+    return outer
+
+
+def schedule_reduction(sch: s_tir.Schedule, last: str, stages: Mapping[str, Block], together: int, repeat: int) -> None:
+    """Each stage goes inside the last one's loop over work-groups, in the scope that its name ends with."""
+    groups, part, *steps, lane = sch.get_loops(sch.get_sblock(last))
+    sch.reorder(lane, *steps)
+    threads = [(part, lane)]
+    reductions: list[tuple[Block, Loop]] = []
+    for name, block in reversed(stages.items()):
+        kind = name.rpartition("_")[2]
+        if kind == "line":
+            reductions.append((block, unrolled_by(sch, compute_at(sch, block, reductions[-1][1])[-1], together)))
+            continue
+        _, part, lane, *step = compute_at(sch, block, groups, kind if kind in ("warp", "shared") else "local")
+        threads.append((part, lane))
+        reads = name.removesuffix("own") + "line" not in stages
+        reductions += [(block, unrolled_by(sch, loop, together if reads else 1)) for loop in step]
+    for step in steps:
+        unrolled_by(sch, step, largest_divisor(extent(sch, step), together))
+    for part, lane in threads:
+        bind_parts(sch, part)
+        bind_lanes(sch, lane)
+    launch(sch, [groups], repeat)
+    for block, loop in reversed(reductions):
+        sch.decompose_reduction(block, loop)
 
 
 class Normalizing(CrossLane[W, S]):
     """Base of the templates that reduce their data, and then store each of its elements in the layout it came in."""
 
+    passes = 3
+
     def writes_packed(self, workload: W) -> bool:
         return self.reads_packed(workload)
 
     def stored_at(self, workload: W, config: S, index: Sequence[Expr]) -> Sequence[Expr]:
-        return self.reduction(workload, config.split).stored_at(*index)
+        return self.reduction(workload, config).stored_at(*index)
 
     def stored_shape(self, workload: W, config: S) -> Shape | None:
-        return None if self.reads_packed(workload) else self.reduction(workload, config.split).shape
+        return None if self.reads_packed(workload) else self.reduction(workload, config).shape

@@ -30,16 +30,15 @@ def norm_factor(norm: Norm, total: Expr) -> Expr:
     return let(size, lambda known: tirx.Select(known == 0, ZERO, 1 / known) if norm.keeps_zeros else 1 / known)
 
 
-def reduction_of(norm: Norm, split: int) -> Reduction:
+def reduction_of(norm: Norm, split: int, unroll: int) -> Reduction:
     """Plain data in groups is reduced as rows."""
     if norm.groups > 1:
-        return Reduction((norm.data[0] * norm.groups, norm.count), (1,), False, split)
-    return Reduction(norm.data, norm.axes, norm.packed, split)
+        return Reduction((norm.data[0] * norm.groups, norm.count), (1,), False, split, unroll)
+    return Reduction(norm.data, norm.axes, norm.packed, split, unroll)
 
 
-def normalize(norm: Norm, split: int, data: Operand, finish: Finish) -> te.Tensor:
+def normalize(norm: Norm, reduction: Reduction, data: Operand, finish: Finish) -> te.Tensor:
     """One work-group finds the statistics of some elements, and then stores them."""
-    reduction = reduction_of(norm, split)
     data = data.reshape(reduction.shape)
 
     def read(index: Sequence[Expr]) -> Expr:
@@ -75,8 +74,8 @@ class NormTemplate(Normalizing[Norm, NormConfig]):
     def declines(self, workload: Norm) -> str | None:
         return "groups of packed channels cut across the lanes" if workload.packed and workload.groups > 1 else None
 
-    def reduction(self, workload: Norm, split: int) -> Reduction:
-        return reduction_of(workload, split)
+    def reduction(self, workload: Norm, config: NormConfig) -> Reduction:
+        return reduction_of(workload, config.split, config.unroll)
 
     def define(self, workload: Norm, config: NormConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return normalize(workload, config.split, inputs[0], finish)
+        return normalize(workload, self.reduction(workload, config), inputs[0], finish)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +15,12 @@ from ...shapes.sizes import is_open
 from ...target import Family
 from ...workloads import Norm
 from ..base import Config, Effort, Template
+from ..gemm.tiling import largest_divisor
 from ..matching import template
-from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, packed_shape
+from ..operand import BLOCK, Expr, Operand, Shape, ceil_div, packed_shape, unravel
 from ..output import OUTPUT, Finish, tiled_output
-from ..steps import bind_lanes, compute_at, launch, stage, unroll
-from .cross_lane import START_STEPS
+from ..steps import bind_lanes, compute_at, launch, stage, stages_before, unroll
+from .cross_lane import START_STEPS, Reduction, fitting_unroll, schedule_reduction, streaming, unrolled_by
 from .norm import ZERO, norm_factor, norm_term
 
 
@@ -40,9 +43,18 @@ def banded_at(norm: Norm, bands: int, index: Sequence[Expr]) -> list[Expr]:
     return [image, block, band * band_loops(norm, bands)[3] + row, column, lane]
 
 
-def banded(norm: Norm, bands: int, data: Operand, finish: Finish) -> te.Tensor:
+def _joining(norm: Norm, config: BandsConfig) -> Reduction:
+    """How the moments of a group's channels and bands are joined."""
+    together = channels_together(norm) or 1
+    shape = norm.data[0] * (norm.data[1] // together), together * config.bands
+    steps = ceil_div(shape[1], BLOCK)
+    split = min(ceil_div(steps, config.unroll), 8) if config.unroll > 1 else 1
+    return Reduction(shape, (1,), False, split, fitting_unroll(ceil_div(steps, split), config.unroll))
+
+
+def banded(norm: Norm, config: BandsConfig, data: Operand, finish: Finish) -> te.Tensor:
     """Over whole images, in three launches: the moments of each channel's bands of rows, their groups', the store."""
-    (batch, channels, height, _), together = norm.data, channels_together(norm) or 1
+    (batch, channels, height, _), together, bands = norm.data, channels_together(norm) or 1, config.bands
     loops = _, blocks, _, rows, width, _ = band_loops(norm, bands)
     threads, centres = (batch, blocks, bands, BLOCK), norm.kind == "layer"
 
@@ -80,26 +92,49 @@ def banded(norm: Norm, bands: int, data: Operand, finish: Finish) -> te.Tensor:
     spreads = band_sum("band_spread", lambda value, thread: norm_term(norm, value - means(*thread)))
     moments = te.compute((batch, blocks, bands, 2, BLOCK), moment, "moments")
 
-    def group_sum(name: str, term: Callable[..., Expr]) -> te.Tensor:
-        def whole(image: Expr, block: Expr, lane: Expr) -> Expr:
-            member, band = te.reduce_axis((0, together), "member"), te.reduce_axis((0, bands), "band")
-            channel = first_of(block, lane) + member
-            mean, spread = (moments(image, channel // BLOCK, band, which, channel % BLOCK) for which in (0, 1))
-            return te.sum(term(mean, spread, pixels_of(band), (image, block, lane)), [member, band])
+    joining = _joining(norm, config)
 
-        return te.compute((batch, blocks, BLOCK), whole, name)
+    def moments_at(index: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
+        """A band's mean, spread and count of pixels."""
+        at = (tirx.min(at, size - 1) for at, size in zip(index, joining.shape, strict=True))
+        group, element = joining.in_plain([*at])
+        (image, group), (member, band) = (
+            unravel(group, (batch, channels // together)),
+            unravel(element, (together, bands)),
+        )
+        channel = group * together + member
+        mean, spread = (moments(image, channel // BLOCK, band, which, channel % BLOCK) for which in (0, 1))
+        return mean, spread, pixels_of(band)
+
+    def share_of_mean(index: Sequence[Expr], *_: Expr) -> Expr:
+        mean, _spread, pixels = moments_at(index)
+        return mean * (pixels / norm.count)
+
+    def share_of_spread(index: Sequence[Expr], *thread: Expr) -> Expr:
+        mean, spread, pixels = moments_at(index)
+        return spread + pixels * norm_term(norm, mean - centre(*thread))
+
+    centre = joining.reduce("group_mean", operator.add, ZERO, share_of_mean)
+    whole = joining.reduce("group_spread", operator.add, ZERO, share_of_spread)
+    statistics = te.compute(
+        (joining.work_groups, joining.split, 2, BLOCK),
+        lambda group, part, which, lane: tirx.Select(
+            which == 0, centre(group, part, lane), norm_factor(norm, whole(group, part, lane))
+        ),
+        "statistics",
+    )
 
     def statistic(image: Expr, block: Expr, which: Expr, lane: Expr) -> Expr:
-        rest = tirx.Select(which == 1, centre(image, block, lane), norm_factor(norm, whole(image, block, lane)))
-        return tirx.Select(which == 0, pivot_of(image, block, lane), rest)
+        group = image * (channels // together) + first_of(block, lane) // together
+        group, own = (group, 0) if joining.crosses_lanes else (group // BLOCK, group % BLOCK)
+        joined = statistics(group, 0, tirx.min(which, 1), own)
+        return tirx.Select(which == 2, pivot_of(image, block, lane), joined)
 
-    centre = group_sum("group_mean", lambda mean, _, pixels, __: mean * (pixels / norm.count))
-    whole = group_sum("group_spread", lambda mean, own, pixels, at: own + pixels * norm_term(norm, mean - centre(*at)))
-    statistics = te.compute((batch, blocks, 3, BLOCK), statistic, "statistics")
+    own = te.compute((batch, blocks, 3, BLOCK), statistic, "own_statistics")
 
     def value(*index: Expr) -> Expr:
         image, block, y, x, lane = banded_at(norm, bands, index)
-        pivot, mean, factor = (statistics(image, block, which, lane) for which in range(3))
+        mean, factor, pivot = (own(image, block, which, lane) for which in range(3))
         return ((read(image, block * BLOCK + lane, y, x) - pivot - mean) * factor).astype(norm.dtype)
 
     return tiled_output(loops, channels, lambda *index: banded_at(norm, bands, index), value, finish)
@@ -114,6 +149,8 @@ class BandsConfig(Config):
     template = "norm_bands"
     bands: int = 1
     """Runs of rows that an image is cut into, each for a sub-group."""
+    unroll: int = 1
+    """Pixels whose reads are in flight together."""
 
 
 @template
@@ -132,20 +169,22 @@ class BandsTemplate(Template[Norm, BandsConfig]):
         return None if workload.packed and channels_together(workload) else "it is for whole, packed images"
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
-        return dict(bands=(1, 2, 4, 8, 16, 32, 64))
+        return dict(bands=(1, 2, 4, 8, 16, 32, 64, 256), unroll=(1, 8) if family.gpu else (1,))
 
     def fit(self, workload: Norm, config: BandsConfig) -> BandsConfig:
-        if is_open(workload.data[2]):
-            return config
-        return BandsConfig(ceil_div(workload.data[2], ceil_div(workload.data[2], config.bands)))
+        height, together = workload.data[2], largest_divisor(workload.data[3], config.unroll)
+        return BandsConfig(
+            config.bands if is_open(height) else ceil_div(height, ceil_div(height, config.bands)), together
+        )
 
     def effort(self, workload: Norm, config: BandsConfig) -> Effort:
         *grid, rows, width, _ = band_loops(workload, config.bands)
         steps = rows * width + 2 * START_STEPS + 4 * (channels_together(workload) or 1)
-        return Effort((math.prod(grid) * steps + LAUNCH_STEPS) * BLOCK * 4, math.prod(grid))
+        cost = dataclasses.replace(streaming(2 * rows * width, config.unroll, 2, workload.dtype), before=6)
+        return Effort((math.prod(grid) * steps + LAUNCH_STEPS) * BLOCK * 4, math.prod(grid), thread=cost)
 
     def define(self, workload: Norm, config: BandsConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return banded(workload, config.bands, inputs[0], finish)
+        return banded(workload, config, inputs[0], finish)
 
     def stored_at(self, workload: Norm, config: BandsConfig, index: Sequence[Expr]) -> Sequence[Expr]:
         return banded_at(workload, config.bands, index)
@@ -153,22 +192,26 @@ class BandsTemplate(Template[Norm, BandsConfig]):
     def schedule(self, sch: s_tir.Schedule, workload: Norm, config: BandsConfig, family: Family) -> None:
         *grid, row, column, lane = sch.get_loops(sch.get_sblock(OUTPUT))
         sch.reorder(lane, row, column)
-        launches, reductions = [(grid, lane)], []
-        for last, names in (
-            ("statistics", ("group_spread", "group_mean")),
-            ("moments", ("band_spread", "band_mean", "band_total", "band_pivot")),
-        ):
-            *grid, which, lane = sch.get_loops(sch.get_sblock(last))
-            sch.reorder(lane, which)
-            unroll(sch, which)
-            launches.append((grid, lane))
-            for name, block in [(name, block) for name in names if (block := stage(sch, name)) is not None]:
-                if summed := compute_at(sch, block, lane)[len(grid) + 1 :]:
-                    reductions.append((block, summed[0]))
-                if (line := stage(sch, f"{name}_line")) is not None:
-                    reductions.append((line, compute_at(sch, line, summed[0])[-1]))
-        for grid, lane in launches:
-            bind_lanes(sch, lane)
-            launch(sch, grid)
+        unroll(sch, compute_at(sch, sch.get_sblock("own_statistics"), lane)[-2])
+        unrolled_by(sch, column, config.unroll)
+        bind_lanes(sch, lane)
+        launch(sch, grid)
+
+        joins = {name: block for name, block in stages_before(sch, "statistics").items() if name.startswith("group_")}
+        schedule_reduction(sch, "statistics", joins, _joining(workload, config).unroll, 1)
+
+        *grid, which, lane = sch.get_loops(sch.get_sblock("moments"))
+        sch.reorder(lane, which)
+        unroll(sch, which)
+        reductions = []
+        for name in ("band_spread", "band_mean", "band_total", "band_pivot"):
+            if (block := stage(sch, name)) is not None and (summed := compute_at(sch, block, lane)[len(grid) + 1 :]):
+                line = sch.get_sblock(f"{name}_line")
+                reductions += [
+                    (block, summed[0]),
+                    (line, unrolled_by(sch, compute_at(sch, line, summed[0])[-1], config.unroll)),
+                ]
+        bind_lanes(sch, lane)
+        launch(sch, grid)
         for block, loop in reversed(reductions):
             sch.decompose_reduction(block, loop)

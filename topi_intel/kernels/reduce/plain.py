@@ -36,9 +36,8 @@ def reduced_at(reduction: Reduction, group: Expr, part: Expr, lane: Expr) -> lis
     return [tirx.Select(spare == 0, first, reduction.plain[0]), *rest]
 
 
-def reduce(workload: Reduce, split: int, data: Operand, finish: Finish) -> te.Tensor:
+def reduce(workload: Reduce, reduction: Reduction, data: Operand, finish: Finish) -> te.Tensor:
     """In 32 bits or more. An index takes a second pass, for the first element that equals the extreme."""
-    reduction = Reduction(workload.data, workload.axes, workload.packed, split)
     data, kind = data.reshape(reduction.shape), workload.kind.removeprefix("arg")
     dtype = DTYPES[workload.dtype].accumulator
     join, start = {
@@ -70,7 +69,7 @@ def reduce(workload: Reduce, split: int, data: Operand, finish: Finish) -> te.Te
         )
         return finish(value.astype(workload.output_dtype), index)
 
-    return te.compute((reduction.work_groups, split, BLOCK), element, OUTPUT)
+    return te.compute((reduction.work_groups, reduction.split, BLOCK), element, OUTPUT)
 
 
 def byte_range(reduction: Reduction, data: Operand, finish: Finish) -> te.Tensor:
@@ -103,14 +102,14 @@ class ReduceTemplate(CrossLane[Reduce, ReduceConfig]):
     config = ReduceConfig
     operators = (Reduce,)
 
-    def reduction(self, workload: Reduce, split: int) -> Reduction:
-        return Reduction(workload.data, workload.axes, workload.packed, split)
+    def reduction(self, workload: Reduce, config: ReduceConfig) -> Reduction:
+        return Reduction(workload.data, workload.axes, workload.packed, config.split, config.unroll)
 
     def define(self, workload: Reduce, config: ReduceConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        return reduce(workload, config.split, inputs[0], finish)
+        return reduce(workload, self.reduction(workload, config), inputs[0], finish)
 
     def stored_at(self, workload: Reduce, config: ReduceConfig, index: Sequence[Expr]) -> Sequence[Expr]:
-        return reduced_at(self.reduction(workload, config.split), *index)
+        return reduced_at(self.reduction(workload, config), *index)
 
 
 @dataclass(frozen=True)
@@ -125,13 +124,13 @@ class ByteRangeTemplate(CrossLane[ByteRange, ByteRangeConfig]):
     config = ByteRangeConfig
     operators = (ByteRange,)
 
-    def reduction(self, workload: ByteRange, split: int) -> Reduction:
-        return Reduction(workload.data, tuple(range(len(workload.data))), False, split)
+    def reduction(self, workload: ByteRange, config: ByteRangeConfig) -> Reduction:
+        return Reduction(workload.data, tuple(range(len(workload.data))), False, config.split, config.unroll)
 
     def define(
         self, workload: ByteRange, config: ByteRangeConfig, inputs: Sequence[Operand], finish: Finish
     ) -> te.Tensor:
-        return byte_range(self.reduction(workload, config.split), inputs[0], finish)
+        return byte_range(self.reduction(workload, config), inputs[0], finish)
 
     def stored_at(self, workload: ByteRange, config: ByteRangeConfig, index: Sequence[Expr]) -> Sequence[Expr]:
         return [2 * index[1] + index[2]]

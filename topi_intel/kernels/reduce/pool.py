@@ -75,13 +75,13 @@ class GlobalPoolTemplate(CrossLane[GlobalPool, GlobalPoolConfig]):
     operators = (GlobalPool,)
     packed = True
 
-    def reduction(self, workload: GlobalPool, split: int) -> Reduction:
-        return Reduction(workload.data, (2, 3), True, split)
+    def reduction(self, workload: GlobalPool, config: GlobalPoolConfig) -> Reduction:
+        return Reduction(workload.data, (2, 3), True, config.split, config.unroll)
 
     def define(
         self, workload: GlobalPool, config: GlobalPoolConfig, inputs: Sequence[Operand], finish: Finish
     ) -> te.Tensor:
-        reduction, (data,) = self.reduction(workload, config.split), inputs
+        reduction, (data,) = self.reduction(workload, config), inputs
         join, start = (larger, -math.inf) if workload.kind == "max" else (operator.add, 0)
         total = reduction.reduce(
             "total", join, tirx.const(start, "float32"), lambda at, *_: data.clamped(*at).astype("float32")

@@ -29,11 +29,11 @@ class SoftmaxTemplate(Normalizing[Softmax, SoftmaxConfig]):
     config = SoftmaxConfig
     operators = (Softmax,)
 
-    def reduction(self, workload: Softmax, split: int) -> Reduction:
-        return Reduction(workload.data, (workload.axis,), workload.packed, split)
+    def reduction(self, workload: Softmax, config: SoftmaxConfig) -> Reduction:
+        return Reduction(workload.data, (workload.axis,), workload.packed, config.split, config.unroll)
 
     def define(self, workload: Softmax, config: SoftmaxConfig, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-        reduction = self.reduction(workload, config.split)
+        reduction = self.reduction(workload, config)
         data = inputs[0].reshape(reduction.shape)
 
         def read(index: Sequence[Expr], *_: Expr) -> Expr:
