@@ -13,6 +13,8 @@ from ..workloads import Workload
 
 _UNHIDDEN = 0.1
 """The share of each bound that the longest one does not hide."""
+_START_CLOCKS = 2000
+"""What any thread of a GPU waits for its arguments, first operands and epilogue. `ThreadCost` counts it too."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Entry:
     config: Config
     rate: float
     """Its speed as a share of the device's peak, where its tiles fit and fill the device."""
+
+
+def _flops_a_clock(gpu: Gpu, family: Family) -> float:
+    return family.threads / gpu.engine_threads * 2 * min(family.lanes)
 
 
 def _bounded(effort: Effort, thread: ThreadCost, gpu: Gpu, family: Family) -> float:
@@ -37,21 +43,22 @@ def _bounded(effort: Effort, thread: ThreadCost, gpu: Gpu, family: Family) -> fl
         effort.traffic * gpu.ghz / gpu.memory_gbs,
     ]
     clocks = max(bounds) + _UNHIDDEN * sum(bounds) + thread.before * gpu.ghz * 1e3
-    return clocks * cores * gpu.engines * 2 * min(family.lanes)
+    return clocks * _flops_a_clock(gpu, family)
 
 
 def cost(workload: Workload, config: Config, rate: float, family: Family) -> float:
     """A config's time, counted in operations at the device's peak."""
     template = lookup.template_of(config)
     effort = template.effort(workload.typical(), config)
-    if effort.thread is not None and (gpu := gpu_of(family)) is not None:
+    gpu = gpu_of(family)
+    if effort.thread is not None and gpu is not None:
         return _bounded(effort, effort.thread, gpu, family) / rate
     # A GPU's threads share its arithmetic, so only too few leave any idle. A CPU's cores take work-groups in turn,
     # and the last round keeps all of them waiting.
     rounds = effort.threads * template.occupies(config, family) / family.threads
     filled = min(1, rounds) if family.gpu else rounds / (math.ceil(rounds) + 0.25)
     waits = effort.traffic * family.flops_per_byte + effort.refetched * family.flops_per_refetched_byte
-    return effort.flops / (rate * filled) + waits
+    return effort.flops / (rate * filled) + waits + (_START_CLOCKS * _flops_a_clock(gpu, family) if gpu else 0)
 
 
 def hand_written(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Config:
