@@ -92,13 +92,17 @@ def tune(order: str, folder: Path, args: argparse.Namespace) -> list[object]:
     return [order, report.new_trials, tried, *(f"{gain:.2f}" for gain in gains), f"{report.elapsed:.0f}"]
 
 
-def compare(bench: LocalBench, network: str, size: int, histories: Mapping[Workload, History]) -> list[object]:
-    """A network's row, with each workload predicted from the others. A record of its own is left out."""
+def compare(
+    bench: LocalBench, network: str, size: int, histories: Mapping[Workload, History], left_out: bool = False
+) -> list[object]:
+    """A network's row. With `left_out`, each workload is predicted from the others, whatever records it has."""
     family, subject = bench.site.family, Subject(network, shapes(size), "float32")
     baseline, predictor = subject.plan(family, {}), Predictor(family, histories)
     layers = subject.layers(baseline)
-    choices = {workload: config for workload in layers if (config := predictor.predict(workload))}
-    row: list[object] = [f"{network} at {size}", f"{len(choices)} of {len(layers)}"]
+    own = {} if left_out else {w: config for w in layers if w in histories for config in histories[w].ranking()[:1]}
+    predicted = {w: config for w in layers if w not in own and (config := predictor.predict(w))}
+    name, choices = f"{network} at {size}" + ", each workload left out" * left_out, own | predicted
+    row: list[object] = [name, len(layers), len(own), len(predicted)]
     if not choices:
         return [*row, "the same kernels"]
     before, after = bench.contest(
@@ -114,10 +118,8 @@ def print_predictions(device: Any, log: Path | None, own: tuple[str, int], other
         histories = Tuned(bench.site.family, bench.site.identity, log).histories
         whose = "that" if log else "the shipped"
         print(f"\nPredicted from {whose} log's {len(histories)} workloads, on {bench.site.label}")
-        rows = [compare(bench, *each, histories) for each in (*others, own)] if histories else []
-        for row in rows[-1:]:
-            row[0] = f"{row[0]}, each workload left out"
-        print(table(["network", "predicted", "gain"], rows, "<>>"), flush=True)
+        rows = [*(compare(bench, *each, histories) for each in others), compare(bench, *own, histories, left_out=True)]
+        print(table(["network", "workloads", "tuned", "predicted", "gain"], rows, "<>>>>"), flush=True)
 
 
 def main() -> None:
@@ -134,7 +136,7 @@ def main() -> None:
         moments = (f"{share * args.time_limit:.0f} s" for share in MOMENTS)
         print("Gain by the trials so far, and in the network at the end, for {} at {}".format(*TUNED))
         print(table(["order", "trials", "workloads", *moments, "finals", "took s"], rows, "<>>>>>>>>>"), flush=True)
-        print_predictions(args.device, Path(name, f"{args.orders[0]}.jsonl"), TUNED, OTHERS)
+        print_predictions(args.device, Path(name, f"{args.orders[0]}.jsonl"), TUNED, (TUNED, *OTHERS))
         print_predictions(None, None, FITTED_LOG_COVERS, FITTED_OTHERS)
 
 
