@@ -1,9 +1,12 @@
 """Small seeded graphs of the operators that have templates, against ONNX Runtime."""
 
+import contextlib
+
 import numpy as np
 import pytest
 
 import topi_intel
+from tests.support.compiled import agrees_at_each
 from tests.support.models import ints, make_model, node, reference
 from topi_intel.runtime import Executor
 from topi_intel.workloads.draws import Draw
@@ -167,6 +170,75 @@ class Graph:
         self.draw.one(*common, *common, *rare)(x, self.shapes[x])
 
 
+class OpenGraph(Graph):
+    """With an open batch and open sides. In its shapes, an open size is the pair that two trial inputs give."""
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.channels = self.shapes["x"][1]
+        self.trials = [self.feed(2, 23, 29), self.feed(3, 41, 53)]
+        self.shapes = {"x": ((2, 3), self.channels, (23, 41), (29, 53))}
+
+    def feed(self, batch, height, width):
+        return {"x": self.draw.rng.standard_normal((batch, self.channels, height, width), np.float32)}
+
+    def random(self, *shape, scale=1.0):
+        shape = [1 if isinstance(size, tuple) else size for size in shape]
+        return self.constant(self.draw.rng.standard_normal(shape, np.float32) * np.float32(scale))
+
+    def add(self, operator, inputs, **attributes):
+        self.nodes.append(node(operator, inputs, [name := f"v{len(self.nodes)}"], **attributes))
+        shapes = (reference(self.model([name]), feeds)[0].shape for feeds in self.trials)
+        self.shapes[name] = tuple(a if a == b else (a, b) for a, b in zip(*shapes, strict=True))
+        return name
+
+    def model(self, outputs):
+        return make_model(self.nodes, {"x": ("n", self.channels, "h", "w")}, self.weights, outputs)
+
+    def window(self, x, shape):
+        draw = self.draw
+        padding = draw.one(dict(auto_pad="SAME_UPPER"), dict(auto_pad="SAME_LOWER"), dict(pads=[1] * 4, ceil_mode=1))
+        settings = dict(kernel_shape=[3, draw.one(2, 3)], strides=[draw.one(1, 2), 2], **padding)
+        if "auto_pad" in padding and draw.between(0, 1):
+            self.add("Conv", [x, self.random(16, shape[1], *settings["kernel_shape"], scale=0.1)], **settings)
+        else:
+            self.add(draw.one("MaxPool", "AveragePool"), [x], **settings)
+
+    def slice(self, x, shape):
+        bounds = self.draw.one((0, 999, 2, 2), (-1, -999, 3, -1), (-3, 999, 3, 1), (0, 1, 2, 1), (1, 999, 0, 1))
+        if bounds[2] or shape[0] == (2, 3):
+            self.add("Slice", [x, *(self.constant(ints(n)) for n in bounds)])
+
+    def resize_to_another(self, x, shape):
+        other = self.draw.one(*self.shapes)
+        self.nodes.append(node("Shape", [other], [sides := f"s{len(self.nodes)}"], start=2))
+        self.add("Resize", [x, "", "", sides], axes=[2, 3], mode=self.draw.one("nearest", "linear"))
+
+    def swap(self, x, shape):
+        self.add("Transpose", [x], perm=self.draw.one([0, 1, 3, 2], [3, 1, 2, 0]))
+
+    def grow(self):
+        common = [self.conv, self.unary, self.binary, self.window, self.concat, self.slice, self.pad]
+        rare = [self.transposed, self.resize, self.resize_to_another, self.softmax, self.swap, self.reduce]
+        names = list(self.shapes)
+        x = self.draw.one(names[-1], names[-1], self.draw.one(*names))
+        self.draw.one(*common, *rare)(x, self.shapes[x])
+
+
+def check_open(seed):
+    graph = OpenGraph(seed)
+    while len(graph.shapes) < 6:
+        graph.grow()
+    read = {name for each in graph.nodes for name in each.input}
+    model = graph.model([name for name in graph.shapes if name not in read])
+    feeds = []
+    for sizes in (2, 9, 6), (1, 1, 1), (0, 5, 4), (3, 2, 17), (1, 12, 1), (2, 9, 6):
+        with contextlib.suppress(Exception):  # ONNX Runtime says at which sizes the model is valid.
+            reference(model, each := graph.feed(*sizes))
+            feeds.append(each)
+    agrees_at_each(model, graph.trials[0], *feeds, target=TARGETS[seed % len(TARGETS)])
+
+
 def check(seed, device):
     """Every third graph runs in float16."""
     half = seed % 3 == 2
@@ -196,3 +268,8 @@ def test_a_few_graphs(seed, intel_device):
 @pytest.mark.parametrize("seed", range(4, 32))
 def test_many_graphs(seed, intel_device):
     check(seed, intel_device)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 6))])
+def test_graphs_with_open_sizes(seed, intel_device):
+    check_open(seed)

@@ -91,3 +91,18 @@ def layers():
     nodes += [node("GlobalAveragePool", ["narrow"], ["mean"]), node("Flatten", ["mean"], ["flat"])]
     nodes.append(node("Gemm", ["flat", "classes"], ["y"], transB=1))
     return make_model(nodes, {"x": (1, 3, 112, 112)}, weights | {"classes": normal(100, 72)}, outputs=("y", "halved"))
+
+
+def agrees_at_each(network, *feeds, tolerance=1e-4, **options):
+    """One compile serves all the feeds in turn, on poisoned memory between guard bands. Returns the model."""
+    model = topi_intel.compile(network, **options)
+    executor = Executor(model.plan, poison=True, guard=True)
+    for number, each in enumerate(feeds):
+        results = zip(model.outputs, executor.run(each), reference(network, each), strict=True)
+        for port, result, wanted in results:
+            where = f"{port.name}, feeds {number}"
+            assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype), where
+            largest = np.abs(wanted[np.isfinite(wanted)]).max(initial=0) if wanted.dtype.kind == "f" else 0
+            assert_allclose(result, wanted, rtol=0, atol=tolerance * largest, err_msg=where)
+        assert executor.damaged_buffers() == []
+    return model

@@ -164,7 +164,13 @@ class Workload:
         shape = self.slots[0].shape
         batch = sizes.symbols_of(shape[0]) if len(shape) > 2 else []
         batch = [each for each in batch if each not in sizes.symbols_of(*shape[1:])]
-        return self.with_sizes(lambda each: 1 if each in batch else TYPICAL)
+        try:
+            return self.with_sizes(lambda each: 1 if each in batch else TYPICAL)
+        except Error:  # A formula, such as a batch less one, comes to nothing there. Each size then stands for itself.
+            fields = vars(self).items()
+            return type(self)(
+                **{name: _each(lambda x: TYPICAL if sizes.is_open(x) else x, own) for name, own in fields}
+            )
 
     def covers(self, other: Workload) -> bool:
         """Whether another workload is this one at some sizes, as far as the fixed fields tell."""

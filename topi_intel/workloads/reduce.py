@@ -91,7 +91,8 @@ class Reduce(Fold):
         return reduce(data, self.axes, keepdims=True).astype(data.dtype)
 
     def needs(self) -> list[Need]:
-        return [] if self.kind in ("sum", "prod") else super().needs()
+        """An empty axis gives the reduction's identity, or a mean of 0 as in ONNX Runtime, but no index."""
+        return super().needs() if self.finds else []
 
     @classmethod
     def examples(cls, draw: Draw) -> Workload:

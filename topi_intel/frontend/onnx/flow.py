@@ -5,7 +5,7 @@ Converters go on using the values of earlier parts. `program` finds those that c
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -156,10 +156,19 @@ class Flow:
         self._steps.append(Branch(detached(condition), *map(tuple, steps)))
         return outputs
 
-    def loop(self, name: str, initial: Sequence[relax.Expr], most: int | None, start: int, turn: Turn) -> list[Any]:
+    def loop(
+        self,
+        name: str,
+        initial: Sequence[relax.Expr],
+        most: int | None,
+        start: int,
+        turn: Turn,
+        joined: Container[int] = (),
+    ) -> list[Any]:
         """At most `most` turns, and none if `start` is 0. Returns the carried tensors, and then the stacked ones.
 
-        A carried tensor is taken to keep its shape, until that guess is refuted axis by axis.
+        A carried tensor is taken to keep its shape, until that guess is refuted axis by axis. The items whose numbers
+        are in `joined` once the turn has been built are put end to end along their first axis, and get no new one.
         """
         openness, key = self.openness, self.openness.key(name)
         first, shapes, dtypes = self._draft, [[*static_shape(x)] for x in initial], [*map(dtype_of, initial)]
@@ -184,7 +193,11 @@ class Flow:
             inner = set(openness.dimensions) - set(first.symbols)
             for index, item in enumerate(items):
                 shapes.append([number, *static_shape(item)])
-                for axis, size in enumerate(static_shape(item), 1):
+                if index in joined:
+                    shapes[-1][:2] = [filled := openness.symbol(f"{name} stack {index}[0]")]
+                    entry.append((filled, 0))
+                    successors.append((filled, filled + static_shape(item)[0]))
+                for axis, size in enumerate(shapes[-1][1:], 1):
                     if inner.intersection(sizes.symbols_of(size)):
                         shapes[-1][axis] = last = openness.symbol(f"{name} stack {index}[{axis}]")
                         entry.append((last, 0))
@@ -196,7 +209,13 @@ class Flow:
             # Results go to slots of their own first, since one carried tensor may be another's successor.
             views = [self._view(each, fresh=True) for each in (*carried, *items)]
         for index, (view, slot) in enumerate(zip(views, slots, strict=True)):
-            body.append(Copy(view, View(slot, detached(number) * view.size * (index >= len(carried)), view.size)))
+            if index < len(carried):
+                offset = 0
+            elif index - len(carried) in joined:
+                offset = _nbytes([shapes[index][0], *static_shape(items[index - len(carried)])[1:]], dtypes[index])
+            else:
+                offset = detached(number) * view.size
+            body.append(Copy(view, View(slot, offset, view.size)))
         condition = going if most is None else sizes.smaller(going, sizes.larger(most - number, 0))
         self._steps += [*_assign(entry), Loop(detached(condition), (*body, *_assign(successors)))]
         # The symbols of the body change with each turn. What follows the loop gets symbols that stay.

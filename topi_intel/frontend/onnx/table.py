@@ -183,8 +183,6 @@ class Node:
             return self.tensor(own[0]) if own else device_constant(value)
         return value if isinstance(value, relax.Var | ir.GenericConst) else self.emit(value)
 
-    indices = tensor
-
     def bounds(self, position: int, low: int, high: int) -> Bounds:
         """What the indices at `position` among a kernel's operands may hold. A run that gives another raises."""
         message = f"an index of {describe(self.proto)} is out of range: it takes {low} to {high - 1}"

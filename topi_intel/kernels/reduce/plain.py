@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tvm import te, tirx
 
 from ...dtypes import DTYPES, FLOATS
+from ...shapes import sizes
 from ...workloads import ByteRange, Reduce
 from ..arithmetic import larger, quantize, quotient, smaller
 from ..matching import template
@@ -63,7 +64,8 @@ def reduce(workload: Reduce, reduction: Reduction, data: Operand, finish: Finish
         value = first(group, part, lane)
         value = tirx.Select(value < 0, value + most, value) if workload.finds else value
         if kind == "mean":
-            value = quotient(value, workload.count) if "float" in str(value.ty.dtype) else value / workload.count
+            count = sizes.larger(workload.count, 1)
+            value = quotient(value, count) if "float" in str(value.ty.dtype) else value / count
         index = reduction.in_plain(
             reduction.index(group, tirx.const(0, "int32"), 0 if reduction.crosses_lanes else lane)
         )

@@ -25,6 +25,7 @@ from . import (
     regions,
     resize,
     selecting,
+    sequences,
     shapes,
     spectra,
 )
@@ -54,6 +55,7 @@ __all__ = [
     "regions",
     "resize",
     "selecting",
+    "sequences",
     "shapes",
     "spectra",
 ]

@@ -3,12 +3,13 @@
 import functools
 from typing import Any
 
+import numpy as np
 import onnx
 from tvm import relax
 
 from ....errors import Error
 from ..structure import domain_of, schema_of
-from ..table import CONVERTERS, Converter, Node
+from ..table import CONVERTERS, Converter, Node, OpenArray
 
 _FOLDED = """
     Abs Acos Acosh And Asin Asinh Atan Atanh BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Ceil Cos Cosh
@@ -18,8 +19,7 @@ _FOLDED = """
 _UNFOLDED = """
     AffineGrid GlobalLpPool GridSample Hardmax
     Shrink ThresholdedRelu
-    ConcatFromSequence Optional OptionalGetElement OptionalHasElement SequenceAt SequenceConstruct SequenceEmpty
-    SequenceErase SequenceInsert SequenceLength SplitToSequence
+    Optional OptionalGetElement OptionalHasElement SequenceConstruct SequenceEmpty SequenceErase SequenceInsert
 """
 _MICROSOFT = "MatMulInteger16"
 # The inputs that decide a shape, and so must be constants.
@@ -68,6 +68,8 @@ def convert_with_tvm(node: Node) -> list[Any]:
     frontend, op_type = _frontend(), node.proto.op_type
     if op_type in _STATIC and node.has(_STATIC[op_type]):
         node.constant(_STATIC[op_type])
+    if "Sequence" in op_type and node.has(0) and not isinstance(node.value(0), relax.Expr | np.ndarray | OpenArray):
+        raise Error("the length of its sequence is known only at run time")
     inputs = frontend.onnx_input(node.tensor(index) if node.has(index) else None for index in range(len(node.inputs)))
     attributes = _Attributes()
     for each in node.proto.attribute:

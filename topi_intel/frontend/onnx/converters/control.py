@@ -11,10 +11,11 @@ from tvm import relax
 
 from ....errors import Error
 from ....ir import LARGEST_TENSOR
-from ....shapes.sizes import is_open
+from ....shapes.sizes import is_open, symbols_of
 from ..computed import condition, numbers
-from ..structure import name_of
+from ..structure import name_of, reads
 from ..table import Node, OpenArray, array_of_sizes, converter, value_shape
+from .sequences import Joined, Stacked, moved
 
 _MOST_UNROLLED = 1024
 
@@ -52,37 +53,76 @@ def _if(node: Node) -> list[Any]:
     return [merged.get(index) for index in range(len(node.wanted))]
 
 
+def _appends(body: onnx.GraphProto, index: int, initial: Any) -> onnx.NodeProto | None:
+    """The node that adds to a carried sequence, if that starts empty and the body does nothing else with it."""
+    if not isinstance(getattr(initial, "ty", None), relax.TupleType) or initial.ty.fields:
+        return None
+    old, new = body.input[index + 2].name, body.output[index + 1].name
+    first, *others = [each for each in body.node if {old, new} & reads(each)] or [onnx.NodeProto()]
+    appends = first.op_type == "SequenceInsert" and not any(first.input[2:]) and first.output == [new]
+    return first if appends and not others else None
+
+
+def _at_run_time(node: Node, most: int | None, start: int, appended: dict[int, onnx.NodeProto]) -> list[Any]:
+    """What is appended to a sequence is stacked, as a scan output is."""
+    body, count = onnx.GraphProto(), len(node.inputs) - 2
+    body.CopyFrom(node.get("body"))
+    for index, insert in appended.items():
+        body.output[index + 1].name = insert.input[1]
+    carried = [index for index in range(count) if index not in appended]
+    stacked = [index for index in range(len(body.output) - 1) if index not in carried]
+    outside, joined = list(node.openness.dimensions), dict[int, int]()
+
+    def turn(number: int, values: list[relax.Var]) -> tuple[int, list[Any], list[Any]]:
+        given = dict(enumerate(node.inputs[2:])) | dict(zip(carried, values, strict=True))
+        again, results = _turn(node, body, number, [*given.values()])
+        if most is None and not is_open(again) and again:
+            raise Error("it has no trip count, and its condition is always true")
+        items = [node.as_tensor(results[index]) for index in stacked]
+        for place, item in ((place, item) for place, item in enumerate(items) if stacked[place] in appended):
+            varying = (n for n, size in enumerate(value_shape(item)) if not set(symbols_of(size)) <= set(outside))
+            if (axis := next(varying, None)) is not None:
+                joined[place], items[place] = axis, moved(node, item, axis, 0)
+        return again, [node.as_tensor(results[index]) for index in carried], items
+
+    initial = [node.tensor(index + 2) for index in carried]
+    values = node.flow.loop(name_of(node.proto), initial, most, start, turn, joined)
+    results = dict(zip([*carried, *stacked], values, strict=True))
+    for index in appended:
+        axis = joined.get(stacked.index(index))
+        results[index] = Stacked(results[index]) if axis is None else Joined(moved(node, results[index], 0, axis), axis)
+    return [results[index] for index in sorted(results)]
+
+
+def _turn(node: Node, body: onnx.GraphProto, number: int, carried: Sequence[Any]) -> tuple[int, list[Any]]:
+    again, *results = _results(node, body, [array_of_sizes([number], (), "int64"), np.array(True), *carried])
+    return condition(node, again, body.output[0].name), results
+
+
 @converter("Loop")
 def _loop(node: Node) -> list[Any]:
-    body, initial = node.get("body"), list(node.inputs[2:])
+    body, carried = node.get("body"), list(node.inputs[2:])
+    if len(body.input) != len(carried) + 2 or len(body.output) <= len(carried):
+        raise Error(f"its body does not take and give the {len(carried)} values that it carries")
     most = numbers(node, 0)[0] if node.has(0) else None
     most = None if most is None or (not is_open(most) and most >= LARGEST_TENSOR) else most
     start = condition(node, node.value(1), node.proto.input[1]) if node.has(1) else 1
-
-    def turn(number: int, carried: Sequence[Any]) -> tuple[int, list[Any], list[Any]]:
-        again, *rest = _results(node, body, [array_of_sizes([number], (), "int64"), np.array(True), *carried])
-        return condition(node, again, body.output[0].name), rest[: len(initial)], rest[len(initial) :]
-
-    def on_tensors(number: int, carried: list[relax.Var]) -> tuple[int, list[Any], list[Any]]:
-        again, successors, items = turn(number, carried)
-        if most is None and not is_open(again) and again:
-            raise Error("it has no trip count, and its condition is always true")
-        return again, [*map(node.as_tensor, successors)], [*map(node.as_tensor, items)]
-
-    if all(map(_is_tensor, initial)):
-        return node.flow.loop(name_of(node.proto), [*map(node.as_tensor, initial)], most, start, on_tensors)
-    # A sequence exists only at compile time, so a loop that carries one is written out.
+    appended = {index: _appends(body, index, x) for index, x in enumerate(carried) if not _is_tensor(x)}
+    if None not in appended.values():
+        return _at_run_time(node, most, start, {index: each for index, each in appended.items() if each is not None})
+    # Any other sequence exists only at compile time, so a loop that carries one is written out.
     turns = []
     for number in itertools.count():
         if is_open(start, most) or number > _MOST_UNROLLED:
             raise Error(
-                f"it carries a sequence, so its turns must be known at compile time, and at most {_MOST_UNROLLED}"
+                f"it does more than append to a sequence, so it needs a fixed count of turns, up to {_MOST_UNROLLED}"
             )
         if not start or (most is not None and number >= most):
             break
-        start, initial, items = turn(number, initial)
+        start, results = _turn(node, body, number, carried)
+        carried, items = results[: len(carried)], results[len(carried) :]
         turns.append([relax.op.expand_dims(node.as_tensor(item), 0) for item in items])
-    return [*initial, *(relax.op.concat(stack) for stack in zip(*turns, strict=True))]
+    return [*carried, *(relax.op.concat(stack) for stack in zip(*turns, strict=True))]
 
 
 @converter("Scan")
@@ -112,10 +152,9 @@ def _scan(node: Node) -> list[Any]:
         return 1, results[:states], results[states:]
 
     def arranged(index: int, stack: relax.Expr) -> relax.Expr:
-        rank = len(value_shape(stack))
-        axis = node.axis(listed("scan_output_axes", index), rank)
-        stack = relax.op.flip(stack, 0) if listed("scan_output_directions", index) else stack
-        return relax.op.permute_dims(stack, [*range(1, axis + 1), 0, *range(axis + 1, rank)]) if axis else stack
+        axis = node.axis(listed("scan_output_axes", index), len(value_shape(stack)))
+        stack = node.emit(relax.op.flip(stack, 0)) if listed("scan_output_directions", index) else stack
+        return moved(node, stack, 0, axis)
 
     results = node.flow.loop(name_of(node.proto), node.tensors()[:states], length, 1, turn)
     return [*results[:states], *itertools.starmap(arranged, enumerate(results[states:]))]

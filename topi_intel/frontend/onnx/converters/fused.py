@@ -114,7 +114,7 @@ def embedded(node: Node, real: Callable[[int, Value], Value], positions: int | N
         if indices is None:
             found = node.compute((length, node.shape(table)[1]), lambda at, x: x(*at), node.tensor(table))
         else:
-            found = indexer(node).take(node.tensor(table), node.indices(indices), negative=False)
+            found = indexer(node).take(node.tensor(table), node.tensor(indices), negative=False)
         return node.as_tensor(real(table, found))
 
     total = node.emit(op.add(rows(2, 0), rows(3, positions)))

@@ -127,7 +127,7 @@ def _rotated(node: Node, x: relax.Expr, starts: relax.Expr, total: int) -> relax
     if node.has(9):
         if len(node.shape(9)) != 2 or node.shape(9)[0] != batch or below(node.shape(9)[1], queries):
             raise Error(f"its position_ids of shape {node.shape(9)} do not fit {batch} sentences of {queries} tokens")
-        positions = node.compute((batch, length), given, node.indices(9))
+        positions = node.compute((batch, length), given, node.tensor(9))
     else:
         positions = node.compute((batch, length), lambda at, starts: starts(at[0]) + at[1], starts)
     rotation = {"interleaved": node.get("rotary_interleaved"), "rotary_embedding_dim": 2 * node.shape(7)[-1]}

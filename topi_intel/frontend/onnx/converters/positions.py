@@ -39,7 +39,7 @@ def _rows(node: Node, index: int, positions: relax.Expr) -> Any:
 
 @converter("RotaryEmbedding")
 def _rotary_embedding(node: Node) -> relax.Expr:
-    tables = [_rows(node, index, node.indices(3)) if node.has(3) else node.tensor(index) for index in (1, 2)]
+    tables = [_rows(node, index, node.tensor(3)) if node.has(3) else node.tensor(index) for index in (1, 2)]
     return _rotate(node, tables, node.get("num_heads"))
 
 
@@ -47,7 +47,7 @@ def _rotary_embedding(node: Node) -> relax.Expr:
 def _onnx_runtimes_rotary_embedding(node: Node) -> relax.Expr:
     if node.get("scale", 1.0) != 1:
         raise Error(f"scale={node.get('scale')!r} is not supported")
-    positions, length = node.indices(1), node.shape()[-2]
+    positions, length = node.tensor(1), node.shape()[-2]
     if len(node.shape(1)) < 2:  # The first position alone.
         positions = node.compute((1, length), lambda at, first: first(*[0] * first.ndim) + at[1], positions)
     heads = node.get("num_heads") or node.shape()[-1] // (2 * node.shape(2)[-1])
@@ -66,7 +66,7 @@ def _tensor_scatter(node: Node) -> Value:
     if 0 in sizes:
         return node.value(0)
 
-    starts = node.indices(2) if node.has(2) else node.emit(op.zeros(shape[:1], "int32"))
+    starts = node.tensor(2) if node.has(2) else node.emit(op.zeros(shape[:1], "int32"))
     bounds = [node.bounds(2, 0, shape[axis] - sizes[axis] + 1)] if mode == "linear" else []
     element = functools.partial(overwritten, axis=axis)
     return node.compute(shape, element, node.tensor(0), node.tensor(1), starts, bounds=bounds)

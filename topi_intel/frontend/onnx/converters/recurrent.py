@@ -111,7 +111,7 @@ def _operands(node: Node, steps: int, batch: int, directions: int, size: int) ->
         node.emit(projected),
         node.emit(op.permute_dims(op.reshape(square, (directions, gates, blocks, BLOCK, size)), [0, 2, 4, 1, 3])),
         late if kind == "GRU" else given(7, directions, 3 * size),
-        node.indices(4) if node.has(4) else node.as_tensor(np.zeros(1, np.int32)),
+        node.tensor(4) if node.has(4) else node.as_tensor(np.zeros(1, np.int32)),
         *(given(index, directions, batch, size, swaps=True) for index in (5, 6)),
     ]
 

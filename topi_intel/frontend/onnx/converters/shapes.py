@@ -57,7 +57,7 @@ def _counted_range(node: Node) -> relax.Expr:
         start, limit, step = (each().astype(wide) for each in given)
         divisor = tirx.Select(step == 0, tirx.const(1, wide), step)
         steps = tirx.ceil(quotient(limit - start, divisor)) if wide == "float32" else -((start - limit) // divisor)
-        count = tirx.Select(steps > 0, tirx.min(steps, tirx.const(2**31, wide)), tirx.const(0, wide)).astype("int64")
+        count = tirx.min(tirx.max(steps, tirx.const(0, wide)), tirx.const(2**31, wide)).astype("int64")
         return tirx.Select(step == 0, tirx.const(-1, "int64"), count)
 
     (count,) = node.flow.read(node.compute((), length, *operands), f"{node.proto.output[0]}[0]")
