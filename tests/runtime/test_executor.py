@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+import topi_intel
+from tests.support.compiled import agrees
+from tests.support.models import make_model, node, normal
 from tests.support.plans import SIZE, WEIGHTS, WHOLE, affine, binary, expected, kernel, sample
 from topi_intel import Error
 from topi_intel.runtime import Executor, check_limits, find_device
@@ -84,3 +87,13 @@ def test_missing_extension_names_the_way_out(pocl):
 def test_a_rejected_kernel_shows_the_compilers_log():
     with pytest.raises(Error, match="(?s)rejected a kernel.*nowhere"):
         Executor(with_kernels(kernel("broken", "__global float* y", "y[i] = nowhere;", (Y,))))
+
+
+def test_a_large_host_input_may_start_anywhere_and_be_read_only():
+    network = make_model([node("Conv", ["x", "w"], ["y"])], {"x": (1, 32, 20, 20)}, {"w": normal(16, 32, 3, 3)})
+    model, memory = topi_intel.compile(network), np.empty(12_900, np.float32)
+    for start in range(6):
+        x = memory[-memory.ctypes.data % 128 // 4 + start :][:12_800].reshape(1, 32, 20, 20)
+        x[...] = normal(*x.shape, seed=start)
+        x.flags.writeable = False
+        agrees(model, network, {"x": x})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import functools
 import threading
 import weakref
@@ -23,15 +24,17 @@ from .launcher import Launcher
 from .limits import check_limits, without_unsafe_dpas
 from .memory import LARGE_BYTES, Memory
 from .opencl import context_of
-from .plan import VIEW_ALIGNMENT, Kernel, Plan, Port, Read, View
+from .plan import VIEW_ALIGNMENT, Copy, Kernel, Plan, Port, Read, View
 from .ports import Inputs, arrays_of, bind, check_on_device, filled, sizes_of
 from .program import Program, Uploads
 from .programs import build_programs
 from .queues import Queue, Result, Run, doubtful, raise_fault
 from .results import Results
 from .sizing import SizeError, dimensions, sizer, values_reader
-from .steps import start_checker
+from .steps import every_step, start_checker
 
+_HOST_ALIGNMENT = 16
+"""Bytes that a host array must start on for kernels to read it where it is. numpy's allocations do."""
 _Target = tuple[Any, cl.Buffer | None]
 """An output's array, and the buffer through which kernels can write straight to it."""
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -43,6 +46,18 @@ def _replaceable(plan: Plan) -> set[int]:
     # A caller's input may be a sub-buffer, which cannot be divided again.
     divided = {view.buffer for kernel in plan.kernels for view in kernel.args if view.offset}
     return whole - set(plan.constants) - (divided & {port.view.buffer for port in plan.inputs})
+
+
+def _read_in_place(plan: Plan, device: Device) -> set[int]:
+    """The inputs that only kernels read, if the device is a processor that takes any pointer of the host's."""
+    if device.kind != "cpu" or not device.intel:
+        return set()
+    if not device.handle.svm_capabilities & cl.device_svm_capabilities.FINE_GRAIN_SYSTEM:
+        return set()
+    steps = every_step(plan.steps)
+    copied = [step.source if isinstance(step, Copy) else step.view for step in steps if isinstance(step, Copy | Read)]
+    copied += [port.view for port in plan.outputs]
+    return {port.view.buffer for port in plan.inputs} - {view.buffer for view in copied}
 
 
 def _buffer_of(array: Array) -> cl.Buffer | None:
@@ -126,6 +141,7 @@ class Executor:
         """Set while buffers, arguments and the queue may disagree. An exception leaves it set, for `_recover`."""
         self._tests: dict[int, Launcher] = {}
         self._replaceable = set() if poison or guard else _replaceable(whole)
+        self._read_in_place = _read_in_place(whole, self.device)
         self._fallbacks: dict[int, Executor] = {}
         self._last = _LastCall()
         self._start(queue)
@@ -219,8 +235,6 @@ class Executor:
         self._torn = True
         results, runs = self._enqueue(inputs, arrays, counts, waiting=True)
         cl.CommandQueue.finish(self.queue)
-        if self._last.lent:  # A loan would keep the caller's arrays alive.
-            self._memory.borrow({})
         self._torn = False
         if runs[-1].has_finished() and runs[-1].fault:  # The host's own conversion can name the value.
             for port, array in zip(sizer(self.plan.inputs)(self._last.values), arrays, strict=True):
@@ -245,14 +259,13 @@ class Executor:
         self, placed: Sequence[tuple[View, Any]], targets: Sequence[tuple[Port, _Target]], waiting: bool
     ) -> dict[int, cl.Buffer]:
         """The caller's memory that kernels can use where it is."""
-        loans: dict[int, cl.Buffer | None] = {}
+        loans: dict[int, Any] = {}
         for view, array in (each for each in placed if each[0].buffer in self._replaceable and each[1].size):
             if isinstance(array, Array):
                 loans[view.buffer] = _buffer_of(array) if _is_aligned(array.base_data) else None
-            elif waiting and self.device.kind == "cpu" and array.nbytes >= LARGE_BYTES:
-                if not array.ctypes.data % VIEW_ALIGNMENT:  # As our own results do, such as a cache that comes back.
-                    flags = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
-                    loans[view.buffer] = cl.Buffer(self.queue.context, flags, hostbuf=array)
+            elif waiting and view.buffer in self._read_in_place and array.nbytes >= LARGE_BYTES:
+                if not array.ctypes.data % _HOST_ALIGNMENT:  # The pointer owns nothing, and serves this call alone.
+                    loans[view.buffer] = cl.SVM((ctypes.c_char * 1).from_address(array.ctypes.data))
                     self._last.lent.append((view, weakref.ref(array)))
         # Only a kernel's output is written in place, and for one port alone.
         writable = self._replaceable - {view.buffer for view, _ in placed}
