@@ -7,7 +7,7 @@ import pytest
 
 import topi_intel
 from tests.support.compiled import agrees_at_each, floats, parsed
-from tests.support.models import ints, normal
+from tests.support.models import ints, make_model, node, normal
 
 WEIGHTS = {f"i{n}".replace("-", "_"): ints(n) for n in (-1, 0, 1, 2, 3)} | dict(
     end=ints(2**62),
@@ -51,6 +51,8 @@ PICTURES = {
         'u = Slice(x, i0, i1, i0)  v = ReduceMax<keepdims = 0>(u, i1)  y = ScatterND<reduction = "add">(x, origin, v)',
         "y = GatherElements<axis = 2>(x, places)",
         "y, _y = TopK<axis = 2>(x, i2)",
+        "kept, _y = Dropout(x)  y = Hardmax<axis = 2>(kept)",
+        "whole = Round(x)  y = ArgMax<axis = 3, select_last_index = 1>(whole)",
     ],
     "time first": [
         "c = Conv(x, k)  f = ReduceMean<keepdims = 0>(c, i2)  t = Transpose<perm = [2, 0, 1]>(f)"
@@ -113,3 +115,16 @@ def test_a_size_of_one_broadcasts_at_no_cost_to_the_others(tmp_path):
 def test_a_squeeze_with_no_axes_drops_whichever_are_one():
     shapes = (2, 1, 3), (1, 1, 3), (2, 1, 1), (1, 1, 1), (0, 1, 2)
     agrees_at_each(several("float[a, 1, b] x", ["y = Squeeze(x)"]), *({"x": normal(*shape)} for shape in shapes))
+
+
+def test_a_dimensions_name_stays_text_in_a_generic_kernel():
+    names = "/enc/n_2f_ + 1", "float"
+    network = make_model(
+        [node("LpPool", ["x"], ["y"], kernel_shape=[2]), node("GlobalLpPool", ["x"], ["z"])],
+        {"x": (2, *names)},
+        {},
+        "yz",
+    )
+    model = agrees_at_each(network, {"x": normal(2, 3, 4)})
+    assert tuple(map(str, model.inputs[0].shape[1:])) == names
+    assert "generic" in {kernel.origin for kernel in model.kernels}

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -28,6 +29,7 @@ _BINARY: dict[type, Callable[[int, int], int]] = {
     tirx.Min: sizes.smaller,
     tirx.Max: sizes.larger,
 }
+_ESCAPED = "open_size_"
 _APPLIED = {"//": tirx.floordiv, "min": tirx.min, "max": tirx.max}
 
 
@@ -59,8 +61,18 @@ def relax_shape(shape: Sequence[int]) -> tuple[Any, ...]:
 
 
 def new_dimension(name: str) -> int:
-    """An open dimension with a variable of its own."""
-    return size_of(tirx.Var(name, "int64"), {})
+    """An open dimension with a variable of its own.
+
+    A generic kernel's source spells the variable's name, so that is the user's text escaped to an identifier.
+    """
+    return size_of(tirx.Var(_ESCAPED + re.sub(r"[^A-Za-z0-9]", lambda c: f"_{ord(c[0]):x}_", name), "int64"), {})
+
+
+def _dimension_name(variable: ir.Var) -> str:
+    name = str(variable.name)
+    if not name.startswith(_ESCAPED):
+        return name
+    return re.sub(r"_([0-9a-f]{1,6})_", lambda code: chr(int(code[1], 16)), name.removeprefix(_ESCAPED))
 
 
 class KernelSizes:
@@ -141,7 +153,7 @@ def size_of(expr: Any, meanings: Mapping[tirx.Var, int] | None = None) -> int:
     if meanings is None:
         meanings = kernel.meanings if (kernel := _kernel.get()) else {}
     if isinstance(expr, ir.Var):
-        return meanings[expr] if expr in meanings else sizes.of_atom(Symbol(str(expr.name), hash(expr), expr))
+        return meanings[expr] if expr in meanings else sizes.of_atom(Symbol(_dimension_name(expr), hash(expr), expr))
     if isinstance(expr, tirx.Cast) and str(expr.value.ty.dtype) in ("int32", "int64"):
         return size_of(expr.value, meanings)
     if type(expr) not in _BINARY:

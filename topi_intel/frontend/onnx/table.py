@@ -6,7 +6,7 @@ A further operator is one function under `@converter(...)`, in a module that `op
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import onnx
@@ -150,7 +150,9 @@ class Node:
         return axis % rank
 
     def scalar(self, number: float, dtype: str | None = None) -> relax.Expr:
-        """A number in `dtype`, by default that of the first input."""
+        """A number or an open size in `dtype`, by default that of the first input."""
+        if is_open(number):
+            return OpenArray((cast(int, number),), (), dtype or self.dtype()).as_tensor(self.builder)
         with np.errstate(over="ignore"):
             return device_constant(np.array(number).astype(dtype or self.dtype()))
 

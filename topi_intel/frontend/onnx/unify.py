@@ -60,7 +60,16 @@ def _equal_axes(node: Node, shapes: Shapes) -> list[list[Place | int]]:
     if kind in ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"):
         return [[(0, axis), (1, axis)] for axis in range(-len(shapes[1]), 0) if shapes[1][axis] != 1]
     if kind in ("GRU", "LSTM", "RNN"):
-        return [[(0, -1), (1, -1)]]
+        return [[(0, -1), (1, -1)], [(0, 1 - node.get("layout", 0)), (4, 0)]]
+    if kind == "GroupNormalization" and node.opset >= 21:
+        return [[(0, 1), (1, 0)]]
+    if kind in ("DequantizeLinear", "QuantizeLinear") and len(shapes[1]) == 1 and shapes[1] != (1,):
+        return [] if node.get("block_size") else [[(0, node.get("axis", 1)), (1, 0), (2, 0)]]
+    if kind == "TensorScatter":
+        written = node.axis(node.get("axis", -2))
+        return [[(0, 0), (1, 0), (2, 0)], *([(0, axis), (1, axis)] for axis in range(1, rank) if axis != written)]
+    if kind == "RotaryEmbedding":
+        return [[(0, -2), (3, 1)] if node.has(3) else [(0, -2), (1, 1), (2, 1)]]
     if kind == "Attention" and len(shapes[1]) == 4:
         return [[(0, -1), (1, -1), (4, -1)], [(2, -1), (5, -1)], [(1, 1), (2, 1), (4, 1), (5, 1)]]
     if kind == "Attention" and len(shapes[1]) == len(shapes[2]) == 3 and (heads := node.get("kv_num_heads")):

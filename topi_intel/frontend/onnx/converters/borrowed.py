@@ -17,7 +17,7 @@ _FOLDED = """
     Sign Sin Sinh Sqrt Tan Xor
 """
 _UNFOLDED = """
-    AffineGrid GlobalLpPool GridSample Hardmax
+    AffineGrid GlobalLpPool GridSample
     Shrink ThresholdedRelu
     Optional OptionalGetElement OptionalHasElement SequenceConstruct SequenceEmpty SequenceErase SequenceInsert
 """

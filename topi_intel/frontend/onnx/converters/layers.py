@@ -7,7 +7,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ....errors import Error
-from ....shapes.sizes import is_open
+from ....shapes.sizes import capped, is_open
 from ...network import device_constant
 from ..table import Node, converter, value_shape
 from .window import Window, padded_input, read_window, sizes_attribute, split_padding
@@ -136,7 +136,7 @@ def _local_response_norm(node: Node) -> relax.Expr:
     size, channels = node.get("size"), node.shape()[1]
     if size < 1:
         raise Error(f"its size is {size}")
-    offsets = range(-min((size - 1) // 2, channels - 1), min(size // 2, channels - 1) + 1)
+    offsets = range(-capped((size - 1) // 2, channels - 1), capped(size // 2, channels - 1) + 1)
 
     # The sum is written out, so that this is one elementwise formula and can fuse.
     def element(at: tuple[tirx.Var, ...], x: te.Tensor) -> tirx.Expr:
@@ -166,4 +166,7 @@ def _softmax(node: Node) -> relax.Expr:
 def _dropout(node: Node) -> list[Any]:
     if node.has(2) and node.constant(2).any() and (not node.has(1) or node.constant(1).any()):
         raise Error("it is in training mode; export the model for inference")
-    return [node.value(0), np.broadcast_to(np.ones((), bool if node.opset >= 10 else node.dtype()), node.shape())]
+    dtype = "bool" if node.opset >= 10 else node.dtype()
+    if is_open(*node.shape()):
+        return [node.value(0), relax.op.ones(node.shape(), dtype)]
+    return [node.value(0), np.broadcast_to(np.ones((), dtype), node.shape())]

@@ -1,5 +1,6 @@
 """Operators that depend on the order along an axis."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,18 @@ def _arg_extreme(node: Node) -> relax.Expr:
     find = op.argmax if node.proto.op_type == "ArgMax" else op.argmin
     found = find(op.flip(node.tensor(0), axis) if last else node.tensor(0), axis, bool(node.get("keepdims", 1)))
     return op.subtract(node.scalar(node.shape()[axis] - 1, "int64"), found) if last else found
+
+
+@converter("Hardmax")
+def _hardmax(node: Node) -> Value:
+    shape, flattens = node.shape(), node.opset < 13
+    axis = node.axis(node.get("axis", 1 if flattens else -1))
+    if 0 in shape:
+        return node.value(0)
+    rows = (*shape[:axis], math.prod(shape[axis:])) if flattens else shape
+    first = node.emit(relax.op.argmax(relax.op.reshape(node.tensor(0), rows), axis, keepdims=True))
+    hot = node.compute(rows, lambda at, first: (first(*_along(at, axis, 0)) == at[axis]).astype(node.dtype()), first)
+    return relax.op.reshape(hot, shape)
 
 
 @converter("TopK", fold=True)
