@@ -48,14 +48,14 @@ CUTS_CHANNELS = "topi_intel.cuts_channels"
 KEEPS_TYPES = "topi_intel.keeps_types"
 """Attribute of a `main` that is one part of a model: a lower precision must leave its inputs' and outputs' types."""
 
+PADS = "topi_intel.pads"
+"""Function attribute: it stores only the inside of its first result, whose buffer must hold zeros around that."""
+
 ROUTINE = "topi_intel.routine"
 """Function attribute: made by `kernels.imperative`. Its loops may depend on the data."""
 
 DEQUANTIZES = "topi_intel.dequantizes"
 """Function attribute: cheap enough to compute at each read, where that saves storing floats."""
-
-WIDENS = "topi_intel.widens"
-"""Function attribute: the JSON of a `NarrowDense` whose weights the function gives as floats."""
 
 
 def check_size(shape: Sequence[int], what: str) -> None:

@@ -20,10 +20,12 @@ from .precision.half_range import CheckConstants
 from .simplify import Simplify
 
 
-def to_functions(chooser: Chooser, precision: str = "float32", lifts: bool = False) -> tvm.transform.Pass:
+def to_functions(
+    chooser: Chooser, precision: str = "float32", lifts: bool = False, planned: bool = True
+) -> tvm.transform.Pass:
     """From operators to calls of unscheduled functions."""
     legalize = [CheckConstants(), Legalize(), ToHalf()] if precision == "float16" else [Legalize()]
-    sequence = [Simplify(), *legalize, DefineKernels(chooser, lifts=lifts)]
+    sequence = [Simplify(), *legalize, DefineKernels(chooser, lifts=lifts, planned=planned)]
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):
@@ -66,7 +68,7 @@ def executable_pipeline(transform_params: bool = False) -> tvm.transform.Pass:
         binding = [_bind_target(family)] * plain
         ending = [*generic.dataflow_lower_passes(target), *generic.finalize_passes(target)]
         chooser = Chooser(family, Tuned(family))
-        module = to_functions(chooser, lifts=transform_params)(module)
+        module = to_functions(chooser, lifts=transform_params, planned=False)(module)
         report_choices(module, chooser)
         return tvm.transform.Sequential([*lifting, ApplySchedules(family), *binding, *ending])(module)
 

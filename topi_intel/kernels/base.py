@@ -15,7 +15,7 @@ from ..errors import Error
 from ..target import Family
 from ..workloads import Workload
 from .listed import combinations, listed
-from .operand import BLOCK, Expr, Operand, Shape, Weights, ceil_div
+from .operand import BLOCK, Expr, Layout, Operand, Shape, Weights, ceil_div
 from .output import Finish
 
 
@@ -176,6 +176,10 @@ class Template(Generic[W, C]):
     def reads_stored(self, config: C) -> bool:
         """Whether the main loop is fast only on data as it lies in memory. A view of it is then stored first."""
         return False
+
+    def input_layout(self, workload: W, config: C) -> Layout | None:
+        """The layout that its first launch copies the data to, if the data's producer could store that instead."""
+        return None
 
     def writes_packed(self, workload: W) -> bool:
         """Whether the first result is NCHW16c."""

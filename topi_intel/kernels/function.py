@@ -6,7 +6,7 @@ import functools
 import inspect
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -81,6 +81,24 @@ def _split_axes(index: Sequence[Any], merged: Shape, shape: Shape) -> list[Any]:
     return coordinates
 
 
+def _with_result(
+    func: tirx.PrimFunc, old: tirx.Var, new: tirx.Var, store: Callable[..., tirx.Stmt], coordinates: Callable[..., Any]
+) -> tirx.PrimFunc:
+    """The function with another buffer in the place of a result."""
+
+    def region(node: ir.TensorRegion) -> ir.TensorRegion:
+        if not node.source.same_as(old):
+            return node
+        return tirx.BufferRegion(
+            new, [ir.Range.from_min_extent(at, 1) for at in coordinates([r.min for r in node.region])]
+        )
+
+    body = tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), (ir.TensorRegion, region)])
+    return tirx.PrimFunc(
+        [new if param.same_as(old) else param for param in func.params], body, func.ret_type, func.attrs
+    )
+
+
 def _drops(at: Any, extent: int) -> bool:
     """Whether a coordinate is `Select(condition, coordinate, extent)`, by which a template drops an element."""
     past = at.false_value if isinstance(at, tirx.Select) else None
@@ -127,17 +145,18 @@ def _stored_as(func: tirx.PrimFunc, choice: Choice, position: int, shape: Shape)
         tests = [test for at, extent in pairs for test in _inside(at, extent)]
         return tirx.IfThenElse(tirx.all(*tests), stored, None)
 
-    def region(node: ir.TensorRegion) -> ir.TensorRegion:
-        if not node.source.same_as(old):
-            return node
-        return tirx.BufferRegion(
-            new, [ir.Range.from_min_extent(at, 1) for at in coordinates([r.min for r in node.region])]
-        )
+    return _with_result(func, old, new, store, coordinates)
 
-    body = tvm_ffi.structural_map(func.body, [(tirx.BufferStore, store), (ir.TensorRegion, region)])
-    return tirx.PrimFunc(
-        [new if param.same_as(old) else param for param in func.params], body, func.ret_type, func.attrs
-    )
+
+def relaid(func: tirx.PrimFunc, position: int, shape: Shape, index: Callable[..., Sequence[Any]]) -> tirx.PrimFunc:
+    """The function with a result of another shape, in which `index` says where each element goes."""
+    old = func.params[position]
+    new = tirx.decl_buffer(shape, old.dtype, old.name)
+
+    def store(node: tirx.BufferStore) -> tirx.Stmt:
+        return tirx.BufferStore(new, node.value, index(*node.indices)) if node.buffer.same_as(old) else node
+
+    return _with_result(func, old, new, store, lambda at: index(*at))
 
 
 def make_function(

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 
 from tvm import ir, relax, tirx
 
-from .. import registry
+from .. import notices, registry
 from ..errors import Error
 from ..ir import array_of, dtype_of, op_name, shape_of
 from ..workloads import Workload
@@ -58,6 +58,14 @@ Rule = Callable[[Graph, relax.Call], relax.Expr | None]
 T = TypeVar("T", bound=type[Template[Any, Any]])
 
 
+_WINDOWS = "nn.conv{}d nn.conv{}d_transpose nn.max_pool{}d nn.avg_pool{}d".split()
+_REWRITTEN = {name.format(1): name.format(2) for name in (*_WINDOWS, "nn.adaptive_avg_pool{}d")}
+_REWRITTEN |= {"split": "strided_slice", "nn.dropout": "its input"}
+"""What `Simplify` has made of these operators before any matcher runs."""
+_MOSTLY_REWRITTEN = {name.format(3): name.format(2) for name in _WINDOWS} | {"nn.batch_norm": "multiply"}
+"""Likewise, but for rare calls, such as those on integers or for training."""
+
+
 def template(kind: T) -> T:
     """Register a `Template` class, under the name that its config has."""
     config = getattr(kind, "config", None)
@@ -77,6 +85,16 @@ def matcher(*operators: str, last: bool = False) -> Callable[[Rule], Rule]:
     names = tuple(name.removeprefix("relax.") for name in operators)
     if unknown := set(names) - {str(name).removeprefix("relax.") for name in ir.Op.list_op_names()}:
         raise Error(f"Relax has no operator {', '.join(map(repr, sorted(unknown)))}")
+
+    if names and set(names) <= _REWRITTEN.keys():
+        becomes = ", ".join(f"{name} as {_REWRITTEN[name]}" for name in names)
+        raise Error(
+            f"this matcher would never be called: matchers see {becomes}. docs/adding-an-operator.md has the forms"
+        )
+    if rare := [name for name in names if name in _MOSTLY_REWRITTEN and _MOSTLY_REWRITTEN[name] not in names]:
+        notices.warn(
+            f"matchers see {rare[0]} of floats as {_MOSTLY_REWRITTEN[rare[0]]}, so this one will miss it", stacklevel=2
+        )
 
     def register(rule: Rule) -> Rule:
         registry.add_matcher(registry.Matcher(names, rule, last))

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from tvm import te, tirx
@@ -87,6 +87,20 @@ def choose(index: Expr, options: Sequence[Expr]) -> Expr:
     return chosen
 
 
+class Layout(Protocol):
+    """An order in memory that one template reads its data in. Equal layouts compare equal."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def padded(self) -> bool:
+        """Whether the elements that no index maps to must hold zero."""
+
+    def index(self, *plain: Expr) -> Sequence[Expr]:
+        """Where an element lies."""
+
+
 @dataclass(frozen=True)
 class Operand:
     """A tensor, or a view of one, that is read by plain coordinates."""
@@ -98,6 +112,8 @@ class Operand:
     """How far each coordinate may safely go. Between `shape` and here, memory holds zeros."""
     fill: float = 0
     """What a guarded read gives outside the tensor."""
+    laid_out: Operand | None = None
+    """The same data in the template's `input_layout`, where its producer has stored it so."""
 
     @staticmethod
     def of(tensor: te.Tensor, shape: Sequence[int] | None = None) -> Operand:

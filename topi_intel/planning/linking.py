@@ -21,6 +21,7 @@ class _Linker:
         self.constants: dict[int, np.ndarray] = {}
         self.kernels: list[Kernel] = []
         self.checks: list[Check] = []
+        self.zeroed: list[int] = []
         self.extensions: set[str] = set()
         self._pool, self._pooled = ConstantPool(), dict[int, int]()
 
@@ -67,6 +68,7 @@ class _Linker:
 
         self.kernels += [dataclasses.replace(kernel, args=tuple(map(view, kernel.args))) for kernel in plan.kernels]
         self.checks += [dataclasses.replace(check, view=view(check.view)) for check in plan.checks]
+        self.zeroed += [moved[buffer] for buffer in plan.zeroed]
         self.extensions.update(plan.extensions)
         written = ((new, plan.buffers[old]) for old, new in moved.items() if old not in given)
         block = Block(start, len(self.kernels), tuple(x for x in written if is_open(self.buffers[x[0]])), plan.needs)
@@ -84,4 +86,4 @@ def link(program: Program, target: str, compile_part: Callable[[Part, list[int]]
         steps = (Block(steps[0].start, steps[0].stop, steps[0].buffers), *steps[1:])
     extensions, inputs = tuple(sorted(linker.extensions)), tuple(linker.inputs.values())
     parts = tuple(linker.buffers), linker.constants, inputs, program.outputs, tuple(linker.kernels)
-    return Plan(target, extensions, *parts, tuple(linker.checks), needs, steps)
+    return Plan(target, extensions, *parts, tuple(linker.checks), needs, steps, zeroed=tuple(linker.zeroed))

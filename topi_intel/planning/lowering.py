@@ -120,7 +120,7 @@ class Lowerer:
             )
         else:
             flops = 0 if choice.copies else choice.workload.flops
-            main = job.stages.index("product") if "product" in job.stages else 0
+            main = min(job.stages.index("product"), len(program.launches) - 1) if "product" in job.stages else 0
         return Lowered(program, choice, tuple(flops * (index == main) for index in range(len(program.launches))))
 
     def close(self) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 import tvm
 from tvm import ir
 
-from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, LARGEST_TENSOR, dtype_of, leaf_types, static_shape
+from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, LARGEST_TENSOR, PADS, dtype_of, leaf_types, static_shape
 from ..kernels.function import Choice
 from ..kernels.operand import BLOCK
 from ..lowering.launches import Launch
@@ -121,6 +121,9 @@ def make_plan(
         func, function = module[call.symbol], lowered[call.symbol]
         steps += [_Step(*test, function.choice) for test in index_checks.before(func, call.values)]
         steps += _steps(function, call, [*map(sizes.detached, sizes_in_call(func, call.expr).values())])
+    padded = [call.results[0] for call in calls if PADS in module[call.symbol].attrs]
+    for value in padded:
+        value.pinned = True
     placement = Placement([step.values for step in steps])
 
     def ports(named: Sequence[tuple[str, str]], types: Sequence[Any], values: Sequence[Value]) -> tuple[Port, ...]:
@@ -150,4 +153,6 @@ def make_plan(
         tuple(placement.sizes),
         _needs(trace, steps, [*(need.detached() for need in needs), *index_checks.needs]),
     )
-    return Plan(family.target, extensions, buffers, placement.constants, given, results, kernels, checks, needs)
+    zeroed = tuple(placement.view(value).buffer for value in padded)
+    parts = buffers, placement.constants, given, results, kernels, checks, needs
+    return Plan(family.target, extensions, *parts, zeroed=zeroed)

@@ -69,6 +69,7 @@ class _Manifest:
     needs: tuple[Need, ...] = ()
     steps: tuple[Step, ...] = ()
     fallbacks: tuple[_Manifest, ...] = ()
+    zeroed: tuple[int, ...] = ()
 
 
 def write_plan(plan: Plan, path: PathLike, *, durable: bool = True) -> str:
@@ -240,6 +241,7 @@ def _decode(manifest: _Manifest, archive: zipfile.ZipFile, name: str, large: boo
         whole = min(member.shape, default=0) >= 0 and archive.getinfo(member.name).file_size == member.size
         _require(whole, "a constant is not of its shape's size")
         _require(0 <= index < len(manifest.buffers) and member.size <= manifest.buffers[index], _OUTSIDE)
+    _require(all(0 <= index < len(manifest.buffers) for index in manifest.zeroed), _OUTSIDE)
     constants = StoredConstants(archive, members, name)
     if large is None:
         large = sum(member.size for member in members.values()) >= _LEFT_ON_DISK_BYTES

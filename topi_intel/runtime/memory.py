@@ -48,6 +48,8 @@ class Memory:
             for piece in pieces_of(plan.constants, index):
                 self.write(View(index, offset, piece.nbytes), piece)
                 offset += piece.nbytes
+        for index in plan.zeroed:
+            cl.enqueue_fill_buffer(queue, self._own[index], np.uint8(0), self.margin, self._sizes[index]).wait()
         self._write_bands(range(len(self._sizes)))
 
     def _allocate(self, index: int, size: int) -> cl.Buffer:
@@ -171,9 +173,9 @@ class Memory:
         return cl.enqueue_copy(self._queue, array, buffer, src_offset=start, is_blocking=wait)
 
     def poison(self) -> None:
-        """Fill all but the constants with NaN."""
+        """Fill all but the constants and the padded buffers with NaN."""
         for index, size in enumerate(self._sizes):
-            if size and index not in self._plan.constants:
+            if size and index not in (*self._plan.constants, *self._plan.zeroed):
                 cl.enqueue_fill_buffer(self._queue, self.buffers[index], _POISON, self.margin, size)
 
     def damaged(self) -> list[int]:

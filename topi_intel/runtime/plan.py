@@ -183,3 +183,5 @@ class Plan:
     """Without any, all kernels run in order."""
     fallbacks: tuple[Plan, ...] = field(default=(), repr=False)
     """The same model for rare sizes that this plan refuses, such as a 1 that broadcasts. The first that fits runs."""
+    zeroed: tuple[int, ...] = ()
+    """Buffers that start as zeros, and whose kernels store only inside a padding that stays so."""

@@ -22,6 +22,7 @@ class Attention(Workload):
     """
 
     operator = "attention"
+    applies_softmax = True
     _open = dict.fromkeys(("query", "key", "value"), (0, 2)) | dict.fromkeys(("bias", "mask"), (0, 2, 3))
     _unwritten = ("softcap", "sink", "zeros_if_unseen")
     query: Shape

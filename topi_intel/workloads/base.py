@@ -59,6 +59,8 @@ class Workload:
     """Base of the operators that have a schedule template."""
 
     operator: ClassVar[str]
+    applies_softmax: ClassVar[bool] = False
+    """Whether it takes a mask's huge negative numbers to zero. Its inputs after the third are then such masks."""
     _unwritten: ClassVar[tuple[str, ...]] = ()
     """Fields that logs hold only where they are not zero."""
     _open: ClassVar[Mapping[str, tuple[int, ...] | None]] = {}

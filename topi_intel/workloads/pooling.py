@@ -119,6 +119,7 @@ class Softmax(Workload):
     """Softmax along one axis. `packed` keeps 4-D data as NCHW16c."""
 
     operator = "softmax"
+    applies_softmax = True
     _open = {"data": None}
     data: Shape
     axis: int = -1

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.support.compiled import layers
+from tests.support.compiled import layers, parsed
 from tests.support.devices import WIDE_ENGINES, fake, ip
 from tests.support.models import make_model, node, normal, reference
 from tests.support.quantized import quantized_by_onnx_runtime
 from topi_intel.choices.log import read_log
 from topi_intel.frontend import networks
+from topi_intel.runtime import Executor
 from topi_intel.workloads import Dense, Softmax
 
 both_widths = pytest.mark.parametrize("target", ["intel/xe-hpg", "intel/xe2"])
@@ -100,3 +101,28 @@ def test_float32_on_a_device_with_engines_says_so_once(caplog):
         nodes.append(node("MatMul", ["positive", "w"], ["y"]))
         topi_intel.compile(make_model(nodes, {"x": (8, 16)}, {"v": normal(16, 32), "w": normal(32, 16)}), device=device)
     assert len(caplog.messages) == 1 and 'precision "float16"' in caplog.messages[0]
+
+
+CHAINS = {
+    "convolutions": """(float[2,120,13,11] x) => (y) { a = Conv(x, w1) b = Relu(a) c = Conv<pads=[1,1,1,1]>(b, w3)
+        d = Add(c, b) e = Conv<pads=[1,1,1,1], strides=[2,2]>(d, w3) f = Sigmoid(e)
+        y = Conv<pads=[0,1,2,1]>(f, w3) }""",
+    "dense layers": """(float[2,99,256] x) => (y) { a = LayerNormalization(x, ones) b = MatMul(a, w) c = Tanh(b)
+        d = Reshape(c, rows) e = MatMul(d, w) f = Add(e, d) y = MatMul(f, w) }""",
+}
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_on_arc_a_a_producer_stores_the_layout_that_its_reader_needs(name, intel_device, tmp_path):
+    weights = dict(w1=normal(120, 120, 1, 1) / 11, w3=normal(120, 120, 3, 3) / 33, w=normal(256, 256) / 16)
+    network = parsed(CHAINS[name], ones=np.ones(256, np.float32), rows=np.array([198, 256]), **weights)
+    model = topi_intel.compile(network, target="intel/arc-a770", precision="float16")
+    assert sum("matrix_mad" in kernel.source for kernel in model.kernels) >= 3
+    assert not [kernel.name for kernel in model.kernels if "_halo_" in kernel.name[20:] or "_rows_" in kernel.name]
+    model.save(tmp_path / "saved.tpi")
+    executor = Executor(topi_intel.load(tmp_path / "saved.tpi").plan, intel_device, poison=True, guard=True)
+    for scale in (100, 1):  # The padding is still zeros in a second run.
+        feeds = {"x": normal(*model.inputs[0].shape) * scale}
+        (result,), (expected,) = executor.run(feeds), reference(network, feeds)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=1e-2 * np.abs(expected).max())
+    assert executor.damaged_buffers() == []

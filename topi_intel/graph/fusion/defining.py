@@ -17,6 +17,7 @@ from ...target import KEY, family_of
 from ..rewriter import with_bodies, with_body
 from .groups import Group, group_nodes
 from .nodes import Node, anchor_node, read_nodes
+from .wanted import wanted_layouts
 from .wiring import Wiring
 
 
@@ -34,6 +35,7 @@ class _Definer:
     chooser: Chooser
     fuse: bool
     lifted: Collection[relax.Var]
+    planned: bool
 
     def body(self, body: relax.SeqExpr) -> relax.SeqExpr:
         """No fused read and no packed copy reaches across a binding that may write."""
@@ -52,6 +54,7 @@ class _Definer:
     def _run(self, nodes: Sequence[Node], outputs: Sequence[relax.Var]) -> list[relax.Binding]:
         wiring = Wiring(self.builder, self.chooser, nodes, self.lifted)
         groups = list(group_nodes(nodes, outputs, self.fuse))
+        wiring.layouts.wanted = wanted_layouts(nodes, outputs, wiring.choose, self.planned) if self.fuse else {}
         for done, group in enumerate(groups):
             logging.getLogger("topi_intel").info("Defining kernels", extra={"progress": (done, len(groups))})
             last = group.nodes[-1]
@@ -68,10 +71,13 @@ class _Definer:
         return wiring.emitter.bindings
 
 
-def DefineKernels(chooser: Chooser, fuse: bool = True, lifts: bool = False) -> tvm.transform.Pass:
+def DefineKernels(
+    chooser: Chooser, fuse: bool = True, lifts: bool = False, planned: bool = False
+) -> tvm.transform.Pass:
     """Replace what `Legalize` left by calls of unscheduled functions, each with its choice in an annotation.
 
     `lifts` says that `LiftTransformParams` follows, so that packing weights that are parameters is no part of a run.
+    `planned` says that the module becomes a plan, which can keep zeros around a result from one run to the next.
     """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
@@ -80,7 +86,7 @@ def DefineKernels(chooser: Chooser, fuse: bool = True, lifts: bool = False) -> t
         for symbol, func in module.functions_items():
             if isinstance(func, relax.Function):
                 lifted = set(relax.analysis.computable_at_compile_time(func)) if lifts else set()
-                body = _Definer(builder, module, chooser, fuse, lifted).body(func.body)
+                body = _Definer(builder, module, chooser, fuse, lifted, planned).body(func.body)
                 builder.update_func(symbol, builder.normalize(with_body(func, body)))
         return relax.transform.DeadCodeElimination()(builder.get())
 

@@ -13,9 +13,9 @@ from tvm import relax, te, tirx
 
 from ...choices import Chooser
 from ...ir import BOUNDS, bounds_attr, check_size
-from ...kernels.function import Choice, make_function
+from ...kernels.function import Choice, make_function, relaid
 from ...kernels.lookup import template_of
-from ...kernels.operand import Operand, Shape
+from ...kernels.operand import Expr, Operand, Shape
 from ...kernels.output import Finish, unchanged
 from ...shapes.symbolic import relax_shape, size_arguments
 from ...workloads import Elementwise
@@ -67,12 +67,18 @@ class Emitter:
         shape: Shape,
         variables: Sequence[relax.Var | None],
         attrs: Mapping[str, Any] | None = None,
+        layout: tuple[Shape, Callable[..., Sequence[Expr]]] | None = None,
     ) -> relax.Var:
-        """Define a kernel and call it. Equal kernels share one function. Returns the first result, of `shape`."""
+        """Define a kernel and call it. Equal kernels share one function. Returns the first result.
+
+        That has `shape`, unless `layout` gives another, and where each element goes in it.
+        """
         check_size(shape, f"the result of {name}")
         defined = template_of(choice.config).define(choice.workload, choice.config, inputs, finish)
         results = [defined] if isinstance(defined, te.Tensor) else list(defined)
         func = make_function(choice, arguments.tensors, results, shape).with_attr(dict(attrs or {}))
+        if layout is not None:
+            func, shape = relaid(func, len(arguments.tensors), *layout), layout[0]
         func = func.with_attr(BOUNDS, bounds_attr(arguments.bounds)) if arguments.bounds else func
         # TVM would append a bare digit to a name that is taken, and that reads as part of the shape.
         fresh = f"{name}_v{self._named[name] + 1}" if self._named[name] else name

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from tvm import relax
 
 from ...ir import static_shape
@@ -9,6 +11,7 @@ from ...kernels.operand import BLOCK, Shape, packed_shape
 from ...shapes.symbolic import defining, relax_shape
 from .arguments import Arguments
 from .emitter import Emitter
+from .wanted import Wanted
 
 
 def _same_in_both_layouts(shape: Shape) -> bool:
@@ -23,6 +26,9 @@ class Layouts:
         self._packed: dict[relax.Expr, relax.Var] = {}
         self._born_packed: set[relax.Expr] = set()
         self._unpacked: set[relax.Expr] = set()
+        self.wanted: Mapping[relax.Expr, Wanted] = {}
+        self.laid_out: dict[relax.Expr, tuple[relax.Var, Wanted]] = {}
+        """The values that exist only in the layout that was wanted of them."""
 
     def born_packed(self, var: relax.Var, packed: relax.Var) -> None:
         """Note that a value was computed as NCHW16c."""
@@ -31,7 +37,7 @@ class Layouts:
 
     def is_packed(self, value: relax.Expr) -> bool:
         """Whether a value was computed as NCHW16c."""
-        return value in self._born_packed
+        return value in self._born_packed or (value in self.laid_out and self.laid_out[value][1].packed)
 
     def has_packed(self, value: relax.Expr) -> bool:
         """Whether a value exists as NCHW16c, be it only as a copy."""
@@ -56,7 +62,9 @@ class Layouts:
     def reshape(self, value: relax.Expr, var: relax.Var) -> None:
         """Give a value another shape, which moves no data unless it must be unpacked."""
         shape = static_shape(var)
-        if self.is_packed(value) and shape == static_shape(value):
+        if value in self.laid_out:
+            self.laid_out[var] = self.laid_out[value]
+        elif self.is_packed(value) and shape == static_shape(value):
             self.born_packed(var, self._packed[value])
         elif self.is_packed(value) and len(shape) == 4 and shape[:2] == static_shape(value)[:2]:
             self.born_packed(var, self._reshaped(self._packed[value], packed_shape(shape)))

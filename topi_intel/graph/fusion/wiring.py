@@ -13,7 +13,7 @@ from tvm import ir, relax, te, tirx
 
 from ...choices import Chooser
 from ...errors import Error
-from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, array_of, collect, constant, dtype_of, static_shape
+from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, PADS, array_of, collect, constant, dtype_of, static_shape
 from ...kernels.function import Choice
 from ...kernels.lookup import template_of
 from ...kernels.operand import BLOCK, Expr, Operand, let, reshaped, round_up
@@ -73,6 +73,12 @@ class Wiring:
         self.layouts = Layouts(self.emitter)
         self.weights = PackedWeights(chooser, nodes, lifted)
 
+    def choose(self, anchor: Node, packed: bool = False) -> Choice:
+        """An anchor's config, where its data comes `packed` or not."""
+        assert anchor.workload is not None
+        constant_weights = has_constant_weights(anchor, self.weights.lifted)
+        return self.emitter.chooser.choose(anchor.workload.for_layout(packed), constant_weights)
+
     def kernel(self, group: Group) -> None:
         """Compute a group that has an anchor or formulas."""
         var = group.nodes[-1].var
@@ -92,7 +98,7 @@ class _Kernel:
 
     def __init__(self, wiring: Wiring, group: Group) -> None:
         self.emitter, self.layouts, self.weights = wiring.emitter, wiring.layouts, wiring.weights
-        self.group = group
+        self.group, self.choose = group, wiring.choose
         self.var = group.nodes[-1].var
         self.shape = static_shape(self.var)
         self.arguments = Arguments()
@@ -134,9 +140,8 @@ class _Kernel:
         """The anchor reads its inputs through their views, and the formulas after it are its epilogue."""
         assert anchor.workload is not None
         as_given = static_shape(anchor.inputs[0]) == anchor.workload.slots[0].shape
-        workload = anchor.workload.for_layout(as_given and self._reads_packed(anchor.inputs[0]))
-        choice = self.emitter.chooser.choose(workload, has_constant_weights(anchor, self.weights.lifted))
-        template = template_of(choice.config)
+        choice = self.choose(anchor, as_given and self._reads_packed(anchor.inputs[0]))
+        workload, template = choice.workload, template_of(choice.config)
         if template.writes_packed(workload) and self.shape != workload.output:
             raise Error(f"{template.name} writes NCHW16c, so its anchor's shape must be {workload.output}")
 
@@ -148,6 +153,9 @@ class _Kernel:
                 packed = position == 0 and as_given and template.reads_packed(workload)
                 read = self._stored if position == 0 and template.reads_stored(choice.config) else self._input
                 inputs.append(arranged(read(self.arguments, value, slot.name, packed), slot, anchor.swapped))
+        if anchor.inputs[0] in self.layouts.laid_out:
+            stored, _ = self.layouts.laid_out[anchor.inputs[0]]
+            inputs[0] = dataclasses.replace(inputs[0], laid_out=self.arguments.operand(stored))
         operands = self._operands(template.writes_packed(workload))
 
         def finish(value: Expr, index: Sequence[Expr]) -> Expr:
@@ -170,13 +178,27 @@ class _Kernel:
             for bounds in node.bounds:
                 self.arguments.require(self.layouts.plain(node.inputs[bounds.position]), bounds)
         call = functools.partial(self.emitter.call, kernel_name(choice), choice, self.arguments, inputs, finish)
-        if template_of(choice.config).writes_packed(choice.workload):
+        packed, wanted = template_of(choice.config).writes_packed(choice.workload), self.layouts.wanted.get(self.var)
+        if wanted is not None and wanted.packed == packed and not attrs:
+
+            def index(*at: Expr) -> Sequence[Expr]:
+                return wanted.index(self.shape, (at[0], at[1] * BLOCK + at[4], *at[2:4]) if packed else at)
+
+            shape, marks = (
+                choice.output_shape if packed else self.shape,
+                dict.fromkeys([PADS] * wanted.layout.padded, True),
+            )
+            self.layouts.laid_out[self.var] = call(shape, [None, *others], marks, (wanted.layout.shape, index)), wanted
+        elif packed:
             self.layouts.born_packed(self.var, call(choice.output_shape, [None, *others], attrs))
         else:
             call(self.shape, [self.var, *others], attrs)
 
     def _input(self, arguments: Arguments, value: relax.Expr, name: str, packed: bool = False) -> Operand:
         view, shape = self.group.views.get(value), static_shape(value)
+        if value in self.layouts.laid_out:
+            stored, wanted = self.layouts.laid_out[value]
+            return wanted.view(arguments.operand(stored, name=name), shape)
         if view is None:
             return arguments.operand(self.layouts.packed(value) if packed else self.layouts.stored(value), shape, name)
         formula = view.formula

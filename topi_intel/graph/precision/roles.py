@@ -75,12 +75,12 @@ def operands_of(call: relax.Expr) -> list[relax.Expr]:
 
 def _of_workload(workload: Workload) -> Role:
     kind = getattr(workload, "kind", None)
-    if workload.operator in ("attention", "softmax"):
+    if workload.applies_softmax:
         return Role.SOFTMAX
     if any(slot.narrows for slot in workload.slots):
         return Role.LAYER
-    folds = dict(sum=Role.SUM, prod=Role.SUM, avg=Role.MEAN, mean=Role.MEAN, max=Role.KEEPS, min=Role.KEEPS)
-    return folds.get(str(kind), Role.BOUNDED)
+    reductions = dict(sum=Role.SUM, prod=Role.SUM, avg=Role.MEAN, mean=Role.MEAN, max=Role.KEEPS, min=Role.KEEPS)
+    return reductions.get(str(kind), Role.BOUNDED)
 
 
 def role_of(call: relax.Expr) -> Role:

@@ -5,21 +5,22 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tvm import te, tirx
 
+from ...dtypes import BYTES
 from ...lowering.dpas import ROWS
 from ...shapes.sizes import is_open
 from ...shapes.symbolic import opaque
 from ...target import Family
 from ...workloads import Conv2d, Conv2dTranspose
-from ..gemm.xmx import XmxConfig, XmxProduct, XmxTile, joined, staged
+from ..gemm.xmx import XmxConfig, XmxProduct, XmxTile, joined, read_item, staged
 from ..gemm.xmx_cost import STEP_BYTES
 from ..matching import template
-from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, choose, round_up, unravel
+from ..operand import BLOCK, Expr, Layout, Operand, Shape, Weights, ceil_div, choose, round_up, unravel
 from ..output import Finish, tiled_output
 from .match import is_first_layer
 from .xmx import WIDEST_LINE, XmxConvolution, group_item
@@ -119,9 +120,11 @@ class Halo:
         planes, steps = len(self.down.phases) * len(self.across.phases), ceil_div(self.channels, tile.dpas.depth)
         return self.conv.data[0], self.conv.groups, steps, planes, self.plane(tile), tile.dpas.lanes
 
-    def stage(self, tile: XmxTile, data: Operand) -> te.Tensor:
-        """The copy."""
+    def stage(self, tile: XmxTile, data: Operand) -> Callable[..., Expr]:
+        """The copy, unless the data has come in its layout."""
         conv, dpas, axes = self.conv, tile.dpas, (self.down, self.across)
+        if (laid_out := data.laid_out) is not None:
+            return lambda image, _group, *index: read_item(dpas, laid_out, 4, (image, *index))
 
         def element(image: Expr, group: Expr, step: Expr, plane: Expr, position: Expr, lane: Expr) -> Expr:
             phases = unravel(plane, [len(axis.phases) for axis in axes])
@@ -211,6 +214,23 @@ class Halo:
         return tiled_output(loops, channels, self.coordinates, value, finish)
 
 
+@dataclass(frozen=True)
+class _Padded:
+    """A halo that holds every element of the data once, as (image, step, plane, position, 16)."""
+
+    shape: Shape
+    strides: Shape
+    padding: Shape
+    pitch: int
+    padded = True
+
+    def index(self, image: Expr, channel: Expr, y: Expr, x: Expr) -> Sequence[Expr]:
+        (y, down), (x, right) = (
+            divided(at + pad, n) for at, pad, n in zip((y, x), self.padding, self.strides, strict=True)
+        )
+        return image, channel // BLOCK, down * self.strides[1] + right, y * self.pitch + x, channel % BLOCK
+
+
 def divided(index: Expr, size: int) -> tuple[Expr, Expr]:
     return index // size, index % size
 
@@ -266,6 +286,25 @@ class Haloed(XmxConvolution[HaloConfig]):
 
     def product(self, workload: Conv2d, config: HaloConfig) -> XmxProduct:
         return Halo.of(workload, config.fold).product(config.tile(workload.dtype))
+
+    def input_layout(self, workload: Conv2d, config: HaloConfig) -> Layout | None:
+        if (
+            config.fold
+            or workload.groups > 1
+            or workload.dtype in BYTES
+            or workload.symbols
+            or is_first_layer(workload)
+        ):
+            return None
+        halo = Halo.of(workload, 0)
+        batch, _, steps, planes, positions, _ = halo.shape(config.tile(workload.dtype))
+        y, x = (
+            (size - 1 + axis.padding) // axis.stride
+            for size, axis in zip(workload.data[2:], (halo.down, halo.across), strict=True)
+        )
+        whole = planes == math.prod(workload.stride) and x < halo.pitch and y * halo.pitch + x < positions
+        shape = batch, steps, planes, positions, BLOCK
+        return _Padded(shape, workload.stride, workload.padding[:2], halo.pitch) if whole else None
 
     def copied(self, workload: Conv2d, config: HaloConfig) -> int:
         return math.prod(Halo.of(workload, config.fold).shape(config.tile(workload.dtype))[:-1]) * STEP_BYTES

@@ -47,7 +47,7 @@ from ..steps import (
 from .product import Product, Tile
 from .tiling import largest_divisor
 from .weights import pack_for_dpas
-from .xmx_cost import REGISTERS, copy_microseconds, registers, thread_cost
+from .xmx_cost import REGISTERS, STILL_COPIED, copy_microseconds, registers, thread_cost
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -328,6 +328,8 @@ class XmxTemplate(Template[W, E]):
         columns = product.slices * config.lanes
         flops = 2 * tiles * turns * columns * product.lines * product.pixels * BLOCK / SPEEDUP
         before = copy_microseconds(max(len(self.stages(config)) - 1, 0), self.copied(workload, config))
+        if self.input_layout(workload, config) is not None:
+            before *= STILL_COPIED
         cost, needed = thread_cost(product, config, before), registers(product, config.pipeline)
         return Effort(flops, tiles * config.split, _weight_bytes(product), needed, thread=cost)
 
@@ -360,7 +362,8 @@ class XmxTemplate(Template[W, E]):
         if registers(product, config.pipeline) > REGISTERS:
             sch.annotate(clearing, LARGE_REGISTERS, 1)
         for name in self.stages(config)[:-1]:
-            copy(sch, name)
+            if stage(sch, name) is not None:  # Else the data's producer has stored it so.
+                copy(sch, name)
 
 
 def _share_stores(sch: s_tir.Schedule, block: Loop, pixels: Sequence[Loop], config: XmxConfig) -> Loop:

@@ -33,6 +33,8 @@ _DUMMIES = 1.45, 1.15
 """DG2's compiler starts each chain of `dpas` with a dummy one. It makes longer chains with twice the registers."""
 
 LAUNCH_MICROSECONDS = 2.5
+STILL_COPIED = 0.25
+"""The share of a network's layers whose data is copied, though its producer could store their layout."""
 _COPIED_BYTES_A_MICROSECOND = 1e6
 
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from tvm import s_tir, te
 
+from ...dtypes import BYTES
 from ...lowering.dpas import WORDS
 from ...lowering.words import word
 from ...shapes.sizes import is_open
@@ -20,7 +21,7 @@ from ...workloads import Dense, Matmul
 from ..gemm.xmx import XmxConfig, XmxNest, XmxProduct, XmxTemplate, XmxTile, read_item, staged
 from ..gemm.xmx_cost import STEP_BYTES
 from ..matching import template
-from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, ravel, round_up, unravel
+from ..operand import BLOCK, Expr, Layout, Operand, Shape, Weights, ceil_div, ravel, round_up, unravel
 from ..output import OUTPUT, Finish
 from .simd import matrix_of
 
@@ -33,6 +34,17 @@ def matrix_product(workload: Dense | Matmul, tile: XmxTile) -> XmxProduct:
     steps = ceil_div(workload.data[-1], tile.dpas.depth) // tile.depth
     grid = math.prod(batch), tile.tiles(rows)
     return tile.product(workload, grid, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A matrix as (step, row, 16): a step of all rows, and then the next. Rows past the last reach no result."""
+
+    shape: Shape
+    padded = False
+
+    def index(self, row: Expr, column: Expr) -> Sequence[Expr]:
+        return column // BLOCK, row, column % BLOCK
 
 
 def _own(operand: Operand, matrix: Expr) -> list[Expr]:
@@ -57,7 +69,12 @@ def _multiply(
     def read(leading: Sequence[Expr], step: Expr, row: Expr, lane: Expr) -> Expr:
         return read_item(tile.dpas, data, len(data.shape) - 1, (*leading, row, step * lanes + lane))
 
-    if copies:
+    if (laid_out := data.laid_out) is not None:
+
+        def copy(_matrix: Expr, *index: Expr) -> Expr:
+            return read_item(tile.dpas, laid_out, 2, index)
+
+    elif copies:
         shape = math.prod(data.shape[:-2]), product.steps * tile.depth, round_up(height, tile.pixels * tile.team), lanes
         copy = staged(ROWS_COPY, shape, lambda matrix, step, row, lane: read(_own(data, matrix), step, row, lane))
 
@@ -173,6 +190,12 @@ class XmxDense(_Matrices[DenseConfig]):
 
     config = DenseConfig
     operators = (Dense,)
+
+    def input_layout(self, workload: Dense, config: DenseConfig) -> Layout | None:
+        rows, inputs = workload.data
+        if config.read != "copy" or workload.dtype in BYTES or workload.symbols or inputs % BLOCK:
+            return None
+        return _Rows((inputs // BLOCK, round_up(rows, config.pixels * config.team), BLOCK))
 
     def pack(self, workload: Dense, config: DenseConfig, slot: str, weight: Weights) -> Weights:
         return self.product(workload, config).pack(weight.reshape((*workload.weight, 1, 1)))
