@@ -17,6 +17,7 @@ WORD = 4
 
 _JOIN = PREFIX + "word"
 _PAIRS = {1: PREFIX + "byte_pair", 2: PREFIX + "half_pair"}
+_SCALED = PREFIX + "scaled_pair"
 _DOTS = {dtype: f"{PREFIX}dot_{dtype}" for dtype in ("int8", "uint8")}
 
 # Intel's GPU compiler turns exactly this into one dp4a, where the device has it. Written as a single expression, the
@@ -36,6 +37,7 @@ WRAPPERS = {
     _JOIN: f"#define {_JOIN}(a, b, c, d) rotate(as_int((uchar4)((uchar)(d), (uchar)(a), (uchar)(b), (uchar)(c))), 24)",
     _PAIRS[1]: f"#define {_PAIRS[1]}(a, b) as_short((uchar2)((uchar)(a), (uchar)(b)))",
     _PAIRS[2]: f"#define {_PAIRS[2]}(a, b) as_int((half2)((half)(a), (half)(b)))",
+    _SCALED: f"#define {_SCALED}(pair, offset, scale) as_int((as_half2(pair) - (half)(offset)) * (half)(scale))",
     **{name: _DOT.format(name=name, bytes=ELEMENTS[dtype].name) for dtype, name in _DOTS.items()},
 }
 
@@ -46,6 +48,11 @@ def word(values: Sequence[ir.Expr]) -> ir.Expr:
         size = values[0].ty.dtype.bits // 8
         return tirx.call_pure_extern(f"int{16 * size}", _PAIRS[size], *values)
     return tirx.call_pure_extern("int32", _JOIN, *values)
+
+
+def scaled_pair(pair: ir.Expr, offset: ir.Expr, scale: ir.Expr) -> ir.Expr:
+    """`(half - offset) * scale` for both halves of an int32."""
+    return tirx.call_pure_extern("int32", _SCALED, pair, offset, scale)
 
 
 def dot(dtype: str, data: ir.Expr, weight: ir.Expr) -> ir.Expr:

@@ -6,14 +6,18 @@ multiplication is their dot product.
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from tvm import tirx
 
 from ...lowering.dpas import WORDS, Dpas
-from ...lowering.words import WORD, dot, word
+from ...lowering.words import WORD, dot, scaled_pair, word
 from ...workloads import BYTES, Workload
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, zero_padded
 from .tiling import block_depth
@@ -140,8 +144,37 @@ def decoded(word: Expr, k: Expr, bits: int, scale: Expr, zero_point: Expr | None
     return (number - zero_point) * scale.astype("float32")
 
 
-def pack_rows(rows: Weights, blocks: int) -> Weights:
-    """(outputs, n) as (block tile, n, block, lane)."""
+_BIAS = 1024
+"""From here to twice as much, a half's lowest bits count ones. So `or` turns a small integer into a half."""
+
+
+def in_pairs(words: Weights, bits: int) -> Weights:
+    """Words of numbers, with the even ones moved to the low 16 bits and the odd ones to the high."""
+
+    def moved(word: Any) -> Any:
+        return functools.reduce(
+            operator.or_, (((word >> n * bits) & 2**bits - 1) << n // 2 * bits + n % 2 * 16 for n in range(32 // bits))
+        )
+
+    if isinstance(words, Operand):
+        return dataclasses.replace(words, read=lambda *at: moved(words.read(*at)))
+    return np.concatenate(
+        [moved(rows) for rows in np.array_split(words, min(len(words), ceil_div(words.size, 1 << 16)))]
+    )
+
+
+def decoded_pair(word: Expr, pair: Expr, bits: int, scale: Expr, zero_point: Expr | None) -> Expr:
+    """Two neighbouring weights as halves, from a word of `in_pairs`. The zero point is a whole number."""
+    numbers = (word >> (pair % (16 // bits) * bits).astype("int32")) & (2**bits - 1) * 0x10001
+    biased = numbers | int(np.float16(_BIAS).view(np.uint16)) * 0x10001
+    offset = tirx.const(2 ** (bits - 1), "float16") if zero_point is None else zero_point.astype("float16")
+    return scaled_pair(biased, offset + tirx.const(_BIAS, "float16"), scale.astype("float16"))
+
+
+def pack_rows(rows: Weights, blocks: int, lanes: int = BLOCK) -> Weights:
+    """(outputs, n) as (block tile, n, slice of `lanes` outputs, lane)."""
     outputs, count = round_up(rows.shape[0], blocks * BLOCK), rows.shape[1]
-    tiled = zero_padded(rows, (outputs, count)).reshape((outputs // (blocks * BLOCK), blocks, BLOCK, count))
+    tiled = zero_padded(rows, (outputs, count)).reshape(
+        (outputs // (blocks * BLOCK), blocks * BLOCK // lanes, lanes, count)
+    )
     return tiled.transpose((0, 3, 1, 2))

@@ -58,6 +58,8 @@ class XmxProduct(Product):
     lines: int
     read_lines: int
     """Lines of inputs that a tile needs for one row and step."""
+    bits: int = 16
+    """Of a weight in memory, where bytes count in pairs. Fewer are decoded in registers, from the stage `words`."""
 
     @property
     def slices(self) -> int:
@@ -180,6 +182,8 @@ def staged(name: str, shape: Sequence[int], element: Callable[..., Expr]) -> te.
 
 SPEEDUP = 8
 """XMX's peak in float16 over the device's peak in float32. Bytes go twice as fast again."""
+ENCODED = "words", "scales", "zero_points"
+"""The stages that weights of few bits are decoded from."""
 CACHED_BYTES = 2**17
 """Weights up to here stay in the nearest cache, so that prefetching them gains nothing."""
 STREAMED_BYTES = 2**22
@@ -242,7 +246,7 @@ def _part_bytes(product: XmxProduct) -> int:
 
 def _weight_bytes(product: XmxProduct) -> int:
     turns = product.rows * product.steps * product.taps
-    return product.block_tiles * turns * product.slices * product.dpas.lanes * WORDS * 4
+    return product.block_tiles * turns * product.slices * product.dpas.lanes * product.bits * 2
 
 
 def declines_resources(family: Family, lanes: int, sub_groups: int, local_memory: int, needed: int) -> str | None:
@@ -344,7 +348,12 @@ class XmxTemplate(Template[W, E]):
         turn, parts = accumulate(sch, mates[-1], product, config.pipeline)
         large_data = not below(math.prod(workload.typical().data) * DTYPES[workload.dtype].size, STREAMED_BYTES)
         if config.prefetch:
-            prefetch(sch, "weights", config.prefetch, product.steps // config.split * product.rows * config.pipeline)
+            prefetch(
+                sch,
+                "words" if product.bits < 16 else "weights",
+                config.prefetch,
+                product.steps // config.split * product.rows * config.pipeline,
+            )
         if large_data:
             prefetch(sch, "inputs", 2)
 
@@ -358,7 +367,7 @@ class XmxTemplate(Template[W, E]):
         launch(sch, [*nest.outer, *teams, gangs])
         clearing = tensorize(sch, sch.get_sblock("sums"), turn, product.dpas)
         if config.pipeline:
-            software_pipeline(sch, turn, reads=2)
+            software_pipeline(sch, turn, reads=1 + max(1, sum(stage(sch, name) is not None for name in ENCODED)))
         if registers(product, config.pipeline) > REGISTERS:
             sch.annotate(clearing, LARGE_REGISTERS, 1)
         for name in self.stages(config)[:-1]:
@@ -391,12 +400,17 @@ def accumulate(sch: s_tir.Schedule, tile: Loop, product: XmxProduct, pipeline: b
     *_, read, pixel, lane = compute_at(sch, sch.get_sblock("inputs"), inputs_at)
     # Across a back edge, the compiler copies each operand out of a read that brings several.
     load(sch, pixel, lane, read, most=ROWS if pipeline else 32)
-    *_, own_tap, read, word, lane = compute_at(sch, sch.get_sblock("weights"), row if pipeline else tap)
-    if pipeline:
+    encoded = product.bits < 16
+    *_, own_tap, read, word, lane = compute_at(sch, sch.get_sblock("weights"), row if pipeline and not encoded else tap)
+    if pipeline or encoded:
         unroll(sch, sch.fuse(own_tap, read, word))
         bind_lanes(sch, lane)
     else:
         load(sch, sch.fuse(own_tap, read, word), lane)
+    for block in (block for name in ENCODED if (block := stage(sch, name)) is not None):
+        *_, count, own_piece, lane = compute_at(sch, block, row)
+        unroll(sch, sch.fuse(count, own_piece))
+        bind_lanes(sch, lane)
     unroll(sch, tap, piece, line, fragment)
     return sch.fuse(step, row) if pipeline else step, [] if parts is None else [tile]
 

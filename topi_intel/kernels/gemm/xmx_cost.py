@@ -25,6 +25,8 @@ _START = 900
 """Reading the kernel's arguments, working out addresses, and the epilogue's one wait."""
 _MESSAGE = 12
 """A read of one operand, with its address."""
+_DECODING = 90
+"""Of one operand from weights of few bits."""
 _RESULT, _RESULT_BUSY = 30, 14
 """Each value of a lane in a typical epilogue: its bias, its activation and its store."""
 _PARTIAL_SUM = 16
@@ -43,6 +45,8 @@ def registers(product: XmxProduct, pipeline: bool) -> int:
     lines = product.read_lines if pipeline or product.read_lines < product.lines * product.taps else product.lines
     inputs = lines * product.pixels * WORDS // product.dpas.lanes
     weights = product.slices * WORDS * (product.taps if pipeline else 1)
+    if product.bits < 16:  # A turn's words and scales, and the halves of the operands that are being decoded.
+        weights = product.slices * product.taps * (product.bits // 2 + 1) + 6 * WORDS
     return product.slices * product.lines * product.pixels + weights + inputs + SPARE
 
 
@@ -58,16 +62,17 @@ def thread_cost(product: XmxProduct, config: XmxConfig, before: float) -> Thread
     dpas = _DPAS * weights * product.lines * product.fragments
     if lanes == FUSED_LANES:
         dpas = round(dpas * _DUMMIES[registers(product, config.pipeline) > REGISTERS])
-    issue = dpas + _MESSAGE * (weights + inputs)
+    decoding = _DECODING * weights * (product.bits < 16)
+    issue = dpas + decoding + _MESSAGE * (weights * product.bits / 16 + inputs)
     # Without a pipeline, the compiler moves each read down to its use, and so waits about once for each tap.
     waits = 1 if config.pipeline else product.taps
     wait = max(_L2, _MEMORY - config.prefetch * (issue + _L2))
     sums = product.slices * product.lines * product.pixels
     results, joining = sums / product.split, _PARTIAL_SUM * sums * (product.split > 1)
     clocks = _START + _MEMORY + turns * (issue + waits * wait) + joining + _RESULT * results
-    busy = turns * dpas + _RESULT_BUSY * results + joining / 4
+    busy = turns * max(dpas, decoding) + _RESULT_BUSY * results + joining / 4
 
-    weight_bytes, input_bytes = turns * weights * lanes * WORDS * 4, turns * inputs * ROWS * STEP_BYTES
+    weight_bytes, input_bytes = turns * weights * lanes * product.bits * 2, turns * inputs * ROWS * STEP_BYTES
     stored = results * lanes * 2
     from_l2 = weight_bytes / config.team + input_bytes / config.gang + stored
     work_group = config.team * config.gang * config.split

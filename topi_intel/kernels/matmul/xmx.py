@@ -23,17 +23,18 @@ from ..gemm.xmx_cost import STEP_BYTES
 from ..matching import template
 from ..operand import BLOCK, Expr, Layout, Operand, Shape, Weights, ceil_div, ravel, round_up, unravel
 from ..output import OUTPUT, Finish
-from .simd import matrix_of
+from .simd import MatrixWorkload, matrix_of
 
 ROWS_COPY, COLUMNS_COPY = "rows", "columns"
 
 
-def matrix_product(workload: Dense | Matmul, tile: XmxTile) -> XmxProduct:
+def matrix_product(workload: MatrixWorkload, tile: XmxTile) -> XmxProduct:
     """A line is consecutive rows of one matrix."""
     *batch, rows, _ = workload.output
     steps = ceil_div(workload.data[-1], tile.dpas.depth) // tile.depth
     grid = math.prod(batch), tile.tiles(rows)
-    return tile.product(workload, grid, rows=1, steps=steps, taps=tile.depth, read_lines=tile.depth)
+    bits = getattr(workload, "bits", 16)
+    return tile.product(workload, grid, steps=steps, taps=tile.depth, read_lines=tile.depth, bits=bits)
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ def _own(operand: Operand, matrix: Expr) -> list[Expr]:
     return unravel(matrix, operand.shape[:-2])
 
 
-def _multiply(
-    workload: Dense | Matmul,
+def multiply(
+    workload: MatrixWorkload,
     tile: XmxTile,
     copies: bool,
     data: Operand,
@@ -108,7 +109,7 @@ def dense(workload: Dense, tile: XmxTile, copies: bool, inputs: Sequence[Operand
     def weights(_: Expr, block_tile: Expr, step: Expr, *rest: Expr) -> Expr:
         return weight.read(block_tile, step, 0, 0, *rest)
 
-    return _multiply(workload, tile, copies, data, weights, finish, *zero_points)
+    return multiply(workload, tile, copies, data, weights, finish, *zero_points)
 
 
 def matmul(workload: Matmul, tile: XmxTile, copies: bool, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
@@ -125,29 +126,29 @@ def matmul(workload: Matmul, tile: XmxTile, copies: bool, inputs: Sequence[Opera
     def weights(matrix: Expr, *index: Expr) -> Expr:
         return copy(ravel(matrix_of(weight, workload, matrix), weight.shape[:-2]), *index)
 
-    return _multiply(workload, tile, copies, data, weights, finish)
+    return multiply(workload, tile, copies, data, weights, finish)
 
 
 @dataclass(frozen=True)
-class _MatrixConfig(XmxConfig):
+class MatrixConfig(XmxConfig):
     read: str = field(default="direct", metadata={"choices": ("direct", "copy")})
     """Whether the data is read where it lies, or from a copy in the order of reading."""
 
 
 @dataclass(frozen=True)
-class DenseConfig(_MatrixConfig):
+class DenseConfig(MatrixConfig):
     template = "dense_dpas"
 
 
 @dataclass(frozen=True)
-class MatmulConfig(_MatrixConfig):
+class MatmulConfig(MatrixConfig):
     template = "matmul_dpas"
 
 
-M = TypeVar("M", bound=_MatrixConfig)
+M = TypeVar("M", bound=MatrixConfig)
 
 
-class _Matrices(XmxTemplate[Any, M]):
+class XmxMatrices(XmxTemplate[Any, M]):
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return {**super().knobs(family), "read": ("direct", "copy")}
 
@@ -159,25 +160,25 @@ class _Matrices(XmxTemplate[Any, M]):
     def reads_stored(self, config: M) -> bool:
         return config.read == "direct"
 
-    def most_pixels(self, workload: Dense | Matmul, config: M) -> int:
+    def most_pixels(self, workload: MatrixWorkload, config: M) -> int:
         return workload.output[-2]
 
-    def misfit(self, workload: Dense | Matmul, config: M, family: Family) -> str | None:
+    def misfit(self, workload: MatrixWorkload, config: M, family: Family) -> str | None:
         row = workload.data[-1] * np.dtype(workload.dtype).itemsize
         whole = not is_open(row) and row % STEP_BYTES == 0 and row >= 2 * STEP_BYTES
         if config.read == "direct" and not (whole and BLOCK_2D in family.features):
             return "read=direct needs 2-D block reads, and rows of a fixed number of whole steps, two or more"
         return super().misfit(workload, config, family)
 
-    def product(self, workload: Dense | Matmul, config: M) -> XmxProduct:
+    def product(self, workload: MatrixWorkload, config: M) -> XmxProduct:
         return matrix_product(workload, config.tile(workload.dtype))
 
-    def copied(self, workload: Dense | Matmul, config: M) -> int:
+    def copied(self, workload: MatrixWorkload, config: M) -> int:
         count = math.prod(workload.data) * (config.read == "copy")
         count += math.prod(workload.weight) * isinstance(workload, Matmul)
         return count * np.dtype(workload.dtype).itemsize
 
-    def schedule(self, sch: s_tir.Schedule, workload: Dense | Matmul, config: M, family: Family) -> None:
+    def schedule(self, sch: s_tir.Schedule, workload: MatrixWorkload, config: M, family: Family) -> None:
         matrix, row, column = sch.get_loops(sch.get_sblock(OUTPUT))
         row_tile, row = sch.split(row, [None, config.pixels])
         column_block, column = sch.split(column, [None, BLOCK])
@@ -185,7 +186,7 @@ class _Matrices(XmxTemplate[Any, M]):
 
 
 @template
-class XmxDense(_Matrices[DenseConfig]):
+class XmxDense(XmxMatrices[DenseConfig]):
     """Weights are packed so that each tile streams its own from start to end."""
 
     config = DenseConfig
@@ -205,7 +206,7 @@ class XmxDense(_Matrices[DenseConfig]):
 
 
 @template
-class XmxMatmul(_Matrices[MatmulConfig]):
+class XmxMatmul(XmxMatrices[MatmulConfig]):
     """The second matrix is packed on every run."""
 
     config = MatmulConfig
