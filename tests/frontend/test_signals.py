@@ -35,10 +35,10 @@ def test_transforms_against_numpy(length):
 
 def test_short_time_transforms_and_windows():
     network = parsed(
-        """(float[b, n, 1] x, int64 size) => (float[] y, float[] z, float[] h, float[] k, float[] mel) {
+        """(float[b, n, 1] x, int64 size) => (float[] y, float[] z, float[] h, float[] k, float[] mel, float[] w) {
             window = HannWindow(frame)  y = STFT(x, hop, window)  z = STFT<onesided = 0>(x, hop, , frame)
             h = HammingWindow<periodic = 0>(size)  k = BlackmanWindow(size)
-            mel = MelWeightMatrix(hop, frame, rate, low, high)
+            w = STFT(x, hop, k)  mel = MelWeightMatrix(hop, frame, rate, low, high)
         }""",
         **dict(frame=np.int64(20), hop=np.int64(5), rate=np.int64(8000), low=np.float32(0), high=np.float32(4000)),
     )

@@ -16,6 +16,7 @@ from .. import registry
 from ..errors import Error
 from ..kernels.base import Config
 from ..runtime import Kernel, Plan
+from ..runtime.launches import example_launches
 from ..support.processes import Child, Failure, Pool, cores
 from ..workloads import Workload
 from . import building, running
@@ -150,7 +151,8 @@ class LocalBench:
             entrants, lap = [number for number in range(len(plans)) if number not in results], 0.0
             try:
                 for number in entrants:
-                    patience = _BUILD_SECONDS + sum(kernel.flops for kernel in plans[number].kernels) / _SLOWEST_FLOPS
+                    flops = sum(each.flops for each in example_launches(plans[number]))
+                    patience = _BUILD_SECONDS + flops / _SLOWEST_FLOPS
                     lap += self._runner.call(patience, running.enter, self.site.index, plans[number], not number, share)
                 tables = self._runner.call(_BUILD_SECONDS + seconds + 100 * lap, running.race, seconds)
                 results.update(zip(entrants, tables, strict=True))

@@ -19,6 +19,7 @@ from .. import __version__
 from ..errors import Error
 from ..runtime import Plan
 from ..runtime.archive import write_plan
+from ..runtime.launches import example_launches
 from ..support.processes import Child, Failure
 from ..target import Family
 from .bench import Batch, Trial
@@ -88,7 +89,7 @@ class _Worker:
                 write_plan(plan, path)
                 self._ask(path.stat().st_size / 1e6, "upload", path.read_bytes())
         # Ten seconds to build each kernel, and some twenty runs at a gigaflop a second.
-        patience = seconds + sum(10 + 20 * kernel.flops / 1e9 for plan in plans for kernel in plan.kernels)
+        patience = seconds + sum(10 + 20 * kernel.flops / 1e9 for plan in plans for kernel in example_launches(plan))
         results = self._ask(patience, "contest", seconds=seconds, share=share)
         return [Failure(**result) if isinstance(result, dict) else np.array(result) for result in results]
 

@@ -165,6 +165,7 @@ def _import(
         if openness.wants_import():
             raise ImportAgain
         if scope.obstacles:
+            scope.obstacles.unchecked *= len(inputs) == len(fed)  # With no inputs, it goes without saying.
             raise scope.obstacles.refusal()
         outputs, results = zip(*(_output(scope, value) for value in model.graph.output), strict=True)
         if flow.is_straight:

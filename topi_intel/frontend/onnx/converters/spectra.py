@@ -11,6 +11,7 @@ from tvm.relax import op
 
 from ....errors import Error
 from ....ir import check_size
+from ....kernels.fourier import summed_transform
 from ....shapes.sizes import below, is_open, smaller
 from ....shapes.symbolic import expression
 from ...network import device_constant, device_dtype
@@ -32,33 +33,14 @@ def _roots(rows: int, columns: int, length: int, sign: int) -> np.ndarray:
     return np.stack([np.stack([cos, sin], -1), np.stack([-sin, cos], -1)], 1).astype(np.float32)
 
 
-def _summed(node: Node, x: relax.Expr, bins: int, sign: int) -> relax.Expr:
-    """The definition itself, for a length that is open or a large prime."""
-    rows, length, parts = value_shape(x)
-
-    def root(at: Sequence[Any]) -> Any:
-        angle = at[0].astype("float32") / expression(length).astype("float32") * (sign * 2 * math.pi)
-        return tirx.Select(at[1] == 0, tirx.cos(angle), tirx.sin(angle))
-
-    def element(at: Sequence[Any], x: te.Tensor, roots: te.Tensor) -> Any:
-        (row, frequency, part), time = at, te.reduce_axis((0, expression(length)), "time")
-        power = (time.var.astype("int64") * frequency % expression(length).astype("int64")).astype("int32")
-        term = x(row, time, 0) * roots(power, part)
-        if parts == 2:
-            term += x(row, time, 1) * roots(power, 1 - part) * (2 * part - 1).astype("float32")
-        return te.sum(term, time)
-
-    return node.compute((rows, bins, 2), element, x, node.compute((length, 2), root))
-
-
 def _transform(node: Node, x: relax.Expr, bins: int, sign: int) -> relax.Expr:
     """The first `bins` of the transform of each row of (rows, length, 1 or 2), as (rows, bins, 2)."""
     rows, length, parts = value_shape(x)
     if is_open(length):
-        return _summed(node, x, bins, sign)
+        return summed_transform(node.builder, x, bins, sign)
     first = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0) if length > _LONGEST_PRODUCT else 1
     if first == 1 and length > _LONGEST_PRIME:
-        return _summed(node, x, bins, sign)
+        return summed_transform(node.builder, x, bins, sign)
     if first == 1:
         matrix = device_constant(_roots(length, bins, length, sign)[:, :parts].reshape(length * parts, bins * 2))
         return node.emit(op.reshape(op.matmul(op.reshape(x, (rows, length * parts)), matrix), (rows, bins, 2)))
@@ -141,6 +123,8 @@ def _stft(node: Node) -> Value:
 @converter(*_WINDOWS)
 def _window(node: Node) -> Value:
     (size,), terms = extents(node, 0), _WINDOWS[node.proto.op_type]
+    if node.proto.op_type == "HammingWindow" and node.opset >= 29:
+        terms = node.get("alpha", 0.54), -node.get("beta", 0.46)
     dtype = onnx.helper.tensor_dtype_to_np_dtype(node.get("output_datatype", onnx.TensorProto.FLOAT))
     if below(size, 0):
         raise Error(f"its size is {size}")
