@@ -124,3 +124,14 @@ workload = topi_intel.workloads.Workload.from_json(dict(operator="distances", ro
 assert len(topi_intel.configs(workload)) == 3
 """
     run(program, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["nn.conv1d", "nn.max_pool1d", "split"])
+def test_a_matcher_that_would_never_be_called_is_refused(name):
+    with pytest.raises(topi_intel.Error, match=f"never be called: matchers see {name} as"):
+        topi_intel.operators.matcher(name)
+
+
+def test_a_matcher_of_an_operator_that_is_mostly_rewritten_is_warned():
+    with pytest.warns(UserWarning, match="nn.conv3d of floats as nn.conv2d"):
+        topi_intel.operators.matcher("nn.conv3d")

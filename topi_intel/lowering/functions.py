@@ -2,8 +2,7 @@
 
 The CPU runtime would call its library, and save every register around the call. There each is a minimax fit, with a
 relative error below 4e-7. On a GPU, exp takes a dozen instructions and erf reads a table. So a kernel that stores only
-halves takes the hardware's exponential, whose error is a hundredth of half's rounding, and the same fits. NaN stays
-NaN, and the limits are exact.
+halves takes the hardware's exponential, and the same fits. NaN stays NaN, and the limits are exact.
 """
 
 from __future__ import annotations
@@ -59,11 +58,24 @@ _FITS = {
     ),
 }
 _NATIVE = "native_"
+# A GPU's are its math unit's instructions, on which its `exp` and its division are built too. The CPU runtime, which
+# alone has this extension, gives `native_` functions only 12 bits.
+_UNIT = f"""#ifdef cl_intel_vec_len_hint
+#define {PREFIX}exp2 exp2
+#define {PREFIX}divide(x, y) ((x) / (y))
+#else
+#define {PREFIX}exp2 native_exp2
+#define {PREFIX}divide(x, y) native_divide(x, y)
+#endif
+"""
 WRAPPERS = {
     PREFIX + "exp": _EXP,
-    PREFIX + _NATIVE + "exp": f"#define {PREFIX}{_NATIVE}exp(x) native_exp2((x) * 1.44269504f)",
+    PREFIX + _NATIVE + "exp": _UNIT + f"#define {PREFIX}{_NATIVE}exp(x) {PREFIX}exp2((x) * 1.44269504f)",
     **{PREFIX + name: _saturating(name, "{} / {}", *fit) for name, fit in _FITS.items()},
-    **{PREFIX + _NATIVE + name: _saturating(_NATIVE + name, "native_divide({}, {})", *_FITS[name]) for name in _FITS},
+    **{
+        PREFIX + _NATIVE + name: _UNIT + _saturating(_NATIVE + name, PREFIX + "divide({}, {})", *_FITS[name])
+        for name in _FITS
+    },
 }
 
 
@@ -83,7 +95,7 @@ def _over_sigmoid(node: tirx.Div) -> ir.Expr:
     for one, power in ((node.b.a, node.b.b), (node.b.b, node.b.a)):
         is_exp = is_call(power, "call_pure_extern") and power.args[0].value == PREFIX + _NATIVE + "exp"
         if is_exp and isinstance(one, tirx.FloatImm) and one.value == 1:
-            return tirx.call_pure_extern("float32", "native_divide", node.a, node.b)
+            return tirx.call_pure_extern("float32", PREFIX + "divide", node.a, node.b)
     return node
 
 

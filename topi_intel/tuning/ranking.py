@@ -19,9 +19,15 @@ from . import building
 
 def by_estimate(workload: Workload, configs: Sequence[Config], family: Family) -> list[Config]:
     """The quickest first, and those that spill or do not compile last. With no estimate, they stay as they are."""
+    times = estimated_times(workload, configs, family)
+    return sorted(configs, key=lambda config: times.get(config, math.inf))
+
+
+def estimated_times(workload: Workload, configs: Sequence[Config], family: Family) -> dict[Config, float]:
+    """In microseconds, for the configs that compile without a spill."""
     gpu = gpu_of(family)
     if gpu is None or why_no_estimate(gpu):
-        return list(configs)
+        return {}
     launches: dict[Config, list[Launch]] = {}
     times: dict[Config, float] = {}
     with contextlib.suppress(Error):  # Tuning needs no ocloc.
@@ -34,4 +40,4 @@ def by_estimate(workload: Workload, configs: Sequence[Config], family: Family) -
         for config, own in launches.items():
             if not any(binaries[each.source].spilled for each in own):
                 times[config] = estimate(own, gpu, cached=("input", "output", "temporary")).microseconds
-    return sorted(configs, key=lambda config: times.get(config, math.inf))
+    return times
