@@ -6,6 +6,7 @@ import pytest
 from onnx import helper
 
 import topi_intel
+from tests.support.compiled import parsed
 from tests.support.models import ints, make_model, node, normal
 from topi_intel import Error
 from topi_intel.frontend import load
@@ -213,3 +214,22 @@ def test_attribute_that_a_converter_would_ignore():
     nodes = [node("FastGelu", ["x"], ["y"], domain="com.microsoft", scale=0.5)]
     with pytest.raises(Error, match="scale=0.5 is not supported"):
         load(make_model(nodes, {"x": [3]}))
+
+
+def test_a_refusal_goes_on_past_open_sizes_and_into_branches():
+    network = parsed(
+        """(float[n, m, m] x, bool flag) => (a, b, c) {
+            d = Det(x)  a = Softmax<axis = 7>(d)
+            found = NonZero(x)  count = Shape<start = 1>(found)  b = Unsqueeze(x, count)
+            lost = acme.Frob(x)  unsure = Cast<to = 9>(lost)
+            c = If(unsure) <then_branch = p () => (u) { u = LogSoftmax<axis = 9>(x) },
+                            else_branch = q () => (v) { v = Relu(lost) }>
+        }"""
+    )
+    network.opset_import.append(onnx.helper.make_opsetid("acme", 1))
+    with pytest.raises(Error, match="4 obstacles") as refusal:
+        load(network)
+    expected = "acme::Frob, ai.onnx::Det", "Softmax node 'a'", "Unsqueeze node 'b'", "LogSoftmax node 'u'", "3 later"
+    lines = str(refusal.value).splitlines()[1:]
+    assert all(part in line for part, line in zip(expected, lines, strict=True))
+    assert "extract_model" in lines[2] and "--dimension" not in lines[2]

@@ -128,3 +128,8 @@ def test_a_dimensions_name_stays_text_in_a_generic_kernel():
     model = agrees_at_each(network, {"x": normal(2, 3, 4)})
     assert tuple(map(str, model.inputs[0].shape[1:])) == names
     assert "generic" in {kernel.origin for kernel in model.kernels}
+
+
+def test_few_rows_times_a_matrix_of_open_height():
+    network = several("float[b, 10, n] x, float[b, n, 32] z", ["y = MatMul(x, z)"])
+    agrees_at_each(network, *({"x": normal(b, 10, n), "z": normal(b, n, 32)} for b, n in ((2, 70), (1, 0))))

@@ -64,7 +64,7 @@ def _prefetches(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> lis
     line = CACHE_LINE * 8 // buffer.ty.dtype.dtype.bits
     share = -(-step // (line * passes))
     first = start + ahead + threads["blockIdx.x"][0] % passes * (share * line)
-    first = tirx.min(first, max(0, int(buffer.shape[0]) - share * line))
+    first = tirx.min(first, tirx.max(buffer.shape[0].astype("int32") - share * line, 0))
     return [tirx.Evaluate(tirx.call_extern("void", _NAME, buffer.data, first + n * line)) for n in range(share)]
 
 
