@@ -9,19 +9,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import tvm
 import tvm_ffi
 from tvm import tirx
 
 from . import frontend
 from .choices import Chooser, Tuned
 from .choices.advice import suggest_half
+from .dtypes import HALVES, kind_of
 from .errors import Error
 from .frontend.program import Part
 from .graph.fusion.emitter import observing
 from .graph.fusion.single import Epilogue, single_module
 from .graph.fusion.wiring import kernel_name
 from .graph.pipeline import to_functions
-from .ir import dtype_of, leaf_types
+from .ir import KEEPS_TYPES, dtype_of, leaf_types
 from .kernels import lookup
 from .kernels.base import Config
 from .kernels.function import Choice, apply_schedule
@@ -32,7 +34,7 @@ from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.plan import Port
 from .runtime.programs import Builders
 from .support.processes import cores
-from .target import KEY, Family, family_of
+from .target import KEY, MATRIX_ENGINES, Family, family_of
 from .workloads import FLOATS, Workload
 
 _MOST_LOWERERS = 3
@@ -90,8 +92,16 @@ def build_plan(
     helpers = min(cores() - 1 - (builders.count if builders else 0), _MOST_LOWERERS)
     lowerer = Lowerer(chooser.family, check=check, helpers=helpers, on_source=builders.offer if builders else None)
 
+    def functions(module: tvm.IRModule) -> tvm.IRModule:
+        # Only XMX gains from activations in bfloat16. Elsewhere they stay float32, and the weights alone are narrow.
+        if precision != "float32" or not (network.in_bfloat16 and MATRIX_ENGINES in chooser.family.features):
+            return to_functions(chooser, precision)(module)
+        module = module.clone()
+        module["main"] = module["main"].with_attr(KEEPS_TYPES, True)
+        return to_functions(chooser, "bfloat16")(module)
+
     def part_plan(part: Part, on_host: list[int]) -> Plan:
-        module = to_functions(chooser, precision)(part.module)
+        module = functions(part.module)
         main = module["main"]
         inputs, outputs = ([("", dtype_of(x)) for x in each] for each in (main.params, leaf_types(main.body.body.ty)))
         return make_plan(module, lowerer, inputs, outputs, part.needs, on_host)
@@ -100,7 +110,7 @@ def build_plan(
         if form.program is not None:
             return link(form.program, chooser.family.target, part_plan)
         inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (form.inputs, form.outputs))
-        return make_plan(to_functions(chooser, precision)(form.module), lowerer, inputs, outputs, form.needs)
+        return make_plan(functions(form.module), lowerer, inputs, outputs, form.needs)
 
     with contextlib.closing(lowerer), observing(lowerer.begin):
         plan, fallbacks = whole_plan(network), []
@@ -128,7 +138,7 @@ def workload_plan(
 
 def _with_float32_ports(plan: Plan) -> Plan:
     def widened(ports: Sequence[Port]) -> tuple[Port, ...]:
-        return tuple(dataclasses.replace(p, dtype="float32") if p.dtype == "float16" else p for p in ports)
+        return tuple(dataclasses.replace(p, dtype="float32") if p.dtype in HALVES else p for p in ports)
 
     return dataclasses.replace(plan, inputs=widened(plan.inputs), outputs=widened(plan.outputs))
 
@@ -151,7 +161,7 @@ def compile(
 ) -> Model:
     """`topi_intel.compile`, without the cache of whole models."""
     if precision not in FLOATS:
-        raise Error(f"precision must be float32 or float16, not {precision!r}")
+        raise Error(f"precision must be float32, float16 or bfloat16, not {precision!r}")
     family, found = _resolve(target, device)
     chooser = _chooser(family, found, tuning_log, untuned)
     if isinstance(source, Workload):
@@ -215,7 +225,7 @@ def pack_weights(
     if "weight" not in workload.inputs:
         raise Error(f"{type(workload).__name__} has no weights")
     array, shape = np.asarray(weight), workload.inputs["weight"]
-    if array.shape != shape or array.dtype.kind not in "fiu":
+    if array.shape != shape or kind_of(array.dtype) not in "fiu":
         raise Error(f"the weights must be real numbers of shape {shape}, not {array.dtype} of shape {array.shape}")
     family, device = _library_family(target)
     chosen = _with_config(_chooser(family, device, None, False), workload, config).choose(workload).config

@@ -122,6 +122,8 @@ def array_of(value: relax.Expr) -> np.ndarray | None:
     if not isinstance(value, ir.GenericConst) or not isinstance(value.value, tvm.runtime.Tensor):
         return None
     try:
+        if str(value.value.dtype) == "bfloat16":  # numpy's DLPack lacks the type.
+            return np.from_dlpack(value.value._create_view(value.value.shape, "uint16")).view("bfloat16")
         return np.from_dlpack(value.value)
     except (BufferError, RuntimeError):  # On another device, or of a type that numpy does not share.
         return value.value.numpy()

@@ -14,6 +14,7 @@ import tvm
 from tvm import ir, relax, te, tirx, topi
 
 from .. import frontend
+from ..dtypes import kind_of
 from ..errors import Error
 from ..frontend.network import without_halves
 from ..graph.legalize.scalar_rules import RULES, Rule
@@ -26,7 +27,7 @@ from ..shapes.symbolic import relax_shape
 from ..workloads import Workload
 from .interpreting import interpret
 
-TOLERANCES = {"float32": 1e-4, "float16": 2e-2}
+TOLERANCES = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 5e-2}
 """How far an output may be from the reference, as a share of the reference's largest magnitude."""
 
 
@@ -126,7 +127,7 @@ def _error(output: np.ndarray, expected: np.ndarray) -> float:
     """The greatest difference over the greatest magnitude. NaN, infinities and integers must match exactly."""
     if output.shape != expected.shape:
         return np.inf
-    near = np.isfinite(expected) & np.isfinite(output) & (output.dtype.kind == "f")
+    near = np.isfinite(expected) & np.isfinite(output) & (kind_of(output.dtype) == "f")
     if not np.array_equal(output[~near], expected[~near], equal_nan=True):
         return np.inf
     got, wanted = output[near].astype(np.float64), expected[near].astype(np.float64)
@@ -139,7 +140,7 @@ def compare(
     """Each output's error. Raises for one that is past the tolerance."""
     errors = []
     for port, output, wanted in zip(ports, outputs, expected, strict=True):
-        tolerance = TOLERANCES["float16" if port.stored == "float16" else precision]
+        tolerance = max(TOLERANCES[precision], TOLERANCES.get(port.stored, 0))
         errors.append(_error(output, wanted))
         if errors[-1] > tolerance:
             how = "in its size, an integer, a NaN or an infinity"

@@ -20,6 +20,8 @@ def check_output_name(path: str, outputs: int = 1) -> None:
 
 
 def write_arrays(path: str, ports: Sequence[Port], arrays: Sequence[np.ndarray]) -> None:
+    # The format has no name for bfloat16 or float8, all of whose values float32 holds.
+    arrays = [array if array.dtype.isbuiltin == 1 else array.astype(np.float32) for array in arrays]
     with atomic_open(path) as file:
         if path.lower().endswith(".npy"):
             np.save(file, arrays[0])

@@ -117,7 +117,7 @@ def add_source(parser: argparse.ArgumentParser, *, saved: bool = False, default:
         metavar="NAME=N",
         help="the size of an open dimension, in every input that has it; repeat for each",
     )
-    add("--precision", choices=("float32", "float16"), help="of the arithmetic (default: float32)")
+    add("--precision", choices=("float32", "float16", "bfloat16"), help="of the arithmetic (default: float32)")
     add("--pretrained", action="store_true", help="download trained weights for a built-in network")
     parser.epilog = (
         'SOURCE may also be one operator in JSON: \'{"operator": "dense", "data": [8, 64], "weight": [32, 64]}\''

@@ -10,6 +10,7 @@ import tvm
 from tvm import ir, relax, tirx
 from tvm.relax.frontend import nn
 
+from ..dtypes import FLOATS, kind_of
 from ..errors import Error
 from ..ir import bindings_of
 from .network import device_constant
@@ -145,7 +146,7 @@ def _constant(var: ir.Var, value: Any) -> relax.Expr:
     pairs = zip(sizes, array.shape, strict=False)
     if len(sizes) != array.ndim or any(isinstance(size, tirx.IntImm) and size.value != given for size, given in pairs):
         raise Error(f"the weight {var.name!r} has shape {array.shape}, and the function takes {var.ty}")
-    floats = array.dtype.kind in "fiu" and dtype in ("float16", "float32")
+    floats = kind_of(array.dtype) in "fiu" and dtype in FLOATS
     if not floats and array.dtype.name != dtype:
         raise Error(f"the weight {var.name!r} is {array.dtype}, and the function takes {dtype}; convert it")
     return device_constant(array.astype(dtype, copy=False))

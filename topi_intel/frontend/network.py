@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from ..dtypes import DTYPES as DTYPES
+from ..dtypes import FLOAT8S
 from ..errors import Error
 from ..ir import Shape, check_size, constant, static_shape
 from ..shapes.sizes import Need
@@ -39,6 +40,8 @@ class Network:
     program: Program | None = None
     fallbacks: tuple["Network", ...] = ()
     """Its forms for the rare sizes that this one refuses."""
+    in_bfloat16: bool = False
+    """Whether its products are written in bfloat16, and so may run in it."""
 
     @property
     def shapes(self) -> list[Shape]:
@@ -63,9 +66,11 @@ def without_halves() -> Iterator[None]:
 
 def device_dtype(dtype: object, what: str) -> str:
     """The type that a tensor has in kernels. Most Intel GPUs have no float64."""
+    if str(dtype) in FLOAT8S:
+        return "float32"
     if str(dtype) not in DTYPES:
         name = "string" if str(dtype) == "object" else dtype
-        raise Error(f"{what} has the type {name}; use float32, float16, float64, an integer type or bool")
+        raise Error(f"{what} has the type {name}; use float32, float16, bfloat16, float64, an integer type or bool")
     return "float32" if str(dtype) in _AS_FLOAT32.get() else str(dtype)
 
 

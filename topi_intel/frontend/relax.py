@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import ir, relax, tirx
 
 from ..errors import Error
-from ..ir import Shape, bindings_of, check_size, leaf_types, shape_of
+from ..ir import Shape, bindings_of, check_size, dtype_of, leaf_types, op_name, shape_of
 from ..shapes.sizes import is_open
 from ..shapes.symbolic import in_relax
 from .input_shapes import Declared, Dimensions, InputShapes, resolve_shapes
@@ -48,7 +48,13 @@ def adopt_module(
         raise Error("the module's entry must return tensors whose shapes follow from those of its inputs")
     names = ["output"] if len(kinds) == 1 else [f"output{index}" for index in range(len(kinds))]
     dtypes = [dtype if dtype == "float64" else str(kind.dtype) for dtype, kind in zip(dtypes, kinds, strict=True)]
-    return Network(module, inputs, tuple(map(Signature, names, dtypes)))
+    return Network(module, inputs, tuple(map(Signature, names, dtypes)), in_bfloat16=_in_bfloat16(module["main"]))
+
+
+def _in_bfloat16(function: relax.Function) -> bool:
+    calls = (binding.value for binding in bindings_of(function))
+    products = (call for call in calls if op_name(call).startswith(("matmul", "nn.conv")))
+    return {dtype_of(call.args[0]) for call in products} == {"bfloat16"}
 
 
 def entry_function(module: tvm.IRModule) -> relax.Function:

@@ -8,6 +8,7 @@ import tvm
 from tvm import relax, tirx
 
 from ..choices import Chooser, Tuned
+from ..dtypes import HALVES
 from ..errors import Error, reporting_failure_in
 from ..kernels.function import Choice
 from ..target import KEY, Family, family_of, tvm_config
@@ -15,6 +16,7 @@ from .fusion.defining import DefineKernels
 from .fusion.scheduling import ApplySchedules
 from .fusion.slow import warn_of_generic
 from .legalize import Legalize
+from .precision.bfloat16 import WidenBfloat16
 from .precision.half import ToHalf
 from .precision.half_range import CheckConstants
 from .simplify import Simplify
@@ -24,8 +26,10 @@ def to_functions(
     chooser: Chooser, precision: str = "float32", lifts: bool = False, planned: bool = True
 ) -> tvm.transform.Pass:
     """From operators to calls of unscheduled functions."""
-    legalize = [CheckConstants(), Legalize(), ToHalf()] if precision == "float16" else [Legalize()]
-    sequence = [Simplify(), *legalize, DefineKernels(chooser, lifts=lifts, planned=planned)]
+    legalize = (
+        [CheckConstants()] * (precision == "float16") + [Legalize()] + [ToHalf(precision)] * (precision in HALVES)
+    )
+    sequence = [WidenBfloat16(), Simplify(), *legalize, DefineKernels(chooser, lifts=lifts, planned=planned)]
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import ml_dtypes
 import numpy as np
 from tvm import te, tirx
 
@@ -36,6 +37,26 @@ def quantize(x: Expr, scale: Expr, zero_point: Expr, dtype: str) -> Expr:
     low, high = (tirx.const(float(bound), "float32") for bound in (np.iinfo(dtype).min, np.iinfo(dtype).max))
     steps = tirx.nearbyint(quotient(x, scale)) + zero_point.astype("float32")
     return let(steps, lambda v: tirx.Select(v > low, tirx.Select(v < high, v, high), low)).astype(dtype)
+
+
+def round_to_float8(x: Expr, dtype: str, saturate: bool) -> Expr:
+    """The nearest value of a float8 type, ties to even, as a float32."""
+    limits = ml_dtypes.finfo(dtype)
+    highest, units = float(limits.max), float(2**limits.nmant)
+    past = highest if saturate else math.inf if dtype == "float8_e5m2" else math.nan
+
+    def within(value: Expr, below: float, above: float, bound: float) -> Expr:
+        low, high = tirx.const(below, "float32"), tirx.const(above, "float32")
+        return let(value, lambda v: tirx.Select(v < -bound, low, tirx.Select(v > bound, high, v)))
+
+    def nearest(v: Expr) -> Expr:
+        # The powers of two at and below the value, and their reciprocals, come from the exponent's bits.
+        exponent = tirx.max(tirx.reinterpret("int32", v) & 0x7F800000, (127 + limits.minexp) << 23)
+        power, inverse = (tirx.reinterpret("float32", bits) for bits in (exponent, 0x7F000000 - exponent))
+        return tirx.nearbyint(v * inverse * units) * (power / units)
+
+    finite = within(x.astype("float32"), -2 * highest, 2 * highest, 2 * highest)
+    return within(let(finite, nearest), -past, past, highest)
 
 
 def dequantize(q: Expr, scale: Expr, zero_point: Expr, dtype: str) -> Expr:

@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 from tvm.script import tirx as T
 
-from ..dtypes import DTYPES
+from ..dtypes import DTYPES, HALVES
 from ..errors import Error
 from .intrinsics import ELEMENTS, PREFIX
 from .lanes import is_call
@@ -27,7 +27,12 @@ LARGE_REGISTERS = "pragma_topi_intel_large_registers"
 _EXTENSION = "defined(cl_intel_subgroup_matrix_multiply_accumulate)"
 # A device with 8-lane XMX compiles the 16-lane overloads too, and gets them wrong. It has neither of these.
 _WIDE = "(defined(cl_intel_subgroup_matrix_multiply_accumulate_tf32) || defined(cl_intel_subgroup_2d_block_io))"
-_BUILTINS = {"float16": "f16_f16_matrix_mad_k16", "int8": "i8_i8_matrix_mad_k32", "uint8": "u8_i8_matrix_mad_k32"}
+_BUILTINS = {
+    "float16": "f16_f16_matrix_mad_k16",
+    "bfloat16": "bf16_bf16_matrix_mad_k16",
+    "int8": "i8_i8_matrix_mad_k32",
+    "uint8": "u8_i8_matrix_mad_k32",
+}
 
 # Each operand must reach the builtin as one vector. Scalars that live across a loop's back edge are copied, and spill.
 # Old drivers have the float16 builtin, but do not declare it.
@@ -59,7 +64,7 @@ class Dpas:
     """One form of the instruction."""
 
     dtype: str
-    """Of the rows' terms. The columns' are float16 or int8."""
+    """Of the rows' terms. The columns' are the same floats, or int8."""
     lanes: int
 
     @property
@@ -95,11 +100,15 @@ class Dpas:
     def sum_dtype(self) -> str:
         return DTYPES[self.dtype].accumulator
 
+    @property
+    def column_dtype(self) -> str:
+        return self.dtype if self.dtype in HALVES else "int8"
+
     def _part(self, packed: ir.Expr, part: Any, dtype: str) -> ir.Expr:
         if str(packed.ty.dtype) != dtype:
             bits = np.dtype(dtype).itemsize * 8
             packed = packed.astype("int32") >> (part * bits).astype("int32")
-            packed = tirx.reinterpret(dtype, packed.astype("int16")) if dtype == "float16" else packed.astype(dtype)
+            packed = tirx.reinterpret(dtype, packed.astype("int16")) if dtype in HALVES else packed.astype(dtype)
         return packed.astype(self.sum_dtype)
 
     def term(self, item: Any, column: ir.Expr, word: Any, part: Any) -> ir.Expr:
@@ -108,20 +117,20 @@ class Dpas:
             owner, element = word, part
         else:
             owner, element = word * 2 + (part if self.per_item == 1 else part // 2), part % 2
-        weight = self._part(column, part, "float16" if self.dtype == "float16" else "int8")
+        weight = self._part(column, part, self.column_dtype)
         return self._part(item(owner), element, self.dtype) * weight
 
     def wrapper(self) -> str:
         """The builtin where the device has it, else the same sums from broadcasts."""
-        half, total = self.dtype == "float16", ELEMENTS[self.sum_dtype].name
-        row, column = ELEMENTS[self.dtype].name, "half" if half else "char"
+        row, column, total = (ELEMENTS[each].name for each in (self.dtype, self.column_dtype, self.sum_dtype))
+        widen = "as_float{0}(convert_uint{0}({1}) << 16)" if self.dtype == "bfloat16" else f"convert_{total}{{}}({{}})"
         terms = []
         for part in range(self.per_word):
             owner, element = divmod(part, self.per_item)
             values = (f"sub_group_broadcast(a.s{m}, word * {self.lanes // WORDS} + {owner})" for m in range(ROWS))
             rows = ", ".join(f"as_{row}{self.per_word}({value}).s{element}" for value in values)
-            weight = f"({total})as_{column}{self.per_word}(b.s0).s{part}"
-            terms.append(f"    c += convert_{total}8(({row}8)({rows})) * {weight};")
+            weight = widen.format("", f"as_{column}{self.per_word}(b.s0).s{part}")
+            terms.append(f"    c += {widen.format(8, f'({row}8)({rows})')} * {weight};")
         item = ELEMENTS[self.item_dtype]
         return _WRAPPER.format(
             present=_EXTENSION if self.lanes == 8 else f"{_EXTENSION} && {_WIDE}",

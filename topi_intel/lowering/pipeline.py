@@ -9,6 +9,7 @@ from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
 from .addresses import ReadThreadsOnce, SplitAddresses
+from .bfloat16 import LowerBfloat16
 from .block_2d import LowerBlock2d
 from .block_io import LowerBlockIO
 from .compacting import CompactBuffers
@@ -119,6 +120,7 @@ def finish_kernels() -> Pass:
     """From kernels to what TVM's OpenCL code generator prints."""
     passes = [
         SplitAddresses(),
+        LowerBfloat16(),
         InlineFunctions(),
         tirx.transform.LowerIntrin(),
         ReadThreadsOnce(),

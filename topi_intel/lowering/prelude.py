@@ -11,11 +11,11 @@ from tvm import ir, tirx
 
 from ..dtypes import DTYPES
 from ..target import family_of
-from . import addresses, dpas, functions, intrinsics, prefetch, unrolling, words
+from . import addresses, bfloat16, dpas, functions, intrinsics, prefetch, unrolling, words
 from .intrinsics import ELEMENTS, BlockAccess
 from .lanes import GENERIC, is_call, lanes_of, threads_of
 
-WRAPPERS = addresses.WRAPPERS | functions.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
+WRAPPERS = addresses.WRAPPERS | bfloat16.WRAPPERS | functions.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 
 _WRAPPED: tuple[Any, ...] = intrinsics.Blend, intrinsics.Block2dRead, intrinsics.VectorStore, dpas.Dpas
 EXTENSIONS = "topi_intel.extensions"

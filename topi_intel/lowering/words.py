@@ -16,7 +16,8 @@ WORD = 4
 """Bytes."""
 
 _JOIN = PREFIX + "word"
-_PAIRS = {1: PREFIX + "byte_pair", 2: PREFIX + "half_pair"}
+_BYTE_PAIR = PREFIX + "byte_pair"
+_PAIRS = {"int8": _BYTE_PAIR, "uint8": _BYTE_PAIR, "float16": PREFIX + "half_pair", "bfloat16": PREFIX + "short_pair"}
 _SCALED = PREFIX + "scaled_pair"
 _DOTS = {dtype: f"{PREFIX}dot_{dtype}" for dtype in ("int8", "uint8")}
 
@@ -35,8 +36,9 @@ static inline int {name}(int data, int weight, int sum) {{
 WRAPPERS = {
     # Without the rotation, that compiler sees through the word to its bytes, and multiplies them one by one.
     _JOIN: f"#define {_JOIN}(a, b, c, d) rotate(as_int((uchar4)((uchar)(d), (uchar)(a), (uchar)(b), (uchar)(c))), 24)",
-    _PAIRS[1]: f"#define {_PAIRS[1]}(a, b) as_short((uchar2)((uchar)(a), (uchar)(b)))",
-    _PAIRS[2]: f"#define {_PAIRS[2]}(a, b) as_int((half2)((half)(a), (half)(b)))",
+    _BYTE_PAIR: f"#define {_BYTE_PAIR}(a, b) as_short((uchar2)((uchar)(a), (uchar)(b)))",
+    _PAIRS["float16"]: f"#define {_PAIRS['float16']}(a, b) as_int((half2)((half)(a), (half)(b)))",
+    _PAIRS["bfloat16"]: f"#define {_PAIRS['bfloat16']}(a, b) as_int((ushort2)((ushort)(a), (ushort)(b)))",
     _SCALED: f"#define {_SCALED}(pair, offset, scale) as_int((as_half2(pair) - (half)(offset)) * (half)(scale))",
     **{name: _DOT.format(name=name, bytes=ELEMENTS[dtype].name) for dtype, name in _DOTS.items()},
 }
@@ -45,8 +47,8 @@ WRAPPERS = {
 def word(values: Sequence[ir.Expr]) -> ir.Expr:
     """Four bytes or two halves as an int32, or two bytes as an int16; the first lowest."""
     if len(values) == 2:
-        size = values[0].ty.dtype.bits // 8
-        return tirx.call_pure_extern(f"int{16 * size}", _PAIRS[size], *values)
+        dtype = values[0].ty.dtype
+        return tirx.call_pure_extern(f"int{2 * dtype.bits}", _PAIRS[str(dtype)], *values)
     return tirx.call_pure_extern("int32", _JOIN, *values)
 
 

@@ -23,6 +23,7 @@ import msgspec
 import numpy as np
 
 from .. import __version__
+from ..dtypes import kind_of
 from ..errors import Error
 from ..shapes import sizes
 from ..shapes.sizes import Need
@@ -260,7 +261,7 @@ def _require(condition: bool, fault: str) -> None:
 
 def _numeric(name: str) -> np.dtype[Any]:
     dtype = np.dtype(name)
-    _require(dtype.kind in "biuf", f"{name!r} is not a type of number")
+    _require(kind_of(dtype) in "biuf", f"{name!r} is not a type of number")
     return dtype
 
 

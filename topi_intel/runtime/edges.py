@@ -16,9 +16,14 @@ from .ports import HALF_ADVICE
 from .steps import steps_of
 
 _GROUP = 64
-_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
+_FLOATS = {"bfloat16": "ushort", "float16": "half", "float32": "float", "float64": "double"}
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _FLAG_BYTES = 4
+_LOADS = {"float16": "vload_half(i, x)", "bfloat16": "as_float((uint)x[i] << 16)"}
+_STORES = {
+    "float16": "vstore_half_rte({}, i, y);",
+    "bfloat16": "float v = {}; uint u = as_uint(v); y[i] = isnan(v) ? 0x7fc0 : (u + 0x7fff + (u >> 16 & 1)) >> 16;",
+}
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,11 @@ def _kernel(name: str, parameters: str, body: str, args: Sequence[View], **sizes
 def _conversion(source: str, target: str, count: int, *args: View) -> Kernel:
     """A third view is a flag, set where a finite value does not fit a half. `vload_half` needs no extension."""
     parameters = f"__global const {_FLOATS[source]}* x, __global {_FLOATS[target]}* y"
-    value = "vload_half(i, x)" if source == "float16" else "x[i]"
-    body = f"vstore_half_rte({value}, i, y);" if target == "float16" else f"y[i] = {value};"
+    value = _LOADS.get(source, "x[i]")
+    body = _STORES.get(target, "y[i] = {};").format(value)
     if len(args) == 3:
         parameters += ", __global int* flag"
-        body += " if (fabs(x[i]) >= 65520.0f && fabs(x[i]) < INFINITY) *flag = 1;"
+        body += f" if (fabs({value}) >= 65520.0f && fabs({value}) < INFINITY) *flag = 1;"
     return _kernel(f"{source}_to_{target}", parameters, body, args, count=count)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
+from ..dtypes import as_bits
 from ..shapes.sizes import below, is_open
 from .devices import Device
 from .limits import check_allocation, check_total, tensor_name
@@ -132,7 +133,7 @@ class Memory:
         if not array.size:
             return None
         buffer, start = self.buffers[view.buffer], self.margin + view.offset
-        return cl.enqueue_copy(self._queue, buffer, array, dst_offset=start, is_blocking=wait)
+        return cl.enqueue_copy(self._queue, buffer, as_bits(array), dst_offset=start, is_blocking=wait)
 
     def fill(self, contents: Iterable[tuple[View, np.ndarray]], *, waiting: bool) -> list[cl.Event | None]:
         """Start writes. If the caller will wait anyway, memory that the host shares is written through mappings."""
@@ -170,7 +171,7 @@ class Memory:
         if not array.size:
             return None
         buffer, start = self.buffers[view.buffer], self.margin + view.offset
-        return cl.enqueue_copy(self._queue, array, buffer, src_offset=start, is_blocking=wait)
+        return cl.enqueue_copy(self._queue, as_bits(array), buffer, src_offset=start, is_blocking=wait)
 
     def poison(self) -> None:
         """Fill all but the constants and the padded buffers with NaN."""

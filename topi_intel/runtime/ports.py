@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from pyopencl.array import Array
 
+from ..dtypes import kind_of
 from ..errors import Error
 from ..support.text import axes_advice
 from .plan import Port
@@ -85,7 +86,7 @@ def _convert(port: Port, value: Any) -> Any:
             raise Error(f"input {port.name!r} is a pyopencl array with gaps or in another order; pass one in C order")
         return value
     array = _as_array(port, value)
-    if array.dtype.kind not in "biuf":
+    if kind_of(array.dtype) not in "biuf":
         raise Error(f"input {port.name!r} holds {array.dtype}, not real numbers; {_expected([port])}")
     _check_shape(port, array.shape)
     for dtype in (port.dtype, port.stored):
@@ -107,7 +108,7 @@ def _cast(port: Port, array: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
     """Floats round to the nearest float. Any other conversion must keep every value."""
     with np.errstate(all="ignore"):
         cast = array.astype(dtype, order="C")
-        if array.dtype.kind == dtype.kind == "f":
+        if kind_of(array.dtype) == kind_of(dtype) == "f":
             if dtype == np.float16 and _overflows(array, cast):
                 raise Error(
                     f"input {port.name!r} holds {array[np.isinf(cast) & np.isfinite(array)][0]:.3g}, {HALF_ADVICE}"
@@ -135,7 +136,7 @@ def sample_inputs(ports: Sequence[Port], seed: int = 0) -> dict[str, np.ndarray]
     rng = np.random.default_rng(seed)
 
     def sample(port: Port) -> np.ndarray:
-        if np.dtype(port.dtype).kind != "f":
+        if kind_of(port.dtype) != "f":
             return np.zeros(port.shape, port.dtype)
         return rng.standard_normal(port.shape, np.float32).astype(port.dtype, copy=False)
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..dtypes import kind_of
 from ..runtime import Device, Executor, Kernel, Plan, find_device, ports
 from ..runtime.plan import View
 from ..support.processes import Failure
@@ -148,7 +149,7 @@ def enter(index: int, plan: Plan, first: bool, share: float) -> float:
     executor = _checked_executor(plan, index)
     start = time.monotonic()
     # Rounding may flip an argmax or a comparison, so only floats can be held to a tolerance.
-    outputs = [output for output in executor.run(ports.sample_inputs(plan.inputs)) if output.dtype.kind == "f"]
+    outputs = [output for output in executor.run(ports.sample_inputs(plan.inputs)) if kind_of(output.dtype) == "f"]
     seconds = time.monotonic() - start
     _check(executor, outputs, _first_outputs, share)
     if first:

@@ -23,7 +23,7 @@ from ..target import Family
 from ..workloads import FLOATS, Workload
 from .running import inputs_of
 
-_NETWORK_TOLERANCES = {"float32": 1e-3, "float16": 5e-2}
+_NETWORK_TOLERANCES = {"float32": 1e-3, "float16": 5e-2, "bfloat16": 1e-1}
 """Two right plans may differ by this share of the largest output. Each kernel has passed a stricter test alone."""
 
 
@@ -66,7 +66,7 @@ class Subject:
         params: Any = None,
     ) -> None:
         if precision not in FLOATS:
-            raise Error(f"precision must be float32 or float16, not {precision!r}")
+            raise Error(f"precision must be float32, float16 or bfloat16, not {precision!r}")
         self._precision = precision
         self._source: Workload | frontend.Network
         if not isinstance(source, Workload):
@@ -87,6 +87,10 @@ class Subject:
         if isinstance(self._source, Workload):
             return 2 * self._source.tolerance
         exact = all(workload.tolerance < _NETWORK_TOLERANCES["float32"] for workload in self.layers(plan))
+        if any(workload.dtype == "bfloat16" for workload in self.layers(plan)) or any(
+            port.stored == "bfloat16" for port in plan.outputs
+        ):
+            return _NETWORK_TOLERANCES["bfloat16"]
         return _NETWORK_TOLERANCES["float32" if exact and self._precision == "float32" else "float16"]
 
     def plan(self, family: Family, choices: Mapping[Workload, Config]) -> Plan:

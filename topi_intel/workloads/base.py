@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import registry
 from ..dtypes import BYTES as BYTES
-from ..dtypes import DTYPES
+from ..dtypes import DTYPES, kind_of
 from ..dtypes import FLOATS as FLOATS
 from ..dtypes import INTEGERS as INTEGERS
 from ..errors import Error
@@ -117,7 +117,9 @@ class Workload:
     def expected(self, inputs: Mapping[str, Any]) -> list[np.ndarray]:
         """Each result of `reference`, on arrays of the slots' own types."""
         arrays = {slot.name: np.asarray(inputs[slot.name]) for slot in self.slots}
-        results = self.reference(**{n: a.astype(np.float64) if a.dtype.kind == "f" else a for n, a in arrays.items()})
+        results = self.reference(
+            **{n: a.astype(np.float64) if kind_of(a.dtype) == "f" else a for n, a in arrays.items()}
+        )
         return [np.asarray(result) for result in (results if isinstance(results, tuple) else [results])]
 
     def sample_inputs(self, rng: np.random.Generator) -> dict[str, np.ndarray]:
@@ -127,7 +129,7 @@ class Workload:
     def _sample(self, slot: Slot, rng: np.random.Generator) -> np.ndarray:
         if slot.bounds is not None:
             return rng.integers(slot.bounds[0], max(slot.bounds[1], slot.bounds[0] + 1), slot.shape)
-        if np.dtype(slot.dtype).kind != "f":
+        if kind_of(slot.dtype) != "f":
             kind = DTYPES[slot.dtype]
             return rng.integers(int(kind.highest - kind.lowest) + 1 if kind.bits == 8 else 100, size=slot.shape)
         # Weights are scaled so that results stay near 1, however long the sum.
@@ -137,14 +139,14 @@ class Workload:
     @property
     def tolerance(self) -> float:
         """The error that a right kernel stays within, as a share of the largest result."""
-        return {"float32": 1e-4, "float16": 1e-2}.get(self.dtype, 0.0)
+        return {"float32": 1e-4, "float16": 1e-2, "bfloat16": 1e-2}.get(self.dtype, 0.0)
 
     def for_layout(self, packed: bool) -> Workload:
         """The workload that runs in this one's place, once it is known whether its first input comes as NCHW16c."""
         return self
 
     def at_precision(self, precision: str) -> Workload:
-        """The workload that runs in this one's place. Only float32 gives way to float16."""
+        """The workload that runs in this one's place. Only float32 gives way to a 16-bit type."""
         return dataclasses.replace(self, dtype=precision) if self.dtype == "float32" else self  # type: ignore[call-arg]
 
     @property

@@ -168,10 +168,11 @@ def _import(
             scope.obstacles.unchecked *= len(inputs) == len(fed)  # With no inputs, it goes without saying.
             raise scope.obstacles.refusal()
         outputs, results = zip(*(_output(scope, value) for value in model.graph.output), strict=True)
+        narrow = scope.narrow_floats.in_bfloat16
         if flow.is_straight:
-            return Network(flow.function(parameters, results), inputs, outputs, openness.needs)
+            return Network(flow.function(parameters, results), inputs, outputs, openness.needs, in_bfloat16=narrow)
         program = flow.program([*zip(inputs, parameters, strict=True)], [*zip(outputs, results, strict=True)])
-        return Network(tvm.IRModule(), inputs, outputs, program=program)
+        return Network(tvm.IRModule(), inputs, outputs, program=program, in_bfloat16=narrow)
     finally:
         flow.builder._end_block()
         flow.builder.end_scope()
@@ -188,7 +189,8 @@ def _output(scope: Scope, value: onnx.ValueInfoProto) -> tuple[Signature, relax.
     result = scope.expression(value.name)
     if shape_of(result.ty) is None:
         raise Error(f"the output {value.name!r} is not a tensor; make the model return tensors")
-    signature = Signature(value.name, _declared_dtype(value) or str(result.ty.dtype))
+    written = scope.narrow_floats.written.get(value.name, str(result.ty.dtype))
+    signature = Signature(value.name, _declared_dtype(value) or written)
     dtype = device_dtype(signature.dtype, f"the output {value.name!r}")
     return signature, result if dtype == str(result.ty.dtype) else scope.builder.emit(relax.op.astype(result, dtype))
 

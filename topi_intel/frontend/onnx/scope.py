@@ -20,6 +20,7 @@ from . import structure as onnx_graph
 from .computed import is_few_numbers
 from .flow import Flow
 from .folding import fold
+from .narrow_floats import NarrowFloats
 from .obstacles import BlockedError, Obstacles, why_invalid
 from .openness import ImportAgain
 from .reading import read_sparse_tensor, read_tensor
@@ -52,6 +53,7 @@ class Scope:
         )
         self.values: ChainMap[str, Any] = ChainMap()
         self._constants: ChainMap[str, relax.Expr] = ChainMap()
+        self.narrow_floats = NarrowFloats()
         self._producers: dict[str, onnx.NodeProto] = {}
         self._entered: list[onnx.NodeProto] = []
         self._made_up: set[int] = set()
@@ -68,7 +70,10 @@ class Scope:
             value = self._home(name)[name] = read(value, self.origin)
         elif isinstance(value, OpenArray | relax.Expr) and self.openness.narrowed:
             value = self.values[name] = self._narrowed(value)
-        return value
+        wide = self.narrow_floats.widened(name, value, self.builder)
+        if isinstance(wide, np.ndarray):
+            self._home(name)[name] = wide
+        return wide
 
     def _home(self, name: str) -> Any:
         """The values of the graph that a name belongs to. Branches share what is kept there."""
@@ -225,6 +230,14 @@ class Scope:
             form.check(proto)
         inputs = [self.value(name) if name else None for name in proto.input]
         attributes = {attribute.name: self._attribute(attribute) for attribute in proto.attribute}
+        if proto.op_type == "CastLike" and (like := self.narrow_floats.written.get(proto.input[1])):
+            proto = onnx.NodeProto(op_type="Cast", input=proto.input[:1], output=proto.output, name=proto.name)
+            key, inputs, attributes["to"] = (
+                ("", "Cast"),
+                inputs[:1],
+                onnx.helper.np_dtype_to_tensor_dtype(np.dtype(like)),
+            )
+            proto.attribute.extend(onnx.helper.make_attribute(*each) for each in attributes.items())
 
         def subgraph(graph: onnx.GraphProto, given: Sequence[Any]) -> list[Any]:
             self._entered.append(proto)
@@ -243,6 +256,7 @@ class Scope:
                 if index >= len(results) or results[index] is None:
                     raise Error(f"its output {index} is not supported; export the model for inference")
                 self.values[name] = self._settle(results[index], f"its result {name!r}")
+        self.narrow_floats.note(proto, inputs, self.values)
         if len(proto.output) == 1 and is_few_numbers(result := self.values.get(proto.output[0])):
             if not any(result is each for each in inputs):
                 self.flow.origins.setdefault(result, node)

@@ -7,8 +7,13 @@ import dataclasses
 import numpy as np
 from tvm import relax, te, tirx
 
+from ...dtypes import kind_of
 from ...ir import Bounds, array_of, check_size, constant, dtype_of, static_shape
 from ...kernels.operand import BLOCK, Operand, Shape, packed_shape, round_up, zero_padded
+from .bfloat16 import narrowed, widened
+
+_LARGE = 1 << 12
+"""Elements from which on a formula's constant is worth storing in fewer bits."""
 
 
 class Arguments:
@@ -41,7 +46,7 @@ class Arguments:
     def constant(self, array: np.ndarray, channels: int | None) -> Operand:
         """A constant, laid out for a kernel whose lanes are `channels`. A single number goes into the code."""
         shape, dtype = array.shape, str(array.dtype)
-        if array.size <= 1 and (array.dtype.kind == "f" or np.all(np.abs(array.astype(float)) < 2**31)):
+        if array.size <= 1 and (kind_of(array.dtype) == "f" or np.all(np.abs(array.astype(float)) < 2**31)):
             number = tirx.const(array.item() if array.size else 0, dtype)
             return Operand(shape, dtype, lambda *_: number, shape)
         if channels == array.size:
@@ -50,4 +55,5 @@ class Arguments:
             batch, blocks, height, width, _ = packed_shape(shape)
             array = zero_padded(array, (batch, blocks * BLOCK, height, width))
             array = array.reshape(batch, blocks, BLOCK, height, width).transpose(0, 1, 3, 4, 2)
-        return self.operand(constant(array), shape, "constant")
+        stored = narrowed(array) if array.size >= _LARGE else array
+        return widened(self.operand(constant(stored), shape, "constant"), dtype)

@@ -14,12 +14,12 @@ from tvm import relax, te, tirx
 from ...choices import Chooser
 from ...ir import BOUNDS, bounds_attr, check_size
 from ...kernels.function import Choice, make_function, relaid
-from ...kernels.lookup import template_of
 from ...kernels.operand import Expr, Operand, Shape
 from ...kernels.output import Finish, unchanged
 from ...shapes.symbolic import relax_shape, size_arguments
 from ...workloads import Elementwise
 from .arguments import Arguments
+from .bfloat16 import define
 
 _observer: ContextVar[Callable[[str, tirx.PrimFunc], None] | None] = ContextVar("observer", default=None)
 
@@ -74,7 +74,7 @@ class Emitter:
         That has `shape`, unless `layout` gives another, and where each element goes in it.
         """
         check_size(shape, f"the result of {name}")
-        defined = template_of(choice.config).define(choice.workload, choice.config, inputs, finish)
+        defined = define(choice, inputs, finish)
         results = [defined] if isinstance(defined, te.Tensor) else list(defined)
         func = make_function(choice, arguments.tensors, results, shape).with_attr(dict(attrs or {}))
         if layout is not None:

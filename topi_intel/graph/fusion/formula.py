@@ -14,6 +14,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, sym, tirx
 
+from ...dtypes import FLOATS
 from ...ir import DEQUANTIZES, binds_threads, bounds_of, collect
 from ...kernels.operand import Expr, Operand, let
 from ...lowering.lanes import is_call
@@ -38,7 +39,7 @@ def _narrow(index: Expr) -> Expr:
 
 
 def _moves(value: Expr) -> bool:
-    if isinstance(value, tirx.Cast) and {str(value.ty.dtype), str(value.value.ty.dtype)} == {"float16", "float32"}:
+    if isinstance(value, tirx.Cast) and {str(value.ty.dtype), str(value.value.ty.dtype)} <= set(FLOATS):
         return _moves(value.value)
     if is_call(value, "if_then_else"):
         return all(map(_moves, value.args[1:]))

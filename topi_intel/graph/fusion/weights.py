@@ -17,6 +17,7 @@ from ...kernels.lookup import template_of
 from ...kernels.operand import Operand, Shape, Weights
 from ...workloads import Slot
 from .arguments import Arguments
+from .bfloat16 import narrowed, widened
 from .nodes import Node
 
 _WORTH_SHARING = 1 << 14
@@ -56,11 +57,11 @@ class PackedWeights:
         """Values that are computed once, ahead of all calls, and so are as good as constants."""
         self._chooser = chooser
         self._packed: dict[Hashable, relax.Expr] = {}
-        self._uses: dict[tuple[Shape, str], list[tuple[Node, Slot, relax.Expr]]] = collections.defaultdict(list)
+        self._uses: dict[Shape, list[tuple[Node, Slot, relax.Expr]]] = collections.defaultdict(list)
         for node in nodes:
             for slot, arg in zip(node.workload.slots, node.inputs, strict=True) if node.workload else ():
                 if slot.role == "weight" and has_constant_weights(node) and math.prod(slot.shape) >= _WORTH_SHARING:
-                    self._uses[slot.shape, slot.dtype].append((node, slot, arg))
+                    self._uses[slot.shape].append((node, slot, arg))
 
     def constant(self, choice: Choice, slot: Slot, value: relax.Expr, swapped: Collection[str]) -> relax.Expr:
         """A constant, packed for a slot."""
@@ -68,13 +69,15 @@ class PackedWeights:
         if key not in self._packed:
             plain = arranged(_without_subnormals(np.asarray(array_of(value))), slot, swapped)
             self._packed[key] = constant(
-                template_of(choice.config).pack(choice.workload, choice.config, slot.name, plain)
+                narrowed(template_of(choice.config).pack(choice.workload, choice.config, slot.name, plain))
             )
         return self._packed[key]
 
     def borrowed(self, array: np.ndarray, arguments: Arguments) -> Operand | None:
         """A constant as a view of packed weights that hold the same values, as a tied embedding's do."""
-        for node, slot, value in self._uses.get((array.shape, str(array.dtype)), ()):
+        for node, slot, value in self._uses.get(array.shape, ()):
+            if (slot.dtype, str(array.dtype)) not in ((slot.dtype, slot.dtype), ("bfloat16", "float32")):
+                continue
             plain = arranged(np.asarray(array_of(value)), slot, node.swapped)
             if not (np.array_equal(plain[0], array[0]) and np.array_equal(plain, array)):
                 continue
@@ -83,5 +86,5 @@ class PackedWeights:
             packed = self.constant(choice, slot, value, node.swapped)
             view = functools.partial(template_of(choice.config).unpacked, choice.workload, choice.config, slot.name)
             if view(Arguments().operand(packed)) is not None:
-                return view(arguments.operand(packed, name="weight"))
+                return view(widened(arguments.operand(packed, name="weight"), str(array.dtype)))
         return None

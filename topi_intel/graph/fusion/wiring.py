@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import ir, relax, te, tirx
 
 from ...choices import Chooser
+from ...dtypes import HALVES
 from ...errors import Error
 from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, PADS, array_of, collect, constant, dtype_of, static_shape
 from ...kernels.function import Choice
@@ -43,13 +44,11 @@ def kernel_name(choice: Choice) -> str:
 
 def _unrounded(value: Expr, epilogue: Callable[[Expr], Expr]) -> Expr:
     """`epilogue(value)`. A float32 sum that was rounded to half goes on unrounded, where the epilogue casts it back."""
-    if not (
-        isinstance(value, tirx.Cast) and (str(value.value.ty.dtype), str(value.ty.dtype)) == ("float32", "float16")
-    ):
+    if not (isinstance(value, tirx.Cast) and str(value.value.ty.dtype) == "float32" and str(value.ty.dtype) in HALVES):
         return epilogue(value)
 
     def onward(total: Expr) -> Expr:
-        rounded = total.astype("float16")
+        rounded = total.astype(str(value.ty.dtype))
         body, halves = epilogue(rounded), set()
         for binding in reversed(collect(body, tirx.Let)):
             if binding.value.same_as(rounded) or binding.value in halves:

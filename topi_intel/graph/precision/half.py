@@ -1,6 +1,6 @@
-"""Half precision: which values of a float32 graph become float16.
+"""Half precision: which values of a float32 graph become float16 or bfloat16.
 
-Operators with a template run in float16, and values cross memory in it. Formulas still compute in float32 between
+Operators with a template run in that type, and values cross memory in it. Formulas still compute in float32 between
 their loads and their one store, and operators without a template stay in float32 altogether. So do the values that
 `fragile` names, with the operators that make and read them.
 """
@@ -36,7 +36,7 @@ from .fragile import Values, fragile
 from .half_range import half_weight
 from .roles import read_steps
 
-WIDE, HALF = FLOATS
+WIDE = "float32"
 
 
 def _is(value: relax.Expr, dtype: str) -> bool:
@@ -47,11 +47,13 @@ def _aliases(node: Node) -> bool:
     return node.reshapes or isinstance(node.binding.value, relax.Var | relax.Tuple)
 
 
-def _in_half(workload: Workload) -> Workload:
-    """The workload in float16, if it has that form and a template takes it."""
+def _in_half(workload: Workload, dtype: str) -> Workload:
+    """The workload in a 16-bit type, if it has that form and a template takes it."""
     try:
-        half = workload.at_precision(HALF)
+        half = workload.at_precision(dtype)
     except (Error, TypeError):
+        return workload
+    if dtype == "bfloat16" and len(half.results) > 1:  # Its kernel would round only the first result.
         return workload
     return half if None in candidates(half).values() else workload
 
@@ -100,7 +102,10 @@ def _retyped(func: tirx.PrimFunc, dtypes: Sequence[str]) -> tirx.PrimFunc:
 class _HalfBuilder:
     """Rebuilds a function group by group."""
 
-    def __init__(self, builder: relax.BlockBuilder, module: tvm.IRModule, wide: Values, fragile: Values) -> None:
+    def __init__(
+        self, builder: relax.BlockBuilder, module: tvm.IRModule, half: str, wide: Values, fragile: Values
+    ) -> None:
+        self.half = half
         self.builder, self.module, self.wide, self.fragile = builder, module, wide | fragile, fragile
         self.bindings: list[relax.Binding] = []
         self.new: dict[relax.Expr, relax.Expr] = {}
@@ -108,7 +113,7 @@ class _HalfBuilder:
 
     def parameter(self, old: relax.Var) -> relax.Var:
         if _is(old, WIDE) and old not in self.wide:
-            self.new[old] = relax.Var(old.name, relax.TensorType(static_shape(old), HALF))
+            self.new[old] = relax.Var(old.name, relax.TensorType(static_shape(old), self.half))
         return self.value(old)
 
     def value(self, old: relax.Expr) -> relax.Expr:
@@ -142,7 +147,7 @@ class _HalfBuilder:
                 self.bindings.append(relax.VarBinding(var, self._cast(self.new.pop(var), WIDE)))
 
     def _any_half(self, values: Iterable[relax.Expr]) -> bool:
-        return any(_is(self.value(value), HALF) for value in values)
+        return any(_is(self.value(value), self.half) for value in values)
 
     def _bind(self, value: relax.Expr) -> relax.Var:
         value = self.builder.normalize(value)
@@ -164,11 +169,11 @@ class _HalfBuilder:
     def _anchor(self, node: Node, workload: Workload) -> None:
         args = [self.value(arg) for arg in node.inputs]
         if any(
-            slot.narrows or (slot.role == "data" and _is(arg, HALF))
+            slot.narrows or (slot.role == "data" and _is(arg, self.half))
             for slot, arg in zip(workload.slots, args, strict=True)
         ):
-            half = _in_half(workload)
-            rounded = (value for slot, value in zip(half.slots, node.inputs, strict=True) if slot.dtype == HALF)
+            half = _in_half(workload, self.half)
+            rounded = (value for slot, value in zip(half.slots, node.inputs, strict=True) if slot.dtype == self.half)
             workload = half if self.fragile.isdisjoint((node.var, *rounded)) else workload
         for index, (slot, arg) in enumerate(zip(workload.slots, args, strict=True)):
             if dtype_of(arg) == slot.dtype:
@@ -178,7 +183,7 @@ class _HalfBuilder:
                 args[index] = self._bind(self._cast(arg, slot.dtype))
                 continue
             if arg not in self.half_constants:
-                self.half_constants[arg] = constant(half_weight(array, workload.operator))
+                self.half_constants[arg] = constant(half_weight(array, workload.operator, slot.dtype))
             args[index] = self.half_constants[arg]
         call = anchor(workload, *args, shape=static_shape(node.var), swapped=node.swapped)
         if not node.others:
@@ -190,7 +195,7 @@ class _HalfBuilder:
 
     def _formula(self, node: Node, half: bool) -> None:
         symbol, args = node.binding.value.args[0], [self.value(arg) for arg in node.inputs]
-        dtype = HALF if half and _is(node.var, WIDE) else dtype_of(node.var)
+        dtype = self.half if half and _is(node.var, WIDE) else dtype_of(node.var)
         dtypes = [*map(dtype_of, args), dtype]
         if dtypes != [*map(dtype_of, node.inputs), dtype_of(node.var)]:
             symbol = self.builder.add_func(_retyped(self.module[symbol], dtypes), symbol.name_hint)
@@ -198,7 +203,7 @@ class _HalfBuilder:
         self._replace(node.var, relax.call_tir(symbol, args, relax.TensorType(static_shape(node.var), dtype)))
 
 
-def ToHalf() -> tvm.transform.Pass:
+def ToHalf(dtype: str = "float16") -> tvm.transform.Pass:
     """Cast what `Legalize` left to half. So are `main`'s inputs and outputs, and the host converts them."""
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
@@ -208,7 +213,7 @@ def ToHalf() -> tvm.transform.Pass:
         groups = group_nodes(nodes, relax.analysis.free_vars(main.body.body))
         ports = [*main.params, *relax.analysis.free_vars(main.body.body)] if KEEPS_TYPES in main.attrs else []
         halver = _HalfBuilder(
-            builder, module, _kept_wide(groups, ports), fragile(read_steps(module, bindings_of(main)))
+            builder, module, dtype, _kept_wide(groups, ports), fragile(read_steps(module, bindings_of(main)))
         )
         params = [halver.parameter(param) for param in main.params]
         for group in groups:

@@ -28,8 +28,10 @@ def _checked_peak(array: np.ndarray, what: str) -> float:
     return peak
 
 
-def half_weight(weight: np.ndarray, operator: str) -> np.ndarray:
-    """Weights in float16, unless that would make them infinite or leave little of them."""
+def half_weight(weight: np.ndarray, operator: str, dtype: str) -> np.ndarray:
+    """Weights in a 16-bit type, unless that would make them infinite or leave little of them."""
+    if dtype == "bfloat16":  # It has float32's range.
+        return weight.astype(dtype)
     what = f"the weight of shape {weight.shape} of a {operator}, with any BatchNorm folded in,"
     peak = _checked_peak(weight, what)
     if 0 < peak < SMALLEST:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import ir, relax, tirx
 
+from ...dtypes import is_from_bfloat16
 from ...ir import MOVES, array_of, constant, op_name, variables
 from ..elementwise import is_elementwise
 from ..rewriter import Rewriter
@@ -68,8 +69,9 @@ class ScaleFolder(Rewriter):
             if not scaled and links < 2:
                 return
             if scaled:
-                weight = _scale_weight(layer, weight, scale)
-                if not _representable(weight, scale):
+                narrow, weight = is_from_bfloat16(weight), _scale_weight(layer, weight, scale)
+                # Scaled, weights from bfloat16 would need all 32 bits.
+                if not _representable(weight, scale) or (narrow and not is_from_bfloat16(weight)):
                     return
         bias = shift.astype(dtype).reshape((-1,) if op_name(layer) == "matmul" else (1, -1, 1, 1))
         self._folded[end] = _Folded(layer, constant(weight) if scaled else layer.args[1], bias if bias.any() else None)

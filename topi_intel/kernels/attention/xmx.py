@@ -19,6 +19,7 @@ from typing import Any
 
 from tvm import s_tir, te, tirx
 
+from ...dtypes import HALVES
 from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Dpas
 from ...lowering.even_threads import FUSED_LANES
 from ...lowering.words import word
@@ -291,7 +292,7 @@ class XmxAttentionConfig(Config):
 
 
 def _tiling(workload: Attention, config: XmxAttentionConfig) -> XmxTiling:
-    return XmxTiling(workload, Dpas("float16", config.lanes), config.slices, config.columns, config.split)
+    return XmxTiling(workload, Dpas(workload.dtype, config.lanes), config.slices, config.columns, config.split)
 
 
 def _registers(tiling: XmxTiling) -> int:
@@ -319,7 +320,7 @@ class XmxAttention(Template[Attention, XmxAttentionConfig]):
         return COPY, "product"
 
     def declines(self, workload: Attention) -> str | None:
-        return None if workload.dtype == "float16" else "it takes only float16"
+        return None if workload.dtype in HALVES else "it takes only float16, bfloat16"
 
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return dict(lanes=[min(family.lanes)], slices=(1, 2), columns=(1, 2, 4, 6), split=(1, 2, 4, 8))

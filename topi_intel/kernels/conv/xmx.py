@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from tvm import s_tir, te, tirx
 
+from ...dtypes import HALVES
 from ...ir import LARGEST_TENSOR
 from ...lowering.dpas import ROWS, Dpas
 from ...shapes.sizes import below, is_open
@@ -165,7 +166,7 @@ class Pointwise(XmxConvolution[PointwiseConfig]):
     """In NCHW16c, 8 consecutive pixels of float16 already are the rows of one instruction."""
 
     config = PointwiseConfig
-    dtypes = ("float16",)
+    dtypes = HALVES
 
     def declines(self, workload: Conv2d) -> str | None:
         if (workload.kernel, workload.stride) != ((1, 1), (1, 1)) or any(workload.padding):
@@ -207,7 +208,7 @@ class Columns(XmxConvolution[ColumnsConfig]):
     config = ColumnsConfig
     requires = XmxTemplate.requires | {BLOCK_2D}
     lanes = (16,)
-    dtypes = ("float16",)
+    dtypes = HALVES
 
     def declines(self, workload: Conv2d) -> str | None:
         if below(workload.data[3] * workload.stride[0], 2):

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tvm import te
+from tvm import te, tirx
 
 from ...shapes.sizes import capped
 from ..operand import BLOCK, Expr, Operand, Shape, ceil_div
@@ -72,7 +72,13 @@ class Product:
 
     def weights(self, step_shape: Sequence[int], element: Callable[..., Expr]) -> te.Tensor:
         """The stage of `element(tile_index, block_tile, step, row, tap, *index)`."""
-        return self.operand("weights", (self.block_tiles, self.steps, self.rows, self.taps, *step_shape), element)
+
+        def stored(*index: Expr) -> Expr:
+            # bfloat16 is widened where it is used, so that the stage is a plain copy: one to prefetch and read wide.
+            value = element(*index)
+            return value.value if isinstance(value, tirx.Cast) and str(value.value.ty.dtype) == "bfloat16" else value
+
+        return self.operand("weights", (self.block_tiles, self.steps, self.rows, self.taps, *step_shape), stored)
 
     def joined(
         self, sums: Callable[..., Expr], shape: Sequence[int], dtype: str, zero_points: Operand | None

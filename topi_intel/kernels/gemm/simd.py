@@ -81,7 +81,8 @@ class SimdProduct(Product):
         dtype = str(lines.dtype)
         steps = self.steps // self.split
         # A kernel row is never cut, so a very long one adds up in float32 from the start.
-        adds = "float32" if dtype == "float16" and self.taps * self.depth > 2 * HALF_TERMS else str(weights.dtype)
+        too_long = dtype == "float16" and self.taps * self.depth > 2 * HALF_TERMS
+        adds = "float32" if too_long or str(weights.dtype) == "bfloat16" else str(weights.dtype)
         run = largest_divisor(steps, HALF_TERMS // (self.rows * self.taps * self.depth)) if adds == "float16" else steps
         # Where one step is already too long for float16, every kernel row starts a new sum.
         rows = 1 if adds == "float16" and self.rows * self.taps * self.depth > HALF_TERMS else self.rows

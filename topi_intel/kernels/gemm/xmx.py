@@ -20,7 +20,7 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from tvm import s_tir, te
 
-from ...dtypes import DTYPES
+from ...dtypes import DTYPES, HALVES
 from ...lowering.block_2d import COPY_2D
 from ...lowering.dpas import LARGE_REGISTERS, ROWS, WORDS, Dpas, intrinsic
 from ...lowering.even_threads import FUSED_LANES
@@ -103,7 +103,7 @@ class XmxProduct(Product):
 
         shape = (self.slices, self.lines, self.fragments, ROWS, lanes)
         sums = te.compute((*self.grid, self.block_tiles, self.split, *shape), add_up, name="sums")
-        joined = self.joined(sums, shape, "float16" if dpas.dtype == "float16" else "int32", zero_points)
+        joined = self.joined(sums, shape, dpas.dtype if dpas.dtype in HALVES else "int32", zero_points)
 
         def result(tile_index: Sequence[Expr], channel: Expr, line: Expr, pixel: Expr) -> Expr:
             block_tile, within = channel // (self.blocks * BLOCK), channel % (self.blocks * BLOCK)
@@ -268,7 +268,7 @@ class XmxTemplate(Template[W, E]):
     requires = frozenset({MATRIX_ENGINES})
     lanes: ClassVar[tuple[int, ...]] = (8, 16)
     takes_open_sizes = True
-    dtypes: tuple[str, ...] = ("float16", *BYTES)
+    dtypes: tuple[str, ...] = (*HALVES, *BYTES)
 
     def product(self, workload: W, config: E) -> XmxProduct:
         """The product's extents."""

@@ -10,7 +10,9 @@ import onnx
 from tvm import relax, te, tirx
 
 from ....compute import activations
+from ....dtypes import FLOAT8S
 from ....errors import Error
+from ....kernels.arithmetic import round_to_float8
 from ....shapes.sizes import broadcast_shape
 from ...network import device_dtype
 from ..table import Node, Value, broadcast_element, converter
@@ -138,9 +140,11 @@ def _is_infinite(node: Node) -> relax.Expr:
 
 def _cast(node: Node, dtype: object) -> Value:
     known = node.known(0)
-    if known is not None:
+    if known is not None and str(dtype) not in FLOAT8S:
         device_dtype(dtype, "its result")
         return known.astype(str(dtype))
+    if str(dtype) in FLOAT8S:
+        return _pointwise(node, lambda x: round_to_float8(x, str(dtype), node.get("saturate", 1)), 0)
     dtype = device_dtype(dtype, "its result")
     if dtype == node.dtype():
         return node.tensor(0)

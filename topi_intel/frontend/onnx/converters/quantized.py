@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
+from ....dtypes import FLOAT8S
 from ....errors import Error
 from ....kernels.anchor import anchor
-from ....kernels.arithmetic import quantize
+from ....kernels.arithmetic import quantize, quotient, round_to_float8
 from ....shapes.sizes import broadcast_shape
 from ....workloads import ByteRange
 from ...network import device_constant
@@ -52,7 +53,11 @@ def _linear(
     shapes = {value_shape(each) for each in parameters} - {()}
     axis = node.axis(axis, len(shape)) if shapes else 0
     if not shapes or (not block and shapes == {(shape[axis],)}):
-        return node.emit(getattr(relax.op, name)(x, *parameters, axis, dtype))
+        if "int" in (dtype if name == "quantize" else str(x.ty.dtype)):
+            return node.emit(getattr(relax.op, name)(x, *parameters, axis, dtype))
+        along = (-1, *[1] * (len(shape) - 1 - axis))
+        spread = [node.emit(relax.op.reshape(each, along)) if value_shape(each) else each for each in parameters]
+        return _broadcast(node, name, x, spread, dtype)
     if block < 1 or shapes != {(*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])}:
         shown = " and ".join(map(str, sorted(shapes)))
         raise Error(f"a scale or zero point of shape {shown} does not fit the axis {axis} of {shape}")
@@ -74,6 +79,8 @@ def _broadcast(node: Node, name: str, x: relax.Expr, parameters: Sequence[relax.
 
     def element(at: Sequence[tirx.Var], *tensors: te.Tensor) -> tirx.Expr:
         value, step, zero = (broadcast_element(tensor, at) for tensor in tensors)
+        if dtype in FLOAT8S:
+            return round_to_float8(quotient(value, step) + zero, dtype, node.get("saturate", 1))
         return quantize(value, step, zero, dtype)
 
     return node.compute(value_shape(x), element, x, node.emit(scale), node.emit(zero_point))
@@ -82,7 +89,7 @@ def _broadcast(node: Node, name: str, x: relax.Expr, parameters: Sequence[relax.
 def _dequantized(node: Node, index: int, axis: int = 1, dtype: str = "float32") -> relax.Expr:
     """The input at an index, whose scale and zero point follow it."""
     x = _operand(node, index)
-    if str(x.ty.dtype) not in (*_QUANTIZED, "int32"):
+    if str(x.ty.dtype) not in (*_QUANTIZED, "int32", "float32"):  # The last holds float8.
         raise Error(f"it cannot dequantise {x.ty.dtype}; quantise the model to int8 or uint8")
     parameters = _parameters(node, index + 1, str(x.ty.dtype))
     if any(each.ty.ndim > 1 for each in parameters) and node.proto.op_type == "QLinearMatMul":
@@ -94,7 +101,7 @@ def _quantized(node: Node, x: relax.Expr, scale: int, axis: int = 1, default: st
     """A float under the scale at an index, in the type of the zero point after that."""
     known = node.known(scale + 1)
     dtype = str(known.dtype) if known is not None else node.dtype(scale + 1) if node.has(scale + 1) else default
-    if dtype not in _QUANTIZED:
+    if dtype not in (*_QUANTIZED, *FLOAT8S):
         raise Error(f"it cannot quantise to {dtype}; quantise the model to int8 or uint8")
     x = node.emit(x if "float" in str(x.ty.dtype) else relax.op.astype(x, "float32"))
     return _linear(node, "quantize", x, _parameters(node, scale, dtype), axis, dtype)
@@ -115,6 +122,7 @@ def _quantize_linear(node: Node) -> relax.Expr:
 @converter("DequantizeLinear", domain=_MICROSOFT, form=Form(3, "axis"))
 def _dequantize_linear(node: Node) -> relax.Expr:
     axis, dtype = node.get("axis", 1), _output_dtype(node, node.dtype(1))
+    dtype = "float32" if dtype == "bfloat16" else dtype
     narrow = widened_blocks(node, axis, dtype)
     return _dequantized(node, 0, axis, dtype) if narrow is None else narrow
 
