@@ -133,3 +133,10 @@ def test_a_dimensions_name_stays_text_in_a_generic_kernel():
 def test_few_rows_times_a_matrix_of_open_height():
     network = several("float[b, 10, n] x, float[b, n, 32] z", ["y = MatMul(x, z)"])
     agrees_at_each(network, *({"x": normal(b, 10, n), "z": normal(b, n, 32)} for b, n in ((2, 70), (1, 0))))
+
+
+def test_an_axis_that_is_always_empty_beside_open_ones():
+    bodies = ["none = Slice(x, i0, i0, i1)  y = Neg(none)", "y = Concat<axis = 1>(y0, x)", "y = ReduceMax(none, i1)"]
+    bodies += ["t = Transpose(none)  y = MatMul(none, t)"]
+    network = several("float[n, 3] x, float[1, m] unused", bodies)
+    agrees_at_each(network, *({"x": normal(n, 3), "unused": normal(1, 2)} for n in (4, 1)))

@@ -12,12 +12,13 @@ from tvm import ir, relax
 
 from ...errors import Error
 from ...ir import check_size, shape_of
-from ...shapes.sizes import OpenSizeError, is_open, of_atom, symbols_of
+from ...shapes.sizes import OpenSizeError, of_atom, symbols_of
 from ...shapes.symbolic import relax_shape
 from ..input_shapes import Declared
 from ..network import device_constant, device_dtype
 from . import structure as onnx_graph
 from .computed import is_few_numbers
+from .empty import empty_tensor
 from .flow import Flow
 from .folding import fold
 from .narrow_floats import NarrowFloats
@@ -277,9 +278,8 @@ class Scope:
             raise OpenSizeError(f"the shape of {what} cannot be worked out")
         check_size(shape, what)
         dtype = device_dtype(value.ty.dtype, what)
-        if 0 in shape and not is_open(*shape):
-            return np.empty(shape, dtype)
-        return value if isinstance(value, relax.Var) else self.builder.emit(value)
+        value = empty_tensor(shape, dtype) if 0 in shape else value
+        return value if isinstance(value, relax.Var | np.ndarray) else self.builder.emit(value)
 
     @contextlib.contextmanager
     def _inner(self) -> Iterator[None]:

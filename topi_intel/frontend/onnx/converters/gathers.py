@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
 from tvm import relax
 
 from ....errors import Error
 from ....kernels.scatter import Indexer, from_the_front
 from ....shapes.sizes import is_open, smaller
+from ..empty import empty_tensor
 from ..structure import describe
 from ..table import Node, Value, converter
 from ..unify import fitted
@@ -53,7 +53,7 @@ def _gather(node: Node) -> Value:
     shape, axis = node.shape(), node.axis(node.get("axis", 0))
     indices, result = _indices(node, [shape[axis]]), (*shape[:axis], *node.shape(1), *shape[axis + 1 :])
     if 0 in result:
-        return np.empty(result, node.dtype())
+        return empty_tensor(result, node.dtype())
     if (known := node.known(1)) is not None and known.size == 1:
         index = known.item()
         node.at_least(shape[axis], max(index + 1, -index), "has an index out of range")
@@ -73,7 +73,7 @@ def _gather_nd(node: Node) -> Value:
     if len(outer) < batch or batch + depth > len(shape):
         raise Error(f"its indices of shape {node.shape(1)} do not fit its input of shape {shape}")
     if 0 in (result := (*outer, *shape[batch + depth :])):
-        return np.empty(result, node.dtype())
+        return empty_tensor(result, node.dtype())
     _indices(node, shape[batch : batch + depth])
     return indexer(node).gather_nd(node.tensor(0), _of_shape(node, 1, (*shape[:batch], *outer[batch:], depth)), batch)
 

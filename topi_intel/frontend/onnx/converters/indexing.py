@@ -13,6 +13,7 @@ from ....ir import LARGEST_TENSOR, check_size
 from ....shapes.sizes import below, is_open, larger, smaller
 from ...network import device_constant
 from ..computed import extents, numbers
+from ..empty import empty_tensor
 from ..openness import COMMON
 from ..table import Node, Value, converter
 
@@ -37,7 +38,7 @@ def sliced(node: Node, ranges: Mapping[int, range | Run]) -> Value:
     if not cut:
         return node.value(0)
     if not all(result):
-        return np.empty(result, node.dtype())
+        return empty_tensor(result, node.dtype())
     if not any(kept[axis].step < 0 or is_open(shape[axis], *kept[axis]) for axis in cut):
         starts, counts, steps = zip(*(kept[axis] for axis in cut), strict=True)
         stops = [start + (count - 1) * step + 1 for start, count, step in zip(starts, counts, steps, strict=True)]
@@ -142,7 +143,7 @@ def _pad(node: Node) -> Value:
     filled = node.has(2) and math.prod(node.shape(2)) > 0
     fill = node.known(2) if filled else np.array(node.get("value", 0))
     if 0 in padded:
-        return np.empty(padded, node.dtype())
+        return empty_tensor(padded, node.dtype())
     if not all(each.length for each in kept):
         if mode != "constant":
             raise Error(f"it has no element to repeat in {mode} mode")

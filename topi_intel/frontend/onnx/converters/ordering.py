@@ -12,6 +12,7 @@ from ....kernels.cumsum import running_sum
 from ....kernels.sort import top_k
 from ....shapes.sizes import below
 from ..computed import extents
+from ..empty import empty_tensor
 from ..table import Node, Value, converter
 
 Index = Sequence[Any]
@@ -49,7 +50,7 @@ def _top_k(node: Node) -> list[Value]:
         raise Error(f"it takes {count} elements from an axis of {shape[axis]}")
     node.at_least(shape[axis] - count, 0, "takes more elements than its axis has")
     if 0 in (result := _along(shape, axis, count)):
-        return [np.empty(result, node.dtype()), np.empty(result, np.int64)]
+        return [empty_tensor(result, node.dtype()), empty_tensor(result, np.int64)]
     values, places = top_k(node.builder, node.tensor(0), axis, count, bool(node.get("largest", 1)))
     return [values, relax.op.astype(places, "int64")]
 

@@ -12,6 +12,7 @@ from ....errors import Error
 from ....kernels.cumsum import running_sum
 from ....kernels.random import random_floats
 from ...network import device_dtype
+from ..empty import empty_tensor
 from ..structure import name_of
 from ..table import Node, Value, converter
 
@@ -30,7 +31,7 @@ def _result_type(node: Node, default: str) -> str:
 def _random(node: Node) -> Value:
     shape, dtype = (node.shape(), node.dtype()) if node.has(0) else (tuple(node.get("shape")), "float32")
     if 0 in shape:
-        return np.empty(shape, _result_type(node, dtype))
+        return empty_tensor(shape, _result_type(node, dtype))
     normal, low = "Normal" in node.proto.op_type, node.get("low", 0.0)
     scale, shift = (node.get("scale", 1.0), node.get("mean", 0.0)) if normal else (node.get("high", 1.0) - low, low)
     scaled = op.multiply(_draw(node, shape, normal), node.scalar(scale, "float32"))
@@ -41,7 +42,7 @@ def _random(node: Node) -> Value:
 def _bernoulli(node: Node) -> Value:
     dtype = _result_type(node, node.dtype())
     if 0 in node.shape():
-        return np.empty(node.shape(), dtype)
+        return empty_tensor(node.shape(), dtype)
     return op.astype(op.less(_draw(node, node.shape()), op.astype(node.tensor(0), "float32")), dtype)
 
 
@@ -51,7 +52,7 @@ def _multinomial(node: Node) -> Value:
         raise Error(f"its input of shape {node.shape()} is not a row of classes for each of a batch")
     classes, shape = node.shape()[1], (node.shape()[0], node.get("sample_size", 1))
     if 0 in shape:
-        return np.empty(shape, _result_type(node, "int32"))
+        return empty_tensor(shape, _result_type(node, "int32"))
     ends = running_sum(node.builder, node.emit(op.nn.softmax(op.astype(node.tensor(0), "float32"))), 1, "float32")
 
     def is_passed(at: Sequence[Any], ends: te.Tensor, drawn: te.Tensor) -> Any:

@@ -1,11 +1,15 @@
 """ONNX's Reduce operators."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 from tvm import relax
 from tvm.relax import op
 
+from ....shapes.sizes import is_open
+from ..folding import fold
 from ..table import Node, converter
 
 
@@ -34,8 +38,21 @@ def _axes(node: Node) -> list[int]:
     return sorted({node.axis(axis) for axis in axes})
 
 
+def _of_nothing(node: Node) -> relax.Expr | None:
+    """Over an axis of 0 beside open ones: the constant that one row gives, in every row."""
+    axes, keeps = _axes(node), node.get("keepdims", 1)
+    if not is_open(*node.shape()) or not any(node.shape()[axis] == 0 for axis in axes):
+        return None
+    row = np.empty([0 if axis in axes else 1 for axis in range(len(node.shape()))], node.dtype())
+    results = fold(dataclasses.replace(node, inputs=[row, *node.inputs[1:]]))
+    shape = [1 if axis in axes else size for axis, size in enumerate(node.shape()) if keeps or axis not in axes]
+    return None if results is None else op.broadcast_to(node.as_tensor(results[0]), shape)
+
+
 @converter(*_STEPS, fold=True)
 def _reduce(node: Node) -> relax.Expr:
+    if (constant := _of_nothing(node)) is not None:
+        return constant
     first, reduce, last = _STEPS[node.proto.op_type]
     x, axes, dtype = node.tensor(0), _axes(node), node.dtype()
     if dtype == "bool":
@@ -48,8 +65,9 @@ def _reduce(node: Node) -> relax.Expr:
 
 @converter("ReduceLogSumExp", fold=True)
 def _log_sum_exp(node: Node) -> relax.Expr:
-    axes = _axes(node)
-    if not axes:
+    if (constant := _of_nothing(node)) is not None:
+        return constant
+    if not (axes := _axes(node)):
         return node.tensor(0)
     x = node.emit(op.astype(node.tensor(0), "float32"))
     # An infinite maximum would turn the differences into NaN.

@@ -2,11 +2,10 @@
 
 import math
 
-import numpy as np
-
 from ....errors import Error
 from ....kernels.detection import aligned_regions, pooled_regions
 from ....shapes.sizes import smaller
+from ..empty import empty_tensor
 from ..table import Node, Value, converter
 from ..unify import fitted
 
@@ -25,7 +24,7 @@ def _roi_align(node: Node) -> Value:
         )
     regions = node.equal([regions, node.shape(2)[0]], "has more or fewer regions than images for them")
     if 0 in (shape := (regions, channels, *bins)):
-        return np.empty(shape, node.dtype())
+        return empty_tensor(shape, node.dtype())
     node.at_least(math.prod(sizes) - smaller(regions, 1), 0, "pools an empty image")
     operands = [node.tensor(0), fitted(node, node.tensor(1), (regions, 4)), fitted(node, node.tensor(2), (regions,))]
     bounds = node.bounds(2, 0, images)
@@ -38,7 +37,7 @@ def _max_roi_pool(node: Node) -> Value:
     if len(sizes) != 2 or 0 in (images, *sizes) or node.shape(1) != (regions, 5) or len(bins) != 2:
         raise Error(f"its regions {node.shape(1)} or its pooled_shape {bins} do not fit an input of {node.shape()}")
     if 0 in (shape := (regions, channels, *bins)):
-        return np.empty(shape, node.dtype())
+        return empty_tensor(shape, node.dtype())
 
     sources = node.compute((regions,), lambda at, boxes: boxes(*at, 0).astype("int32"), node.tensor(1))
     operands = [node.tensor(0), node.tensor(1), sources]

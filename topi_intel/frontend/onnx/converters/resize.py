@@ -22,6 +22,7 @@ from ....shapes.sizes import below, is_open, larger, smaller
 from ....shapes.symbolic import expression
 from ...network import device_constant
 from ..computed import extent, extents
+from ..empty import empty_tensor
 from ..table import Node, Value, converter, value_shape
 
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -61,7 +62,7 @@ def _resize(node: Node) -> Value:
         shape[axis.index] = axis.resized
     check_size(shape, "its result")
     if 0 in shape:
-        return np.empty(shape, node.dtype())
+        return empty_tensor(shape, node.dtype())
 
     x, rounded = node.tensor(0), mode != "nearest" and "float" not in node.dtype()
     if rounded:
