@@ -27,7 +27,7 @@ class Counts:
     block_reads: int
     loop_instructions: int
     """Of the main loop, which is the one that directly holds the most `dpas`, or failing those, the most multiply-adds.
-    Where most are in no loop, the whole kernel takes its place."""
+    Where most are in no loop, it is the stretch from the first `dpas` to the last, or else the whole kernel."""
     loop_multiply_adds: int
     loop_dpas: int = 0
     loop_others: int = 0
@@ -66,7 +66,7 @@ def count(assembly: str) -> Counts:
                 loops += [range(labels[target], position + 1) for target in targets if target in labels]
             position += 1
 
-    whole = range(position)
+    whole = range(products[0], products[-1] + 1) if products else range(position)
     homes = collections.Counter(
         min((r for r in (*loops, whole) if at in r), key=len) for at in products or multiply_adds
     )

@@ -157,12 +157,14 @@ def check_needs(needs: Sequence[Need], values: Values) -> None:
 def example_values(shapes: Iterable[Sequence[int]]) -> dict[str, int]:
     """For a run that is given no inputs: a batch of one, of pictures or of sequences of a usual size."""
     values: dict[str, int] = {}
-    for shape in shapes:
+    for shape in (shapes := list(shapes)):
         picture = len(shape) == 4 and shape[1] in (1, 3) and sizes.is_open(shape[3])
         for axis, each in enumerate(map(sizes.as_symbol, shape)):
             if each is not None:
                 values.setdefault(each.name, 1 if axis == 0 else _EXAMPLE_PICTURE if picture else EXAMPLE_LENGTH)
-    return values
+    # A dimension may occur in formulas alone.
+    names = (each.name for shape in shapes for each in sizes.symbols_of(*shape))
+    return dict.fromkeys(names, _EXAMPLE_PICTURE) | values
 
 
 def example_ports(

@@ -17,14 +17,16 @@ REGISTERS = 128
 """32-bit values that a lane holds at XMX's sub-group size, or twice as many with half the threads."""
 SPARE = 16
 """Registers that go to the thread's payload, addresses and messages."""
+_IN_FLIGHT = 24
+"""Further registers that a pipeline needs, for the addresses of all its reads and for its prefetches."""
 
 # In clocks.
 _DPAS = 16
 _L2, _MEMORY = 200, 650
 _START = 900
 """Reading the kernel's arguments, working out addresses, and the epilogue's one wait."""
-_MESSAGE = 12
-"""A read of one operand, with its address."""
+_MESSAGE, _MESSAGE_2D = 12, 24
+"""A read of one operand, with its address; and one by a 2-D block read, which describes its surface too."""
 _DECODING = 90
 """Of one operand from weights of few bits."""
 _RESULT, _RESULT_BUSY = 30, 14
@@ -47,7 +49,7 @@ def registers(product: XmxProduct, pipeline: bool) -> int:
     weights = product.slices * WORDS * (product.taps if pipeline else 1)
     if product.bits < 16:  # A turn's words and scales, and the halves of the operands that are being decoded.
         weights = product.slices * product.taps * (product.bits // 2 + 1) + 6 * WORDS
-    return product.slices * product.lines * product.pixels + weights + inputs + SPARE
+    return product.slices * product.lines * product.pixels + weights + inputs + SPARE + _IN_FLIGHT * pipeline
 
 
 def copy_microseconds(launches: int, size: int) -> float:
@@ -63,14 +65,16 @@ def thread_cost(product: XmxProduct, config: XmxConfig, before: float) -> Thread
     if lanes == FUSED_LANES:
         dpas = round(dpas * _DUMMIES[registers(product, config.pipeline) > REGISTERS])
     decoding = _DECODING * weights * (product.bits < 16)
-    issue = dpas + decoding + _MESSAGE * (weights * product.bits / 16 + inputs)
+    reads_2d = hasattr(config, "columns") or getattr(config, "read", None) == "direct"
+    messages = _MESSAGE * weights * product.bits / 16 + (_MESSAGE_2D if reads_2d else _MESSAGE) * inputs
+    issue = dpas + decoding + messages
     # Without a pipeline, the compiler moves each read down to its use, and so waits about once for each tap.
     waits = 1 if config.pipeline else product.taps
     wait = max(_L2, _MEMORY - config.prefetch * (issue + _L2))
     sums = product.slices * product.lines * product.pixels
     results, joining = sums / product.split, _PARTIAL_SUM * sums * (product.split > 1)
     clocks = _START + _MEMORY + turns * (issue + waits * wait) + joining + _RESULT * results
-    busy = turns * max(dpas, decoding) + _RESULT_BUSY * results + joining / 4
+    busy = turns * (max(dpas, decoding) + messages / 2) + _RESULT_BUSY * results + joining / 4
 
     weight_bytes, input_bytes = turns * weights * lanes * product.bits * 2, turns * inputs * ROWS * STEP_BYTES
     stored = results * lanes * 2
