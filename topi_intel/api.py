@@ -29,7 +29,7 @@ from .kernels.base import Config
 from .kernels.function import Choice, apply_schedule
 from .planning.linking import link
 from .planning.lowering import Lowerer
-from .planning.plan import make_plan
+from .planning.plan import make_plan, with_state
 from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.plan import Port
 from .runtime.programs import Builders
@@ -108,15 +108,20 @@ def build_plan(
 
     def whole_plan(form: frontend.Network) -> Plan:
         if form.program is not None:
-            return link(form.program, chooser.family.target, part_plan)
+            # A program's state may hold indices too, so with state the device tests them all.
+            compile_part = (lambda part, _: part_plan(part, [])) if form.state else part_plan
+            return with_state(link(form.program, chooser.family.target, compile_part), form.state)
         inputs, outputs = ([(port.name, port.dtype) for port in ports] for ports in (form.inputs, form.outputs))
-        return make_plan(functions(form.module), lowerer, inputs, outputs, form.needs)
+        on_host = sorted(set(range(len(inputs))) - {position for position, _ in form.state})
+        return with_state(make_plan(functions(form.module), lowerer, inputs, outputs, form.needs, on_host), form.state)
 
     with contextlib.closing(lowerer), observing(lowerer.begin):
         plan, fallbacks = whole_plan(network), []
         for form in network.fallbacks:
             with contextlib.suppress(Error):  # The first plan's refusal of those sizes then stands.
                 fallbacks.append(whole_plan(form))
+    types = [each.input.stored for each in plan.state]
+    fallbacks = [each for each in fallbacks if [state.input.stored for state in each.state] == types]
     return dataclasses.replace(plan, fallbacks=tuple(fallbacks))
 
 
@@ -151,6 +156,7 @@ def compile(
     input_shapes: Mapping[str, Sequence[int | None]] | None = None,
     dimensions: Mapping[str, int] | None = None,
     params: Any = None,
+    state: Mapping[str, str] | None = None,
     precision: str = "float32",
     tuning_log: PathLike | None = None,
     config: Config | Mapping[str, Any] | None = None,
@@ -167,13 +173,15 @@ def compile(
     if isinstance(source, Workload):
         if input_shapes is not None or dimensions is not None:
             raise Error("a workload holds its own shapes; leave out input_shapes and dimensions")
+        if state is not None:
+            raise Error("a workload has no state; leave it out")
         workload = source.at_precision(precision)
         plan = workload_plan(workload, _with_config(chooser, workload, config), epilogue, check=check)
         plan = plan if workload == source else _with_float32_ports(plan)
     elif config is not None or epilogue is not None:
         raise Error("config and epilogue apply to a single workload, not to a network")
     else:
-        network = frontend.load(source, input_shapes, dimensions, params)
+        network = frontend.load(source, input_shapes, dimensions, params, state)
         plan = build_plan(network, chooser, precision, check=check, builders=builders)
     origins = [(Workload.from_json(kernel.workload), kernel.origin) for kernel in plan.kernels if kernel.workload]
     # The copies around a single workload are not what its user tuned.

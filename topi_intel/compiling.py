@@ -54,6 +54,7 @@ def compile(
     check: bool = False,
     params: Any = None,
     function: str | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> Model:
     """Compile an ONNX file or model, a Relax module, a built-in network or a single workload.
 
@@ -61,9 +62,10 @@ def compile(
     With `check`, kernels test every access as they run, slowly, and a run that breaks a rule raises.
     For a Relax module, `function` names the one to compile, and `params` are its weights, as a list or by name.
     For ONNX, `params` fixes inputs' values by name. `dimensions` fixes open dimensions by name, in every input.
+    `state` maps an input to the output that replaces it after each call; both then stay on the device.
     """
     options: dict[str, Any] = dict(input_shapes=input_shapes, precision=precision, untuned=untuned, check=check)
-    options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue, dimensions=dimensions)
+    options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue, dimensions=dimensions, state=state)
     named = isinstance(source, str | os.PathLike)
     if is_onnx(source) and function is None:
         options["params"] = params

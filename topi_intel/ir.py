@@ -51,6 +51,15 @@ KEEPS_TYPES = "topi_intel.keeps_types"
 PADS = "topi_intel.pads"
 """Function attribute: it stores only the inside of its first result, whose buffer must hold zeros around that."""
 
+IN_PLACE = "topi_intel.in_place"
+"""Function attribute: for each result, the position of the operand whose memory it continues, or -1.
+
+The kernel writes only a part of such a result. Only a plan can honour this, not TVM's virtual machine.
+"""
+
+STATE = "topi_intel.state"
+"""Attribute of `main`: the positions of each parameter that is state, and of the result that replaces it."""
+
 ROUTINE = "topi_intel.routine"
 """Function attribute: made by `kernels.imperative`. Its loops may depend on the data."""
 

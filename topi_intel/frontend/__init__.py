@@ -22,9 +22,15 @@ Source: TypeAlias = str | os.PathLike[str] | ModelProto | tvm.IRModule | tvm.tir
 
 
 def load(
-    source: Source, input_shapes: InputShapes | None = None, dimensions: Dimensions | None = None, params: Any = None
+    source: Source,
+    input_shapes: InputShapes | None = None,
+    dimensions: Dimensions | None = None,
+    params: Any = None,
+    state: Any = None,
 ) -> Network:
-    """A model as a Relax module with known shapes. The source is left as it is. `params` are for ONNX."""
+    """A model as a Relax module with known shapes. The source is left as it is. `params` and `state` are for ONNX."""
+    if state is not None and isinstance(source, tvm.IRModule | tvm.tirx.PrimFunc):
+        raise Error("state names a model's inputs and outputs, so it needs an ONNX model")
     if isinstance(source, tvm.IRModule):
         return adopt_module(source, input_shapes, dimensions)
     if isinstance(source, tvm.tirx.PrimFunc):
@@ -46,4 +52,4 @@ def load(
             "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
     shapes = input_shapes or (None if dimensions else networks.default_shapes(source))
-    return import_model(source, shapes, origin, dimensions, params)
+    return import_model(source, shapes, origin, dimensions, params, state)

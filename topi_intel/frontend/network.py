@@ -40,6 +40,8 @@ class Network:
     program: Program | None = None
     fallbacks: tuple["Network", ...] = ()
     """Its forms for the rare sizes that this one refuses."""
+    state: tuple[tuple[int, int], ...] = ()
+    """The positions of each input that is state, and of the output that replaces it."""
     in_bfloat16: bool = False
     """Whether its products are written in bfloat16, and so may run in it."""
 

@@ -14,7 +14,7 @@ from tvm import relax, s_tir, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ..ir import BOUNDS, ROUTINE, Bounds, bounds_attr, check_size, dtype_of, static_shape
+from ..ir import BOUNDS, IN_PLACE, ROUTINE, Bounds, bounds_attr, check_size, dtype_of, static_shape
 from ..shapes.sizes import is_open
 from ..shapes.symbolic import defining, expression, size_arguments, with_size_params
 from .operand import Expr, ceil_div
@@ -73,6 +73,12 @@ class Routine:
         with T.serial(0, tirx.convert(count).astype("int32")) as index:
             yield IRBuilder.name(name, index)
 
+    @contextlib.contextmanager
+    def unrolled(self, count: int, name: str) -> Iterator[Expr]:
+        """A loop whose index may pick among registers."""
+        with T.unroll(0, count) as index:
+            yield IRBuilder.name(name, index)
+
     def repeat_while(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
         return T.While(condition)
 
@@ -120,6 +126,7 @@ def call_routine(
     operands: Sequence[relax.Expr],
     results: Sequence[tuple[Sequence[int], str]],
     bounds: Sequence[Bounds] = (),
+    in_place: Sequence[int] = (),
 ) -> list[relax.Expr]:
     """Emit `write(routine, *operands, *results)` as a kernel. Each result is given by its shape and type."""
     kinds = [*((static_shape(x), dtype_of(x)) for x in operands), *results]
@@ -136,6 +143,7 @@ def call_routine(
         func = with_size_params(tirx.PrimFunc(buffers, root), len(operands))
         arguments = [*operands, *size_arguments(func)]
     func = func.with_attr(attrs | ({BOUNDS: bounds_attr(bounds)} if bounds else {}))
+    func = func.with_attr(IN_PLACE, list(in_place)) if in_place else func
     types = [relax.TensorType(tuple(shape), dtype) for shape, dtype in results]
     symbol = builder.add_func(func, write.__name__.strip("_"))
     call = builder.emit(relax.call_tir(symbol, arguments, types if len(types) > 1 else types[0]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -11,11 +12,11 @@ import numpy as np
 import tvm
 from tvm import ir
 
-from ..ir import CUTS_CHANNELS, JOINS_CHANNELS, LARGEST_TENSOR, PADS, dtype_of, leaf_types, static_shape
+from ..ir import CUTS_CHANNELS, IN_PLACE, JOINS_CHANNELS, LARGEST_TENSOR, PADS, dtype_of, leaf_types, static_shape
 from ..kernels.function import Choice
 from ..kernels.operand import BLOCK
 from ..lowering.launches import Launch
-from ..runtime.plan import Check, Kernel, Plan, Port
+from ..runtime.plan import Check, Kernel, Plan, Port, State
 from ..shapes import sizes
 from ..shapes.sizes import Need
 from ..shapes.symbolic import sizes_in_call
@@ -93,6 +94,10 @@ def make_plan(
     """
     main, family = module["main"], lowerer.family
     trace = Trace(main)
+    for call in trace.calls:
+        for result, position in zip(call.results, module[call.symbol].attrs.get(IN_PLACE, ()), strict=False):
+            if int(position) >= 0:
+                call.values[int(position)].within = (result, 0)
 
     def joined(call: Call) -> bool:
         # Only Intel's devices are known to accept a sub-buffer at every multiple of VIEW_ALIGNMENT.
@@ -156,3 +161,11 @@ def make_plan(
     zeroed = tuple(placement.view(value).buffer for value in padded)
     parts = buffers, placement.constants, given, results, kernels, checks, needs
     return Plan(family.target, extensions, *parts, zeroed=zeroed)
+
+
+def with_state(plan: Plan, pairs: Sequence[tuple[int, int]]) -> Plan:
+    """The plan with these inputs and outputs, given by position, as its state."""
+    state = tuple(State(plan.inputs[old], plan.outputs[new]) for old, new in pairs)
+    inputs = tuple(port for index, port in enumerate(plan.inputs) if all(index != old for old, _ in pairs))
+    outputs = tuple(port for index, port in enumerate(plan.outputs) if all(index != new for _, new in pairs))
+    return dataclasses.replace(plan, inputs=inputs, outputs=outputs, state=state)

@@ -28,7 +28,7 @@ from ..errors import Error
 from ..shapes import sizes
 from ..shapes.sizes import Need
 from ..support.files import PathLike, atomic_open
-from .plan import Assign, Block, Check, Copy, Draw, Kernel, Plan, Port, Read, Step, View
+from .plan import Assign, Block, Check, Copy, Draw, Kernel, Plan, Port, Read, State, Step, View
 from .sizing import fields_of
 from .steps import computed_names, every_step
 from .stored import ConstantPool, Member, StoredConstants
@@ -70,6 +70,7 @@ class _Manifest:
     needs: tuple[Need, ...] = ()
     steps: tuple[Step, ...] = ()
     fallbacks: tuple[_Manifest, ...] = ()
+    state: tuple[State, ...] = ()
     zeroed: tuple[int, ...] = ()
 
 
@@ -217,13 +218,14 @@ def _typed(manifest: Any) -> _Manifest:
     def checked(typed: _Manifest) -> _Manifest:
         used: list[int] = []
         own = restored(dataclasses.replace(typed, fallbacks=()), used)
-        given = {each.name for port in own.inputs for size in port.shape if (each := sizes.as_symbol(size))}
+        ports = (*own.inputs, *(each.input for each in own.state))
+        given = {each.name for port in ports for size in port.shape if (each := sizes.as_symbol(size))}
         given.update(computed_names(own.steps))
         _require(all(each.name in given for each in sizes.symbols_of(*used)), "an open dimension is not an input's")
         return dataclasses.replace(own, fallbacks=tuple(map(checked, typed.fallbacks)))
 
     is_open = any(isinstance(n, dict) for port in manifest["inputs"] for n in port["shape"])
-    if not (is_open or manifest.get("steps") or manifest.get("fallbacks")):
+    if not (is_open or manifest.get("steps") or manifest.get("fallbacks") or manifest.get("state")):
         return msgspec.convert(manifest, _Manifest)
     return checked(msgspec.convert(numbered(manifest), _Manifest))
 
@@ -275,7 +277,10 @@ def _validate(plan: Plan) -> None:
         _require(fits and not sizes.below(view.size, needed), _OUTSIDE)
 
     counts(*plan.buffers)
-    for port in (*plan.inputs, *plan.outputs):
+    for each in plan.state:
+        same = (len(each.input.shape), each.input.stored) == (len(each.output.shape), each.output.stored)
+        _require(same and each.input.view.buffer not in plan.constants, "a state's output cannot replace its input")
+    for port in (*plan.all_inputs, *plan.outputs, *(each.output for each in plan.state)):
         counts(*port.shape)
         _numeric(port.dtype)
         inside(port.view, math.prod(port.shape) * _numeric(port.stored).itemsize)

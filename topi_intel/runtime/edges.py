@@ -107,6 +107,7 @@ def with_edges(plan: Plan, device: Device) -> Edges:
     first, second, kernels = len(plan.kernels), len(plan.kernels) + len(before), (*plan.kernels, *before, *after)
     # Without steps every size is known at the start. With them, only the inputs' are.
     early = {port.view.buffer for port in (*plan.inputs, *inputs)} if plan.steps else set(range(len(buffers)))
+    early -= {each.input.view.buffer for each in plan.state}
     late = tuple((k.args[1].buffer, k.args[1].size) for k in after if plan.steps and is_open(k.args[1].size))
     opening, closing = [Block(first, second)] * bool(before), [Block(second, len(kernels), late)] * bool(after)
     whole = dataclasses.replace(

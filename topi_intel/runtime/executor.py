@@ -25,12 +25,13 @@ from .limits import check_limits, without_unsafe_dpas
 from .memory import LARGE_BYTES, Memory
 from .opencl import context_of
 from .plan import VIEW_ALIGNMENT, Copy, Kernel, Plan, Port, Read, View
-from .ports import Inputs, arrays_of, bind, check_on_device, filled, sizes_of
+from .ports import Inputs, arrays_of, bind, check_on_device, filled
 from .program import Program, Uploads
 from .programs import build_programs
 from .queues import Queue, Result, Run, doubtful, raise_fault
 from .results import Results
-from .sizing import SizeError, dimensions, sizer, values_reader
+from .sizing import SizeError, dimensions, sizer
+from .state import Binding, Store, sizes_reader
 from .steps import every_step, start_checker
 
 _HOST_ALIGNMENT = 16
@@ -45,6 +46,7 @@ def _replaceable(plan: Plan) -> set[int]:
     whole = {p.view.buffer for p in (*plan.inputs, *plan.outputs) if p.nbytes == plan.buffers[p.view.buffer]}
     # A caller's input may be a sub-buffer, which cannot be divided again.
     divided = {view.buffer for kernel in plan.kernels for view in kernel.args if view.offset}
+    whole -= {each.input.view.buffer for each in plan.state}
     return whole - set(plan.constants) - (divided & {port.view.buffer for port in plan.inputs})
 
 
@@ -127,12 +129,12 @@ class Executor:
         guard: bool = False,
         cache: bool = True,
         queue: Queue | None = None,
+        store: Store | None = None,
     ) -> None:
         self.plan, self.device = plan, find_device(device)
         check_limits(plan, self.device)
         self._edges = with_edges(without_unsafe_dpas(plan, self.device), self.device)
         self._whole = whole = self._edges.plan
-        self._values_of = values_reader(plan.inputs) if dimensions(plan.inputs) else None
         self._check_needs = start_checker(plan)
         self._sized_inputs, self._sized_outputs = sizer((whole.inputs, self._edges.at_start)), sizer(whole.outputs)
         self._poison, self._guard, self._cache = poison, guard, cache
@@ -144,6 +146,8 @@ class Executor:
         self._read_in_place = _read_in_place(whole, self.device)
         self._fallbacks: dict[int, Executor] = {}
         self._last = _LastCall()
+        self._store = store or Store(len(plan.state))
+        self._values_of = sizes_reader(plan, self._store) if dimensions(plan.all_inputs) else None
         self._start(queue)
 
     @_exclusive
@@ -156,6 +160,7 @@ class Executor:
         self._memory = memory.result()
         self._results = Results(self.queue, self.device.shares_memory)
         self._program = Program(whole, programs, self._memory, self.device)
+        self._state = Binding(whole, self._store, self._memory, self.queue) if whole.state else None
 
     def _recover(self) -> None:
         """After a call that an exception cut short, trust nothing that calls change."""
@@ -177,6 +182,11 @@ class Executor:
         return self._memory.nbytes + sum(fallback.nbytes for fallback in self._fallbacks.values())
 
     @_exclusive
+    def reset(self) -> None:
+        """Start the state again."""
+        self._store.reset()
+
+    @_exclusive
     def run(self, inputs: Inputs, *, on_device: bool = False) -> list[Any]:
         """The outputs, in new arrays: numpy's, or with `on_device` pyopencl's, which are not waited for."""
         try:
@@ -185,9 +195,12 @@ class Executor:
             for index, plan in enumerate(self.plan.fallbacks):
                 with contextlib.suppress(SizeError):
                     if index not in self._fallbacks:
-                        start_checker(plan)(sizes_of(plan.inputs, inputs))
+                        shapes = [array.shape for array in arrays_of(plan.inputs, inputs)]
+                        start_checker(plan)(sizes_reader(plan, self._store)(shapes))
                         options = {"poison": self._poison, "guard": self._guard, "cache": self._cache}
-                        self._fallbacks[index] = Executor(plan, self.device, queue=self.queue, **options)
+                        self._fallbacks[index] = Executor(
+                            plan, self.device, queue=self.queue, store=self._store, **options
+                        )
                     self._last = _LastCall(fallback=self._fallbacks[index])
                     return self._fallbacks[index].run(inputs, on_device=on_device)
             raise
@@ -223,8 +236,15 @@ class Executor:
         arrays = [array if isinstance(array, Array) else array.copy() for array in arrays]
         self._torn = True
         results, runs = self._enqueue(inputs, arrays, {}, waiting=False)
+        # Only a call that is known to have succeeded may change the state.
+        if self._state and (runs[:-1] or runs[-1].has_checks):
+            cl.CommandQueue.finish(self.queue)
+            self._torn = False
+            raise_fault(runs)
         self.queue.watch(runs)
         self._torn = False
+        if self._state:
+            self._state.commit(self._last.values)
         for result in results:
             result.runs, result.events = runs, [runs[-1].done]
         return results
@@ -246,7 +266,10 @@ class Executor:
             filled(array, port.count.axis, int(counts[port.count.view][0])) if port.count else array
             for port, array in zip(ports, results, strict=True)
         ]
-        return [array.astype(port.dtype, copy=False) for port, array in zip(ports, outputs, strict=True)]
+        outputs = [array.astype(port.dtype, copy=False) for port, array in zip(ports, outputs, strict=True)]
+        if self._state:
+            self._state.commit(self._last.values)
+        return outputs
 
     def _targets(self, waiting: bool) -> list[tuple[Port, _Target]]:
         ports = self._sized_outputs(self._last.values)
@@ -294,6 +317,7 @@ class Executor:
         # Dropping a copy's event waits for the copy, so all are kept until the end.
         kept: list[Any] = [self._program, self._tests, *lent.values(), *earlier]
         kept += [array.base_data for array in given.values()]
+        kept += self._state.begin(last.values) if self._state else []
         on_host = ((view, a) for view, a in placed if not isinstance(a, Array) and view.buffer not in lent)
         uploads = Uploads(memory, on_host, waiting=waiting)
         kept += [memory.copy_in(*placed[index]) for index in given if placed[index][0].buffer not in lent]
@@ -310,7 +334,8 @@ class Executor:
         for _, events in self._program.run(self.queue, last.values, uploads.supply, read):
             event = next(filter(None, reversed(events)), event)
         targets = self._targets(waiting) if self.plan.steps else targets
-        uploads.supply(port.view.buffer for port in plan.outputs)
+        uploads.supply(port.view.buffer for port in (*plan.outputs, *(each.output for each in plan.state)))
+        kept += self._state.end(last.values) if self._state else []
         for port, (array, buffer) in targets:
             in_place = buffer is not None and lent.get(port.view.buffer) is buffer
             if not isinstance(array, Array):

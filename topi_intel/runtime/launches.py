@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import Error
 from .plan import Assign, Block, Kernel, Loop, Plan, Read
 from .sizing import EXAMPLE_LENGTH, SizeError, check_needs, dimensions, example_values, sizer
+from .state import growing
 from .steps import Walker, every_step, steps_of, values_read
 
 
@@ -58,7 +59,7 @@ def launches_of(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
 
 
 def _launches(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
-    values = _values(dimensions(plan.inputs), sizes)
+    values = _values(dimensions(plan.all_inputs), sizes)
     check_needs(plan.needs, values)
     looped = [each for step in every_step(plan.steps) if isinstance(step, Loop) for each in every_step(step.body)]
     kernels: list[Kernel] = []
@@ -74,7 +75,7 @@ def _launches(plan: Plan, sizes: Mapping[str, int]) -> tuple[Launch, ...]:
 
 def example_launches(plan: Plan) -> tuple[Launch, ...]:
     """The launches at usual sizes. Where the data decide, those of every branch, and of one turn of each loop."""
-    values = example_values(port.shape for port in plan.inputs)
+    values = example_values(port.shape for port in plan.inputs) | dict.fromkeys(growing(plan.state), 0)
     if not any(isinstance(step, Read) for step in every_step(plan.steps)):
         return launches_of(plan, values)
     known = collections.defaultdict(int, values)
@@ -89,6 +90,7 @@ def example_launches(plan: Plan) -> tuple[Launch, ...]:
 def _with_arguments(plan: Plan, kernels: Sequence[Kernel]) -> tuple[Launch, ...]:
     kinds = {port.view.buffer: "output" for port in plan.outputs}
     kinds |= {port.view.buffer: "input" for port in plan.inputs} | dict.fromkeys(plan.constants, "weight")
+    kinds |= {port.view.buffer: "state" for each in plan.state for port in (each.input, each.output)}
 
     def launch(kernel: Kernel) -> Launch:
         buffers = (BufferArgument(view.size, kinds.get(view.buffer, "temporary")) for view in kernel.args)

@@ -33,7 +33,8 @@ class Memory:
         """Buffers of open sizes stay empty until `reserve`."""
         self._plan, self._queue, self.device = plan, queue, device
         self.margin = GUARD_BYTES if guard else 0
-        self._sizes = [0 if is_open(size) else size for size in plan.buffers]
+        self._state = {each.input.view.buffer for each in plan.state}
+        self._sizes = [0 if is_open(size) or n in self._state else size for n, size in enumerate(plan.buffers)]
         self._mapped = {p.view.buffer for p in plan.inputs if device.shares_memory and not below(p.nbytes, LARGE_BYTES)}
         self._own = [self._allocate(index, size) for index, size in enumerate(self._sizes)]
         self.buffers = list(self._own)
@@ -99,13 +100,20 @@ class Memory:
         self.clock += 1
         self.buffers[index], self.changed[index] = buffer, self.clock
 
+    def hold(self, index: int, buffer: cl.Buffer) -> None:
+        """Use a buffer of the model's state, until it is given another."""
+        if self._own[index] is not buffer:
+            self._own[index], self._sizes[index] = buffer, buffer.size - 2 * self.margin
+            self._replace(index, buffer)
+            self._write_bands([index])
+
     def recover(self) -> None:
         """Undo what an interrupted call may have left: loans, half a resize, and inputs that are still mapped."""
         self._lent, self.retired = {}, []
         for index, size in enumerate(self._plan.buffers):
-            if is_open(size):
+            if resized := is_open(size) and index not in self._state:
                 self._sizes[index] = 0
-            if is_open(size) or index in self._mapped:
+            if resized or index in self._mapped:
                 self._own[index] = self._allocate(index, self._sizes[index])
             self._replace(index, self._own[index])
         self._write_bands(range(len(self._sizes)))
@@ -174,9 +182,9 @@ class Memory:
         return cl.enqueue_copy(self._queue, as_bits(array), buffer, src_offset=start, is_blocking=wait)
 
     def poison(self) -> None:
-        """Fill all but the constants and the padded buffers with NaN."""
+        """Fill all but the constants, the state and the padded buffers with NaN."""
         for index, size in enumerate(self._sizes):
-            if size and index not in (*self._plan.constants, *self._plan.zeroed):
+            if size and index not in (*self._plan.constants, *self._state, *self._plan.zeroed):
                 cl.enqueue_fill_buffer(self._queue, self.buffers[index], _POISON, self.margin, size)
 
     def damaged(self) -> list[int]:

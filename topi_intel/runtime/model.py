@@ -76,6 +76,11 @@ class Model:
         """
         return self.prepare().run(inputs, on_device=on_device)
 
+    def reset(self) -> None:
+        """Start the state again: as zeros, and empty along an axis that grows."""
+        if self._executor is not None:
+            self._executor.reset()
+
     def save(self, path: PathLike) -> None:
         """Write the model to one file, which `load` runs without TVM or ONNX."""
         write_plan(self._plan, path)

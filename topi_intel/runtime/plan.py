@@ -65,6 +65,19 @@ class Port:
 
 
 @dataclass(frozen=True)
+class State:
+    """An input that the output replaces after each call. A cache's shapes have the growing axis first."""
+
+    input: Port
+    output: Port
+
+    @property
+    def in_place(self) -> bool:
+        """Whether kernels write only the output's new rows, into the input's buffer."""
+        return self.input.view.buffer == self.output.view.buffer and not self.output.view.offset
+
+
+@dataclass(frozen=True)
 class Check:
     """An int32 that kernels leave non-zero when an input is invalid, and the error to raise then."""
 
@@ -183,5 +196,13 @@ class Plan:
     """Without any, all kernels run in order."""
     fallbacks: tuple[Plan, ...] = field(default=(), repr=False)
     """The same model for rare sizes that this plan refuses, such as a 1 that broadcasts. The first that fits runs."""
+    state: tuple[State, ...] = ()
+    """Its ports are not among `inputs` and `outputs`."""
+
+    @property
+    def all_inputs(self) -> tuple[Port, ...]:
+        """The caller's and the state's, which together give the open dimensions."""
+        return (*self.inputs, *(each.input for each in self.state))
+
     zeroed: tuple[int, ...] = ()
     """Buffers that start as zeros, and whose kernels store only inside a padding that stays so."""

@@ -26,6 +26,11 @@ class Run:
         self.reported = False
         self._finished = False
 
+    @property
+    def has_checks(self) -> bool:
+        """Whether its kernels may find an input invalid."""
+        return bool(self._flags)
+
     def has_finished(self) -> bool:
         """Once it has, `fault` is known."""
         if not self._finished and self.done.command_execution_status <= cl.command_execution_status.COMPLETE:

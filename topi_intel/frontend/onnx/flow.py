@@ -23,6 +23,7 @@ from ...shapes.symbolic import relax_shape
 from ..network import Signature
 from ..program import Part, Program
 from .openness import Openness
+from .state import Cache
 
 Turn = Callable[[int, list[relax.Var]], tuple[int, Sequence[relax.Expr], Sequence[relax.Expr]]]
 """From the turn's number and the carried tensors to: a size that is 0 to stop, their successors, and those to stack."""
@@ -64,6 +65,8 @@ class Flow:
         self.builder, self.openness = builder, openness
         self.origins: dict[relax.Expr, Any] = {}
         """For a few whole numbers that a run computes, the node that does."""
+        self.caches: dict[relax.Expr, Cache] = {}
+        """Those that may grow in place, by the value that the model knows each as."""
         self._steps: list[Any] = []
         self._draft = _Draft()
         self._slots: dict[relax.Expr, int] = {}

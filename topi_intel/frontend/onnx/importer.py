@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import tvm
 from tvm import relax
 
 from ...errors import Error
-from ...ir import Shape, shape_of
+from ...ir import STATE, Shape, shape_of, static_shape
 from ...shapes.sizes import is_open
 from ...support.text import declared_text, fits
 from ..input_shapes import Declared, Dimensions, InputShapes, resolve_shapes
@@ -24,6 +24,7 @@ from .flow import Flow
 from .obstacles import inferred_types
 from .openness import ImportAgain, Openness
 from .scope import Scope
+from .state import IN_PLACE, Cache, axis_first, cache_writers, check_replaces, checked_state
 from .structure import domain_of, needed_nodes, subgraphs
 from .table import CONVERTERS
 
@@ -74,6 +75,7 @@ def import_model(
     origin: Path | None,
     dimensions: Dimensions | None = None,
     params: Any = None,
+    state: Any = None,
 ) -> Network:
     """`origin` is the model's file, beside which its external data is."""
     model = _inlined(model)
@@ -82,13 +84,14 @@ def import_model(
     fixed = _fixed_inputs(model.graph, {} if params is None else params)
     declared = {value.name: declared_shape(value) for value in graph_inputs(model.graph)}
     shapes = {name: fixed[name].shape for name in declared if name in fixed}
+    state = checked_state(model.graph, [name for name in declared if name not in fixed], {} if state is None else state)
     resolve = functools.cache(lambda: resolve_shapes(declared, input_shapes, dimensions, shapes))
 
     def form(denied: frozenset[Hashable]) -> tuple[Network, Openness]:
         openness = Openness(denied)
         while openness.wants_import():
             with contextlib.suppress(ImportAgain):
-                network = _import(model, resolve, fixed, origin, openness)
+                network = _import(model, resolve, fixed, state, origin, openness)
         return network, openness
 
     size = "small" if _node_count(model.graph) <= _SMALL_MODEL_NODES else "large"
@@ -139,6 +142,7 @@ def _import(
     model: onnx.ModelProto,
     resolve: Callable[[], dict[str, Shape]],
     fixed: Mapping[str, np.ndarray],
+    state: Mapping[str, str],
     origin: Path | None,
     openness: Openness,
 ) -> Network:
@@ -151,7 +155,11 @@ def _import(
     try:
         inputs = tuple(Signature(value.name, _declared_dtype(value) or "float32") for value in fed)
         shapes.update(zip(resolve(), openness.begin([*resolve().values()]), strict=True))
-        parameters = [_parameter(scope, index, each, shapes[each.name]) for index, each in enumerate(inputs)]
+        writers = {} if openness.is_refuted(IN_PLACE) else cache_writers(model.graph, state)
+        parameters = [
+            _parameter(scope, index, each, shapes[each.name], writers.get(each.name))
+            for index, each in enumerate(inputs)
+        ]
     except Error as error:
         openness.begin([])
         scope.obstacles.add(error)
@@ -160,6 +168,10 @@ def _import(
 
     flow.builder.begin_scope(parameters)
     try:
+        caches = {name: cache for name in state if isinstance(cache := scope.values.get(name), Cache)}
+        for name, cache in caches.items():
+            scope.values[name] = flow.builder.emit(cache.view(cache.past))
+            flow.caches[scope.values[name]] = cache
         scope.convert(model.graph)
         # An obstacle may be a dimension that a later node has settled.
         if openness.wants_import():
@@ -169,17 +181,55 @@ def _import(
             raise scope.obstacles.refusal()
         outputs, results = zip(*(_output(scope, value) for value in model.graph.output), strict=True)
         narrow = scope.narrow_floats.in_bfloat16
+        if caches and not flow.is_straight:
+            openness.refute([IN_PLACE])
+        pairs, results = _state(flow, state, caches, [*zip(inputs, parameters, strict=True)], outputs, results)
         if flow.is_straight:
-            return Network(flow.function(parameters, results), inputs, outputs, openness.needs, in_bfloat16=narrow)
+            module = flow.function(parameters, results)
+            if pairs:
+                module["main"] = module["main"].with_attr(STATE, [list(pair) for pair in pairs])
+            return Network(module, inputs, outputs, openness.needs, in_bfloat16=narrow, state=pairs)
         program = flow.program([*zip(inputs, parameters, strict=True)], [*zip(outputs, results, strict=True)])
-        return Network(tvm.IRModule(), inputs, outputs, program=program, in_bfloat16=narrow)
+        return Network(tvm.IRModule(), inputs, outputs, program=program, state=pairs, in_bfloat16=narrow)
     finally:
         flow.builder._end_block()
         flow.builder.end_scope()
 
 
-def _parameter(scope: Scope, index: int, signature: Signature, shape: Shape) -> relax.Var:
+def _state(
+    flow: Flow,
+    state: Mapping[str, str],
+    caches: Mapping[str, Cache],
+    inputs: Sequence[tuple[Signature, relax.Var]],
+    outputs: Sequence[Signature],
+    results: Sequence[relax.Expr],
+) -> tuple[tuple[tuple[int, int], ...], tuple[relax.Expr, ...]]:
+    """The positions of the state's inputs and outputs, and the results with each cache as it is stored."""
+    olds, news = [each.name for each, _ in inputs], [each.name for each in outputs]
+    pairs, stored = tuple((olds.index(old), news.index(new)) for old, new in state.items()), list(results)
+    given = [static_shape(value) for each, value in inputs if each.name not in state]
+    for names, (old, new) in zip(state.items(), pairs, strict=True):
+        cache = caches.get(names[0])
+        past = inputs[old][1] if cache is None else flow.builder.normalize(cache.view(cache.past))
+        check_replaces(names, past, results[new], given)
+        if cache is not None and cache.present is not None:
+            stored[new] = cache.present
+        elif cache is not None:
+            stored[new] = flow.builder.emit(
+                relax.op.permute_dims(results[new], axis_first(range(past.ty.ndim), cache.axis))
+            )
+    return pairs, tuple(stored)
+
+
+def _parameter(
+    scope: Scope, index: int, signature: Signature, shape: Shape, writer: tuple[onnx.NodeProto, int] | None
+) -> relax.Var:
+    """With a `writer`, the input is a cache that this node appends to along this axis."""
     dtype = device_dtype(signature.dtype, f"the input {signature.name!r}")
+    if writer is not None and -len(shape) <= writer[1] < len(shape) and 0 not in shape:
+        parameter = scope.flow.parameter(f"input{index}", axis_first(shape, axis := writer[1] % len(shape)), dtype)
+        scope.values[signature.name] = Cache(parameter, axis, writer[0])
+        return parameter
     parameter = scope.flow.parameter(f"input{index}", shape, dtype)
     scope.values[signature.name] = np.empty(shape, dtype) if 0 in shape and not is_open(*shape) else parameter
     return parameter

@@ -21,6 +21,7 @@ from ...shapes.symbolic import expression, extents_of
 from ..network import device_constant, device_dtype
 from .flow import Flow
 from .openness import Openness
+from .state import Cache
 from .structure import KNOWN_OPSET, Form, describe, name_of
 
 
@@ -128,6 +129,12 @@ class Node:
     def equal(self, sizes: Sequence[int], fault: str) -> int:
         """Likewise, that sizes are equal. Returns the one to go on with."""
         return self.openness.equal(sizes, f"{describe(self.proto)} {fault}")
+
+    def cache(self, past: Any) -> Cache | None:
+        """The state that a value is, if this node's output replaces it and so may be written in place."""
+        cache = self.flow.caches.get(past) if isinstance(past, relax.Expr) else None
+        own = cache is not None and cache.present is None and cache.writer.output == self.proto.output
+        return cache if own else None
 
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)

@@ -17,12 +17,16 @@ from tvm import ir, relax, tirx
 from ...errors import Error
 from ...ir import (
     CUTS_CHANNELS,
+    IN_PLACE,
     JOINS_CHANNELS,
     KEEPS_TYPES,
+    STATE,
     array_of,
     bindings_of,
     constant,
     dtype_of,
+    leaf_types,
+    op_name,
     shape_of,
     static_shape,
 )
@@ -58,13 +62,21 @@ def _in_half(workload: Workload, dtype: str) -> Workload:
     return half if None in candidates(half).values() else workload
 
 
-def _kept_wide(groups: Sequence[Group], ports: Iterable[relax.Expr]) -> set[relax.Expr]:
+def _in_place(module: tvm.IRModule, node: Node) -> list[int]:
+    """For a routine that writes to caches, its `IN_PLACE`. It only moves and rotates, so any float will do."""
+    call = node.binding.value
+    return [*map(int, module[call.args[0]].attrs.get(IN_PLACE, ()))] if op_name(call) == "call_tir" else []
+
+
+def _kept_wide(module: tvm.IRModule, groups: Sequence[Group], ports: Iterable[relax.Expr]) -> set[relax.Expr]:
     """Values that a generic kernel reads, or that decide an integer, where one rounding could change the result."""
     wide = set(ports)
     for group in reversed(groups):
         last = group.nodes[-1]
         if _aliases(last):
             exact = last.var in wide
+        elif _in_place(module, last):
+            exact = False
         else:
             exact = not (group.anchor or last.formula) or dtype_of(last.var) not in FLOATS
         if exact:
@@ -109,6 +121,8 @@ class _HalfBuilder:
         self.builder, self.module, self.wide, self.fragile = builder, module, wide | fragile, fragile
         self.bindings: list[relax.Binding] = []
         self.new: dict[relax.Expr, relax.Expr] = {}
+        self.caches: dict[relax.Expr, relax.Expr] = {}
+        """Results of routines that write in place, before any cast back to float32."""
         self.half_constants: dict[relax.Expr, relax.Expr] = {}
 
     def parameter(self, old: relax.Var) -> relax.Var:
@@ -140,6 +154,11 @@ class _HalfBuilder:
                 self._replace(node.var, relax.op.reshape(self.value(node.inputs[0]), static_shape(node.var)))
             elif _aliases(node):
                 self._replace(node.var, self.value(node.binding.value))
+            elif positions := _in_place(self.module, node):
+                self._routine(node, positions)
+            elif isinstance(item := node.binding.value, relax.TupleGetItem) and item.tuple_value in self.caches:
+                self._replace(node.var, relax.TupleGetItem(self.caches[item.tuple_value], item.index))
+                self.caches[node.var] = self.value(node.var)
             else:
                 self.bindings.append(node.binding)
         for var in (last.var, *(group.anchor.others if group.anchor else ())):
@@ -193,6 +212,17 @@ class _HalfBuilder:
         for index, var in enumerate(node.results):
             self._replace(var, relax.TupleGetItem(results, index))
 
+    def _routine(self, node: Node, positions: Sequence[int]) -> None:
+        """A result has the type of the cache that it continues; any other, that of the last cache."""
+        call = node.binding.value
+        args = [self.value(arg) for arg in call.args[1].fields]
+        dtypes = [dtype_of(args[position if position >= 0 else positions[-1]]) for position in positions]
+        given = [dtype_of(arg) for arg in args if not ir.is_prim_expr(arg)]
+        symbol = self.builder.add_func(_retyped(self.module[call.args[0]], given + dtypes), call.args[0].name_hint)
+        types = [relax.TensorType(ty.shape, dtype) for ty, dtype in zip(leaf_types(call.ty), dtypes, strict=True)]
+        self._replace(node.var, relax.call_tir(symbol, args, types if len(types) > 1 else types[0]))
+        self.caches[node.var] = self.value(node.var)
+
     def _formula(self, node: Node, half: bool) -> None:
         symbol, args = node.binding.value.args[0], [self.value(arg) for arg in node.inputs]
         dtype = self.half if half and _is(node.var, WIDE) else dtype_of(node.var)
@@ -212,13 +242,29 @@ def ToHalf(dtype: str = "float16") -> tvm.transform.Pass:
         nodes = read_nodes(module, bindings_of(main), relax.analysis.free_vars(main.body.body))
         groups = group_nodes(nodes, relax.analysis.free_vars(main.body.body))
         ports = [*main.params, *relax.analysis.free_vars(main.body.body)] if KEEPS_TYPES in main.attrs else []
+        values = {node.var: node.binding.value for node in nodes}
+
+        def source(value: relax.Expr) -> relax.Expr:
+            return source(values[value]) if isinstance(values.get(value), relax.Var | relax.Tuple) else value
+
+        # State other than a cache stays in float32, since rounding would build up from call to call.
+        results = list(getattr(source(main.body.body), "fields", [main.body.body]))
+        state = [(main.params[int(old)], int(new)) for old, new in main.attrs.get(STATE, ())]
+        written = {node.binding.value.args[1].fields[n] for node in nodes for n in _in_place(module, node) if n >= 0}
+        ports += [value for param, new in state if param not in written for value in (param, results[new])]
         halver = _HalfBuilder(
-            builder, module, dtype, _kept_wide(groups, ports), fragile(read_steps(module, bindings_of(main)))
+            builder, module, dtype, _kept_wide(module, groups, ports), fragile(read_steps(module, bindings_of(main)))
         )
         params = [halver.parameter(param) for param in main.params]
         for group in groups:
             halver.group(group)
-        body = builder.normalize(relax.SeqExpr([relax.BindingBlock(halver.bindings)], halver.value(main.body.body)))
+        result = halver.value(main.body.body)
+        if written:
+            cached = {new for param, new in state if param in written}
+            result = relax.Tuple(
+                [halver.caches[source(x)] if n in cached else halver.value(x) for n, x in enumerate(results)]
+            )
+        body = builder.normalize(relax.SeqExpr([relax.BindingBlock(halver.bindings)], result))
         builder.update_func(module.get_global_var("main"), relax.Function(params, body, None, main.is_pure, main.attrs))
         return builder.get()
 

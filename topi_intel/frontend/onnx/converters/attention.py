@@ -17,6 +17,7 @@ from ....kernels.matching import Building
 from ....shapes.sizes import below, is_open
 from ....workloads import FLOATS
 from ..table import Node, Value, converter, value_shape
+from .shapes import joined
 
 
 def split_heads(node: Node, x: relax.Expr, heads: int | None) -> relax.Expr:
@@ -37,6 +38,8 @@ def merge_heads(result: relax.Expr) -> relax.Expr:
 
 def after(node: Node, past: Value | None, new: relax.Expr) -> relax.Expr:
     """A cache with new keys or values at its end."""
+    if node.cache(past) is not None:
+        return node.as_tensor(joined(node, [past, new], 2))
     return new if past is None else node.as_tensor(node.apply("Concat", past, new, axis=2))
 
 

@@ -7,9 +7,12 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 from ....errors import Error
-from ....kernels.kv_cache import appended
-from ....shapes.sizes import below, larger, smaller
+from ....ir import Bounds, dtype_of
+from ....kernels.kv_cache import appended, rotate_and_append
+from ....kernels.rope import Rotation
+from ....shapes.sizes import below, is_open, larger, smaller
 from ....shapes.symbolic import expression
+from ..state import Cache
 from ..structure import MICROSOFT, Form
 from ..table import Node, Value, converter, value_shape
 from .attention import Masks, after, attend, merge_heads, split_heads, transposed
@@ -134,18 +137,18 @@ def _rotated(node: Node, x: relax.Expr, starts: relax.Expr, total: int) -> relax
     return node.apply("RotaryEmbedding", x, node.value(7), node.value(8), positions, **rotation)
 
 
-def _grouped_masks(node: Node, starts: relax.Expr, lasts: relax.Expr, keys: int, total: int) -> Masks:
+def _grouped_masks(node: Node, lasts: relax.Expr, keys: int, total: int) -> Masks:
     (batch, queries, _), heads, window = node.shape(), node.get("num_heads"), node.get("local_window_size", -1)
     if not node.get("causal", 1) and window >= 0:
         raise Error("it has a local_window_size, but is not causal")
 
-    def seen(at: Sequence[tirx.Var], starts: te.Tensor, lasts: te.Tensor) -> tirx.Expr:
+    def seen(at: Sequence[tirx.Var], lasts: te.Tensor) -> tirx.Expr:
         """A query in a prompt's padding sees what the last token does."""
         last = lasts(at[0])
-        behind = (tirx.min(starts(at[0]) + at[3], last) if node.get("causal", 1) else last) - at[2]
+        behind = (tirx.min(tirx.max(last + 1 - queries, 0) + at[3], last) if node.get("causal", 1) else last) - at[2]
         return tirx.all(behind >= 0, *[behind < window] * (window >= 0))
 
-    masks = Masks([node.compute((batch, 1, keys, queries), seen, starts, lasts)], may_hide_all=window == 0)
+    masks = Masks([node.compute((batch, 1, keys, queries), seen, lasts)], may_hide_all=window == 0)
     if node.has(10):
         bias = transposed(node, node.value(10))
         *outer, covered, rows = value_shape(bias)
@@ -161,6 +164,28 @@ def _grouped_masks(node: Node, starts: relax.Expr, lasts: relax.Expr, keys: int,
     elif node.get("smooth_softmax") == 1:
         masks.sink = node.as_tensor(np.zeros(heads, np.float32))
     return masks
+
+
+def _in_place(
+    node: Node, caches: Sequence[Cache], new: Sequence[relax.Expr], lasts: relax.Expr, limits: Bounds, keys: int
+) -> list[relax.Expr]:
+    """The queries, keys and values, where the caches are state. `new` is empty if the node's own inputs serve."""
+    sources = [node.emit(merge_heads(node.emit(op.permute_dims(x, [0, 2, 1, 3])))) for x in new]
+    sources = sources or [node.tensor(index) for index in range(3 if node.has(1) else 1)]
+    rotation, tables = None, []
+    if node.get("do_rotary") and not new:
+        depth, tables = node.shape(3)[3], [node.tensor(7), node.tensor(8)]
+        if len(node.shape(7)) != 2 or node.shape(8) != node.shape(7) or not 0 < 2 * node.shape(7)[1] <= depth:
+            raise Error(f"its tables of shape {node.shape(7)} cannot turn heads of {depth}")
+        positions, angles = node.shape(7)
+        node.at_least(positions - node.shape()[1], 0, f"has rotary tables for only {positions} positions")
+        rotation = Rotation(depth, 2 * angles, bool(node.get("rotary_interleaved")))
+        limits = node.bounds(0, limits.low, smaller(limits.high, positions))
+    pasts, heads = [cache.past for cache in caches], node.get("num_heads")
+    query, *stored = rotate_and_append(node.builder, lasts, limits, pasts, sources, rotation, tables, heads, keys)
+    for cache, present in zip(caches, stored, strict=True):
+        cache.present = present
+    return [query, *(node.emit(cache.view(cache.present)) for cache in caches)]
 
 
 # The last four matter only with a quantised cache or with inputs past the twelfth, which are refused.
@@ -193,9 +218,22 @@ def _group_query_attention(node: Node) -> list[relax.Expr]:
     def starts(count: int) -> relax.Expr:
         return node.compute((batch,), lambda at, lasts: tirx.max(lasts(*at) + 1 - count, 0), lasts, bounds=[limits])
 
-    first_query, first_new = starts(queries), starts(added)
-    if node.get("do_rotary"):
-        query, key = _rotated(node, query, first_query, total), _rotated(node, key, first_new, total)
-    key, value = _written(node, 3, key, first_new, keys), _written(node, 4, value, first_new, keys)
-    masks = _grouped_masks(node, first_query, lasts, keys, total)
-    return [merge_heads(attend(node, query, key, value, masks)), key, value]
+    caches = [cache for index in (3, 4) if (cache := node.cache(node.optional(index)))]
+    depth = value_shape(query)[3]
+    in_place = (
+        len(caches) == 2
+        and not is_open(depth)
+        and all(
+            node.shape(index) == (batch, heads[1], past, depth)
+            and (value_shape(new), dtype_of(new)) == ((batch, heads[1], queries, depth), node.dtype(index))
+            for index, new in ((3, key), (4, value))
+        )
+    )
+    rotates_apart = node.get("do_rotary") and (node.has(9) or not in_place)
+    if rotates_apart:
+        query, key = _rotated(node, query, starts(queries), total), _rotated(node, key, starts(added), total)
+    if in_place:
+        query, key, value = _in_place(node, caches, [query, key, value] if rotates_apart else [], lasts, limits, keys)
+    else:
+        key, value = _written(node, 3, key, starts(added), keys), _written(node, 4, value, starts(added), keys)
+    return [merge_heads(attend(node, query, key, value, _grouped_masks(node, lasts, keys, total))), key, value]

@@ -9,8 +9,9 @@ import onnx
 from tvm import relax, te, tirx
 
 from ....errors import Error
-from ....ir import FREE_GROWTH, check_size
+from ....ir import FREE_GROWTH, check_size, shape_of
 from ....kernels.arithmetic import quotient
+from ....kernels.kv_cache import append
 from ....shapes.sizes import Need, as_symbol, below, bounds, is_open, larger, smaller
 from ...network import device_dtype
 from ..computed import extents, numbers
@@ -222,7 +223,17 @@ def _tile(node: Node) -> Value:
 @converter("Concat", fold=True)
 def _concat(node: Node) -> relax.Expr:
     parts = [node.tensor(index) for index in range(len(node.inputs)) if 0 not in node.shape(index)] or node.tensors()
-    return parts[0] if len(parts) == 1 else relax.op.concat(parts, node.axis(node.get("axis", 1), parts[0].ty.ndim))
+    return parts[0] if len(parts) == 1 else joined(node, parts, node.axis(node.get("axis", 1), parts[0].ty.ndim))
+
+
+def joined(node: Node, parts: Sequence[relax.Expr], axis: int) -> relax.Expr:
+    """A concatenation. If the first part is a cache, only the others are written."""
+    whole, cache = node.builder.normalize(relax.op.concat(parts, axis)), node.cache(parts[0])
+    if cache is None or cache.axis != axis or shape_of(whole) is None:
+        return whole
+    new = parts[1] if len(parts) == 2 else node.emit(relax.op.concat(parts[1:], axis))
+    cache.present = append(node.builder, cache.past, new, axis)
+    return cache.view(cache.present)
 
 
 @converter("DepthToSpace", "SpaceToDepth")
