@@ -62,7 +62,7 @@ def test_a_few_draws(name, seed, intel_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2, 8))
+@pytest.mark.parametrize("seed", range(2, 17))
 @pytest.mark.parametrize("name", NAMES)
 def test_many_draws(name, seed, intel_device):
     check(name, seed, intel_device)

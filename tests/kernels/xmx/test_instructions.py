@@ -19,8 +19,9 @@ pytestmark = needs_tools
 slow = pytest.mark.slow
 
 TARGETS = {"bmg": "intel/xe2", "lnl": "intel/xe2", "ptl": "intel/xe3", "dg2": "intel/xe-hpg", "arl-h": "intel/xe-hpg"}
-# For ResNet-50. Panther Lake has more threads to fill than Xe2, and so gets smaller tiles.
-MOST_OTHERS = {"bmg": 3.5, "lnl": 3.5, "ptl": 4, "dg2": 5, "arl-h": 5}
+# For ResNet-50, whose tiles are chosen by the estimate of the whole launch. Panther Lake has more threads to fill than
+# Xe2, and so gets smaller ones.
+MOST_OTHERS = {"bmg": 4, "lnl": 4, "ptl": 4.75, "dg2": 5, "arl-h": 5}
 SQUARE = dict(data=(1, 128, 16, 16), weight=(64, 128, 3, 3), padding=1)
 # Each tile is 32 channels by 16 pixels, so 4 dpas at 16 lanes, for each of the taps or steps in the loop's body.
 LAYERS = {
@@ -111,7 +112,11 @@ def assert_busy(report, share, others):
 def test_resnet50_keeps_the_engines_busy(target):
     model = topi_intel.compile("resnet50", target=target, precision="float16")
     for gpu in (gpu for gpu in TARGETS if TARGETS[gpu] == target):
-        assert_busy(gpu_compiler.report(model, gpu=gpu), 0.95, MOST_OTHERS[gpu])
+        report = gpu_compiler.report(model, gpu=gpu)
+        assert_busy(report, 0.95, MOST_OTHERS[gpu])
+    # Only the first layer and the strided shortcuts copy their data, and a thread waits a few times in each launch.
+    assert len(model.kernels) <= 60
+    assert sum(launch.waits for launch in report.estimate.launches) <= 15 * len(model.kernels)
 
 
 @slow

@@ -186,6 +186,8 @@ ENCODED = "words", "scales", "zero_points"
 """The stages that weights of few bits are decoded from."""
 CACHED_BYTES = 2**17
 """Weights up to here stay in the nearest cache, so that prefetching them gains nothing."""
+PREFETCHED_BYTES = 24 * 1024
+"""The most that a tile asks for early, so that it is still in L1 when it is read."""
 STREAMED_BYTES = 2**22
 """Data from here on is unlikely to be in L2, and is prefetched too."""
 
@@ -313,7 +315,8 @@ class XmxTemplate(Template[W, E]):
         tiles = ceil_div(self.most_pixels(workload, config), pixels)
         team = config.team if is_open(tiles) else ceil_div(tiles, ceil_div(tiles, config.team))
         turns, weights = product.steps // split * product.rows, _weight_bytes(product)
-        prefetch = 0 if is_open(weights) or weights <= CACHED_BYTES else min(config.prefetch, turns)
+        ahead = max(2, PREFETCHED_BYTES // (product.taps * product.slices * config.lanes * product.bits * 2))
+        prefetch = 0 if is_open(weights) or weights <= CACHED_BYTES else min(config.prefetch, turns, ahead)
         pipeline = config.pipeline and not is_open(turns)
         return dataclasses.replace(config, split=split, gang=gang, team=team, prefetch=prefetch, pipeline=pipeline)
 
