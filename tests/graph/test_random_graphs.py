@@ -265,7 +265,7 @@ def test_a_few_graphs(seed, intel_device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(4, 32))
+@pytest.mark.parametrize("seed", range(4, 60))
 def test_many_graphs(seed, intel_device):
     check(seed, intel_device)
 
