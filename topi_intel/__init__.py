@@ -10,6 +10,7 @@ from .errors import Error
 
 __version__ = "0.1.0"
 __all__ = [
+    "Decoder",
     "Error",
     "Model",
     "compile",
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Decoder": "generation",
     "Model": "runtime",
     "compile": "compiling",
     "configs": "api",

@@ -3,28 +3,15 @@
 import pathlib
 
 import numpy as np
-import onnxruntime
 import pytest
 
 import topi_intel
 from tests.support.compiled import parsed
-from tests.support.decoders import CACHES, DEPTH, KV_HEADS, decoder, feeds
+from tests.support.decoders import STATE, Reference, decoder, feeds
 from tests.support.models import normal
 from topi_intel.runtime import Executor
 
-STATE = {f"past_key_values.{name}": f"present.{name}" for name in CACHES}
 FIXTURE = pathlib.Path(__file__).parent / "fixtures" / "version3_state.tpi"
-
-
-class Reference:
-    def __init__(self, network, batch=1):
-        self.session = onnxruntime.InferenceSession(network.SerializeToString())
-        self.cache = dict.fromkeys(STATE, np.zeros((batch, KV_HEADS, 0, DEPTH), np.float32))
-
-    def run(self, inputs):
-        logits, *cache = self.session.run(["logits", *STATE.values()], inputs | self.cache)
-        self.cache = dict(zip(STATE, cache, strict=True))
-        return logits
 
 
 def follows(run, reference, counts, past=0, batch=1, tolerance=1e-4):

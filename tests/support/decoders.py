@@ -2,11 +2,13 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 
 from .models import normal
 
 WORDS, HEADS, KV_HEADS, DEPTH, POSITIONS = 40, 4, 2, 32, 64
 CACHES = [f"{layer}.{part}" for layer in range(3) for part in ("key", "value")]
+STATE = {f"past_key_values.{name}": f"present.{name}" for name in CACHES}
 _WIDTH, _SHARED = HEADS * DEPTH, KV_HEADS * DEPTH
 _GRAPH = f"""
 <ir_version: 10, opset_import: ["": 23, "com.microsoft": 1]>
@@ -52,3 +54,14 @@ def decoder():
 def feeds(past, count, batch=1):
     tokens = np.random.default_rng(past).integers(WORDS, size=(batch, count))
     return {"input_ids": tokens, "attention_mask": np.ones((batch, past + count), np.int64)}
+
+
+class Reference:
+    def __init__(self, network, batch=1):
+        self.session = onnxruntime.InferenceSession(network.SerializeToString())
+        self.cache = dict.fromkeys(STATE, np.zeros((batch, KV_HEADS, 0, DEPTH), np.float32))
+
+    def run(self, inputs):
+        logits, *cache = self.session.run(["logits", *STATE.values()], inputs | self.cache)
+        self.cache = dict(zip(STATE, cache, strict=True))
+        return logits

@@ -23,6 +23,7 @@ __all__ = ["main"]
 COMMANDS = (
     "devices",
     "run",
+    "generate",
     "compile",
     "bench",
     "tune",

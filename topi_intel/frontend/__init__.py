@@ -8,9 +8,11 @@ import tvm
 from onnx import ModelProto
 
 from ..errors import Error
+from ..support.model_folders import DecoderPorts
 from . import networks
 from .input_shapes import Dimensions, InputShapes
 from .network import Network, Signature
+from .onnx.decoders import cache_names, keep_last_position, one_sequence
 from .onnx.importer import import_model
 from .onnx.reading import read_model
 from .prim_func import adopt_function
@@ -51,5 +53,11 @@ def load(
             f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
             "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
+    if isinstance(state, DecoderPorts):  # A `Decoder` always gives a path, so the model is not the user's own.
+        ports, state = state, cache_names(source.graph, state)
+        dimensions = one_sequence(source.graph, ports) | dict(dimensions or {})
+        if any(value.name == "use_cache_branch" for value in source.graph.input):
+            params = {"use_cache_branch": True, **(params or {})}
+        keep_last_position(source.graph, ports.logits)
     shapes = input_shapes or (None if dimensions else networks.default_shapes(source))
     return import_model(source, shapes, origin, dimensions, params, state)
