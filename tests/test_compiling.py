@@ -197,7 +197,7 @@ def test_an_installed_operator_package_is_part_of_the_key(compiles, tmp_path, mo
 def test_damaged_or_exchanged_entries_are_not_used(compiles):
     compile()
     entries = {
-        entry.path: entry.path.read_bytes() for shelf in (cache.MODELS, cache.KERNELS) for entry in shelf.entries()
+        entry.path: entry.path.read_bytes() for store in (cache.MODELS, cache.KERNELS) for entry in store.entries()
     }
     (plan,) = (path for path, content in entries.items() if content.startswith(b"PK\3\4"))
     for path, content in entries.items():

@@ -13,11 +13,11 @@ pytestmark = pytest.mark.usefixtures("own_cache")
 A, B, C = map(key_of, "abc")
 
 
-def test_what_has_gone_unused_for_longest_is_dropped_from_any_shelf(monkeypatch):
+def test_what_has_gone_unused_for_longest_is_dropped_from_any_cache(monkeypatch):
     monkeypatch.setenv("TOPI_INTEL_CACHE_MB", "0.0025")
-    for age, (shelf, key) in enumerate([(KERNELS, A), (BINARIES, B)]):
-        shelf.write(key, bytes(1000))
-        os.utime(shelf.folder / key, (age, age))
+    for age, (store, key) in enumerate([(KERNELS, A), (BINARIES, B)]):
+        store.write(key, bytes(1000))
+        os.utime(store.folder / key, (age, age))
     assert KERNELS.read(A) == bytes(1000)
     MODELS.write(C, bytes(1000))
     MODELS.write(A, bytes(3000))  # Too large to keep, so it pushes nothing out.

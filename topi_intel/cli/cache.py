@@ -17,9 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> None:
     limit = cache.limit()
     if args.action == "clear":
-        for shelf in cache.SHELVES:
-            shelf.clear()
-    sizes = {shelf.name: [entry.size for entry in shelf.entries()] for shelf in cache.SHELVES}
+        for store in cache.CACHES:
+            store.clear()
+    sizes = {store.name: [entry.size for entry in store.entries()] for store in cache.CACHES}
     if args.json:
         caches = {name: {"entries": len(each), "bytes": sum(each)} for name, each in sizes.items()}
         options.print_json({"folder": str(cache.folder()), "limit_bytes": limit, "caches": caches})

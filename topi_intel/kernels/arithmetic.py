@@ -83,7 +83,7 @@ def _chosen(best: Expr, new: Expr, yields: Join) -> Expr:
     return tirx.Let(a, best, tirx.Let(b, new, tirx.Select(yields(a, b), b, a)))
 
 
-def folded(join: Join, start: Expr, value: Expr, axis: Sequence[Expr]) -> Expr:
+def reduced(join: Join, start: Expr, value: Expr, axis: Sequence[Expr]) -> Expr:
     """A TE reduction."""
     return te.comm_reducer(lambda a, b: join(a, b), lambda _: start)(value, axis=list(axis))
 
@@ -96,7 +96,7 @@ def tree(join: Join, values: Sequence[Expr]) -> Expr:
 
 def reduce_max(value: Expr, axis: Sequence[Expr]) -> Expr:
     """The largest value; NaN is passed over, as in ONNX."""
-    return folded(larger, tirx.const(-math.inf, value.ty.dtype), value, axis)
+    return reduced(larger, tirx.const(-math.inf, value.ty.dtype), value, axis)
 
 
 def maximum(x: Expr, y: Expr) -> Expr:

@@ -61,8 +61,8 @@ def suppress_some(
             room = code.let(tirx.max(tirx.min(limit[0], expression(most).astype("int64")), 0).astype("int32"), "room")
             count, rank = code.variable(counts_before[row], "count"), code.variable(ranks_before[row], "rank")
             tests, first = code.variable(0, "tests"), row // classes * size
-            with code.loop(count.value, "place") as place:
-                kept[row * most + place] = kept_before[row * most + place]
+            with code.loop(count.value, "position") as position:
+                kept[row * most + position] = kept_before[row * most + position]
             with code.repeat_while(tirx.all(rank.value < size, count.value < room, tests.value < TESTS_PER_LAUNCH)):
                 box = code.let(order[row * size + rank.value], "box")
                 score = code.let(scores[row * size + box].astype("float32"), "score")
@@ -87,8 +87,8 @@ def kept_boxes(builder: relax.BlockBuilder, kept: relax.Expr, ends: relax.Expr, 
     """The image, class and number of each of the `count` boxes that are kept. `ends` are their running counts."""
     most = static_shape(kept)[1]
 
-    def entry(row: Any, place: Any, kept: Array) -> list[Any]:
-        return [row // classes, row % classes, kept[row * most + place]]
+    def entry(row: Any, position: Any, kept: Array) -> list[Any]:
+        return [row // classes, row % classes, kept[row * most + position]]
 
     return listed(builder, ends, (count, 3), 0, entry, kept)
 
@@ -97,11 +97,11 @@ def _real(size: int) -> Any:
     return expression(size).astype("float32")
 
 
-def _neighbours(code: Routine, place: Any, size: int) -> list[tuple[Any, Any]]:
-    """The two pixels around a place, each with its weight. A place more than a pixel outside has no weight."""
-    place = code.let(place, "place")
-    inside = tirx.all(place >= -1.0, place <= _real(size)).astype("float32")
-    clamped = code.let(tirx.Select(place > 0.0, tirx.min(place, _real(size - 1)), 0.0), "clamped")
+def _neighbours(code: Routine, position: Any, size: int) -> list[tuple[Any, Any]]:
+    """The two pixels around a coordinate, each with its weight. One more than a pixel outside has no weight."""
+    position = code.let(position, "position")
+    inside = tirx.all(position >= -1.0, position <= _real(size)).astype("float32")
+    clamped = code.let(tirx.Select(position > 0.0, tirx.min(position, _real(size - 1)), 0.0), "clamped")
     low = code.let(clamped.astype("int32"), "low")
     share = clamped - low.astype("float32")
     return [(low, (1 - share) * inside), (tirx.min(low + 1, size - 1), share * inside)]
@@ -143,8 +143,8 @@ def aligned_regions(
                         term = weight * across_weight * data[(plane + y) * sizes[1] + x].astype("float32")
                         total.value = total.value + term if mode == "avg" else tirx.max(total.value, term)
             value = total.value / (rows * columns).astype("float32") if mode == "avg" else total.value
-            place = ((region * channels + channel) * bins[0] + at[0]) * bins[1] + at[1]
-            result[place] = tirx.Select(rows * columns > 0, value, 0.0)
+            position = ((region * channels + channel) * bins[0] + at[0]) * bins[1] + at[1]
+            result[position] = tirx.Select(rows * columns > 0, value, 0.0)
 
     return call_routine(builder, roi_align, operands, [(shape, dtype_of(operands[0]))], [bounds])[0]
 
@@ -173,7 +173,7 @@ def pooled_regions(
             with code.loop(bottom - top, "row") as row, code.loop(right - left, "column") as column:
                 value = code.let(data[(plane + top + row) * sizes[1] + left + column].astype("float32"), "value")
                 best.value = tirx.Select(value > best.value, value, best.value)
-            place = ((region * channels + channel) * bins[0] + at[0]) * bins[1] + at[1]
-            result[place] = tirx.Select(tirx.all(top < bottom, left < right), best.value, 0.0)
+            position = ((region * channels + channel) * bins[0] + at[0]) * bins[1] + at[1]
+            result[position] = tirx.Select(tirx.all(top < bottom, left < right), best.value, 0.0)
 
     return call_routine(builder, roi_pool, operands, [(shape, dtype_of(operands[0]))], [bounds])[0]

@@ -14,7 +14,7 @@ from .arithmetic import quotient
 from .imperative import Array, Routine, call_routine
 
 TIE = 1e-6
-"""As in ONNX Runtime, a place that float32 puts this close to a tie is that tie."""
+"""As in ONNX Runtime, a coordinate that float32 puts this close to a tie is that tie."""
 
 
 @dataclass(frozen=True)
@@ -27,12 +27,12 @@ class Resampling:
     """The coordinate_transformation_mode."""
     region: tuple[float, float]
 
-    def place(self, at: Any, scale: Any) -> Any:
+    def coordinate(self, at: Any, scale: Any) -> Any:
         """Where an output lies in the input. Each step rounds to float32 as ONNX Runtime's does, so ties fall alike."""
         at, (size, resized) = at.astype("float32"), (expression(n).astype("float32") for n in (self.size, self.resized))
         centred, steps, (start, end) = quotient(at + 0.5, scale) - 0.5, tirx.max(resized - 1, 1), self.region
         cropped = start * (size - 1) + quotient(at * (end - start) * (size - 1), steps)
-        places = {
+        coordinates = {
             "align_corners": quotient(at * (size - 1), steps),
             "asymmetric": quotient(at, scale),
             "half_pixel": centred,
@@ -41,9 +41,9 @@ class Resampling:
             "tf_crop_and_resize": tirx.Select(resized > 1, cropped, (start + end) * (size - 1) * 0.5),
             "tf_half_pixel_for_nn": quotient(at + 0.5, scale),
         }
-        if self.mapping not in places:
+        if self.mapping not in coordinates:
             raise Error(f"its coordinate_transformation_mode {self.mapping!r} is unknown")
-        return places[self.mapping]
+        return coordinates[self.mapping]
 
     def clamped(self, source: Any) -> Any:
         return tirx.max(tirx.min(source.astype("int32"), self.size - 1), 0)
@@ -54,10 +54,12 @@ def nearest_sources(builder: relax.BlockBuilder, axis: Resampling, scale: relax.
 
     def nearest(code: Routine, scale: Array, sources: Array) -> None:
         with code.items(axis.resized) as (at,):
-            place = code.let(axis.place(at, scale[0]), "place")
-            rest = place - tirx.floor(place)
+            coordinate = code.let(axis.coordinate(at, scale[0]), "coordinate")
+            rest = coordinate - tirx.floor(coordinate)
             up = {"ceil": rest > 0.0, "round_prefer_ceil": rest >= 0.5 - TIE, "round_prefer_floor": rest > 0.5 + TIE}
-            sources[at] = axis.clamped(tirx.floor(place) + (up[rounding].astype("float32") if rounding in up else 0.0))
+            sources[at] = axis.clamped(
+                tirx.floor(coordinate) + (up[rounding].astype("float32") if rounding in up else 0.0)
+            )
 
     return call_routine(builder, nearest, [scale], [((axis.resized,), "int32")])[0]
 
@@ -67,8 +69,8 @@ def outside_mask(builder: relax.BlockBuilder, axis: Resampling, scale: relax.Exp
 
     def outside(code: Routine, scale: Array, beyond: Array) -> None:
         with code.items(axis.resized) as (at,):
-            place = code.let(axis.place(at, scale[0]), "place")
-            beyond[at] = tirx.any(place < 0.0, place > expression(axis.size - 1).astype("float32"))
+            coordinate = code.let(axis.coordinate(at, scale[0]), "coordinate")
+            beyond[at] = tirx.any(coordinate < 0.0, coordinate > expression(axis.size - 1).astype("float32"))
 
     return call_routine(builder, outside, [scale], [((axis.resized,), "bool")])[0]
 
@@ -96,11 +98,14 @@ def blending_taps(
 
     def blending(code: Routine, scale: Array, sources: Array, weights: Array) -> None:
         with code.items(axis.resized) as (at,):
-            place, total = code.let(axis.place(at, scale[0]), "place"), code.variable(0.0, "total", "float32")
+            coordinate, total = (
+                code.let(axis.coordinate(at, scale[0]), "coordinate"),
+                code.variable(0.0, "total", "float32"),
+            )
             with code.loop(taps, "tap") as tap:
-                source = code.let(tirx.floor(place) + (tap + 1 - reach).astype("float32"), "source")
+                source = code.let(tirx.floor(coordinate) + (tap + 1 - reach).astype("float32"), "source")
                 distance = code.let(
-                    tirx.abs(source - place) * (tirx.min(scale[0], 1.0) if antialias else 1.0), "distance"
+                    tirx.abs(source - coordinate) * (tirx.min(scale[0], 1.0) if antialias else 1.0), "distance"
                 )
                 inside = (axis.clamped(source).astype("float32") == source).astype("float32") if excludes else 1.0
                 sources[at * taps + tap], weights[at * taps + tap] = axis.clamped(source), weight_at(distance) * inside

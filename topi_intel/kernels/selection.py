@@ -34,16 +34,16 @@ def listed(
     entry: Callable[..., Sequence[Any]],
     *more: relax.Expr,
 ) -> relax.Expr:
-    """The entries of many sources, `entry(source, own place, *more)`, end to end along an axis of their total."""
+    """The entries of many sources, `entry(source, own position, *more)`, end to end along an axis of their total."""
     (sources,), width = static_shape(ends), shape[1 - axis]
 
     def list_entries(code: Routine, ends: Array, *rest: Array) -> None:
         *operands, entries = rest
-        with code.items(shape[axis]) as (place,):
-            source = code.let(code.search(0, sources - 1, lambda at: ends[at] <= place), "source")
-            own = code.let(place - tirx.Select(source > 0, ends[tirx.max(source - 1, 0)], 0), "own")
+        with code.items(shape[axis]) as (position,):
+            source = code.let(code.search(0, sources - 1, lambda at: ends[at] <= position), "source")
+            own = code.let(position - tirx.Select(source > 0, ends[tirx.max(source - 1, 0)], 0), "own")
             for column, value in enumerate(entry(source, own, *operands)):
-                entries[column * shape[1] + place if axis else place * width + column] = value
+                entries[column * shape[1] + position if axis else position * width + column] = value
 
     return call_routine(builder, list_entries, [ends, *more], [(shape, "int64")])[0]
 

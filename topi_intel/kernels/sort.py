@@ -87,28 +87,28 @@ def sort_order(
                     i.value += first.value.astype("int32")
                     j.value += 1 - first.value.astype("int32")
 
-    def merge_many(code: Routine, keys: Array, places: Array, level: Array, merged: Array, moved: Array) -> None:
+    def merge_many(code: Routine, keys: Array, positions: Array, level: Array, merged: Array, moved: Array) -> None:
         """Each element counts those that go before it in the other runs of its group."""
-        with code.items(rows, size) as (row, place):
+        with code.items(rows, size) as (row, position):
             ways, run = code.variable(1, "ways"), code.variable(_RUN, "run")
             with code.repeat_while(math.prod([ways.value] * _OPEN_PASSES) < ceil_div(size, _RUN)):
                 ways.value *= 2
             with code.loop(level[0], "level"):
                 run.value *= ways.value
-            own = code.let(tirx.truncdiv(place, run.value), "own")
+            own = code.let(tirx.truncdiv(position, run.value), "own")
             first, rank = (
                 code.let(own - (own & ways.value - 1), "first"),
-                code.variable(place - own * run.value, "rank"),
+                code.variable(position - own * run.value, "rank"),
             )
             with code.when(rank.value < count):
-                key, last = code.let(keys[row * size + place], "key"), tirx.truncdiv(expression(size - 1), run.value)
+                key, last = code.let(keys[row * size + position], "key"), tirx.truncdiv(expression(size - 1), run.value)
                 with code.loop(tirx.min(ways.value, last + 1 - first), "way") as way, code.when(first + way != own):
                     start = code.let((first + way) * run.value, "start")
                     length = code.let(tirx.min(tirx.min(size - start, run.value), count), "length")
 
                     def is_before(at: Expr) -> Expr:
                         other = keys[row * size + start + at]
-                        return tirx.any(other < key, tirx.all(other == key, start < place))
+                        return tirx.any(other < key, tirx.all(other == key, start < position))
 
                     # Indices are often sorted already, and then a run's ends tell.
                     low = code.let(tirx.Select(is_before(length - 1), length, 0), "low")
@@ -116,7 +116,7 @@ def sort_order(
                     rank.value += found
                 with code.when(rank.value < count):
                     merged[row * size + first * run.value + rank.value] = key
-                    moved[row * size + first * run.value + rank.value] = places[row * size + place]
+                    moved[row * size + first * run.value + rank.value] = positions[row * size + position]
 
     pair, width = call_routine(builder, sort_runs, [x], results), _RUN
     if is_open(size):

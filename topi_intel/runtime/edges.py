@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..dtypes import DTYPES, FLOATS
 from ..shapes.sizes import below, is_open, larger
 from .devices import Device
 from .plan import Block, Check, IndexRange, Kernel, Plan, Port, View
@@ -16,8 +17,7 @@ from .ports import HALF_ADVICE
 from .steps import steps_of
 
 _GROUP = 64
-_FLOATS = {"bfloat16": "ushort", "float16": "half", "float32": "float", "float64": "double"}
-_INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
+_FLOATS = {name: DTYPES[name].storage for name in (*FLOATS, "float64")}
 _FLAG_BYTES = 4
 _LOADS = {"float16": "vload_half(i, x)", "bfloat16": "as_float((uint)x[i] << 16)"}
 _STORES = {
@@ -60,7 +60,7 @@ def _conversion(source: str, target: str, count: int, *args: View) -> Kernel:
 
 def _index_test(port: Port, allowed: IndexRange, flag: View) -> Kernel:
     dtype = np.dtype(port.stored)
-    name = "u" * (dtype.kind != "i") + _INTEGERS[dtype.itemsize]
+    name = DTYPES[dtype.name].storage
     low = allowed.low if dtype.kind == "i" else larger(allowed.low, 0)
     body = "if (x[i] < (long)low || x[i] >= (long)high) *flag = 1;"
     parameters = f"__global const {name}* x, __global int* flag"

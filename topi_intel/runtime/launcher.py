@@ -48,22 +48,24 @@ class Launcher:
         self._kernels, self._memory = kernels, memory
         self._functions = [_function(kernel, programs[kernel.source], device) for kernel in kernels]
         self.buffers = list(dict.fromkeys(view.buffer for kernel in kernels for view in kernel.args))
-        places: dict[int, int] = {}
+        numbered: dict[int, int] = {}
 
-        def place(size: int) -> int:
-            return places.setdefault(size, len(places))
+        def number_of(size: int) -> int:
+            return numbered.setdefault(size, len(numbered))
 
-        self._views = [[(view.buffer, place(view.offset), place(view.size)) for view in k.args] for k in kernels]
-        self._scalars = [[*map(place, kernel.sizes)] for kernel in kernels]
-        self._ranges = [[*map(place, kernel.global_size or (1,))] for kernel in kernels]
-        self._numbers = sizer(tuple(places))
-        self._open = [index for size, index in places.items() if is_open(size)]
+        self._views = [
+            [(view.buffer, number_of(view.offset), number_of(view.size)) for view in k.args] for k in kernels
+        ]
+        self._scalars = [[*map(number_of, kernel.sizes)] for kernel in kernels]
+        self._ranges = [[*map(number_of, kernel.global_size or (1,))] for kernel in kernels]
+        self._numbers = sizer(tuple(numbered))
+        self._open = [index for size, index in numbered.items() if is_open(size)]
         self._by_number: dict[int, set[int]] = collections.defaultdict(set)
         self._by_buffer: dict[int, set[int]] = collections.defaultdict(set)
         for index, kernel in enumerate(kernels):
             parts = (view for view in kernel.args if view.offset or memory.margin)
             for size in (*kernel.sizes, *kernel.global_size, *(n for view in parts for n in (view.offset, view.size))):
-                self._by_number[places[size]].add(index)
+                self._by_number[numbered[size]].add(index)
             for view in kernel.args:
                 self._by_buffer[view.buffer].add(index)
         self._launches: list[Launch | None] = [None] * len(kernels)
@@ -90,7 +92,7 @@ class Launcher:
         return self._launches
 
     def _set(self, index: int, numbers: Sequence[int]) -> None:
-        extent = tuple([numbers[place] for place in self._ranges[index]])
+        extent = tuple([numbers[entry] for entry in self._ranges[index]])
         if not all(extent):
             self._launches[index] = None
             return
@@ -103,5 +105,5 @@ class Launcher:
             buffers.append(given)
         memory.retired += self._sub_buffers[index]
         self._sub_buffers[index] = sub_buffers
-        function.set_args(*buffers, *[numbers[place] for place in self._scalars[index]])
+        function.set_args(*buffers, *[numbers[entry] for entry in self._scalars[index]])
         self._launches[index] = function, extent, self._kernels[index].local_size or (1,)

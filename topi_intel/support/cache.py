@@ -78,7 +78,7 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class Cache:
     """One kind of entry."""
 
     name: str
@@ -151,7 +151,7 @@ class Shelf:
 
 
 SCRATCH = "TOPI_INTEL_SCRATCH"
-SHELVES = MODELS, KERNELS, BINARIES = Shelf("models"), Shelf("kernels"), Shelf("binaries", SCRATCH)
+CACHES = MODELS, KERNELS, BINARIES = Cache("models"), Cache("kernels"), Cache("binaries", SCRATCH)
 
 
 def _checksum(key: str, content: bytes) -> bytes:
@@ -161,7 +161,7 @@ def _checksum(key: str, content: bytes) -> bytes:
 
 def _trim(most: int) -> None:
     """Drop the entries that have gone unused for longest."""
-    entries = sorted((entry for shelf in SHELVES for entry in shelf.entries()), key=lambda entry: entry.used)
+    entries = sorted((entry for store in CACHES for entry in store.entries()), key=lambda entry: entry.used)
     excess = sum(entry.size for entry in entries) - most
     for entry in entries:
         if excess <= 0:

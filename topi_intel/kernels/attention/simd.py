@@ -20,7 +20,7 @@ from tvm import s_tir, te, tirx
 from ...shapes.sizes import below, capped, is_open
 from ...target import Family
 from ...workloads import Attention
-from ..arithmetic import folded, larger, tree
+from ..arithmetic import larger, reduced, tree
 from ..base import Config, Effort, Template
 from ..gemm.simd import GPU_SPARE
 from ..gemm.tiling import Span, largest_divisor
@@ -196,7 +196,7 @@ def _softmax_terms(tiling: Tiling, inputs: Mapping[str, Operand]) -> tuple[te.Te
     def over_keys(name: str, join: Callable[..., Expr], start: Expr, source: te.Tensor) -> te.Tensor:
         def reduce(group_id: Expr, chunk: Expr, part: Expr, block: Expr, lane: Expr) -> Expr:
             key = te.reduce_axis((0, per_part), "key")
-            return folded(join, start, source(group_id, chunk, part * per_part + key, block, lane), [key])
+            return reduced(join, start, source(group_id, chunk, part * per_part + key, block, lane), [key])
 
         own = te.compute(parts, reduce, f"own_{name}")
         return te.compute(parts, lambda *index: own(*index), name)

@@ -26,7 +26,7 @@ from ...lowering.words import word
 from ...shapes.sizes import capped, is_open
 from ...target import MATRIX_ENGINES, Family
 from ...workloads import Attention
-from ..arithmetic import folded, tree
+from ..arithmetic import reduced, tree
 from ..base import Config, Effort, Template
 from ..gemm.xmx import (
     SPEEDUP,
@@ -217,7 +217,7 @@ def _row_maximum(tiling: XmxTiling, score: Callable[..., Expr]) -> Callable[...,
 
     def own(group_id: Expr, part: Expr, piece: Expr, lane: Expr) -> Expr:
         turn, key = over = _axes(turn=tiling.turns, key=KEYS)
-        return folded(_larger, LOWEST, score(group_id, part * tiling.turns + turn, piece, key, lane), over)
+        return reduced(_larger, LOWEST, score(group_id, part * tiling.turns + turn, piece, key, lane), over)
 
     def of_all(group_id: Expr, *query: Expr) -> Expr:
         return tree(_larger, [part_maxima(group_id, part, *query) for part in range(tiling.split)])

@@ -18,7 +18,7 @@ from ...dtypes import DTYPES
 from ...shapes import sizes
 from ...shapes.sizes import below, bounds, capped, is_open
 from ...target import Family
-from ..arithmetic import Join, folded, tree
+from ..arithmetic import Join, reduced, tree
 from ..base import Config, Effort, Template, ThreadCost, W
 from ..gemm.tiling import largest_divisor
 from ..operand import BLOCK, Expr, Shape, ceil_div, let, reshaped, round_up, unravel
@@ -122,11 +122,11 @@ class Reduction:
 
         def line(group: Expr, part: Expr, segment: Expr, lane: Expr) -> Expr:
             step = te.reduce_axis((0, length), "step")
-            return folded(join, start, element((part * segments + segment) * length + step, group, part, lane), [step])
+            return reduced(join, start, element((part * segments + segment) * length + step, group, part, lane), [step])
 
         def of_lines(group: Expr, part: Expr, lane: Expr) -> Expr:
             segment = te.reduce_axis((0, segments), "segment")
-            return folded(join, start, lines(group, part, segment, lane), [segment])
+            return reduced(join, start, lines(group, part, segment, lane), [segment])
 
         if segments != 1:
             lines = te.compute((*threads[:2], segments, BLOCK), line, f"{name}_line")

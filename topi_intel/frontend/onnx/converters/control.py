@@ -79,10 +79,12 @@ def _at_run_time(node: Node, most: int | None, start: int, appended: dict[int, o
         if most is None and not is_open(again) and again:
             raise Error("it has no trip count, and its condition is always true")
         items = [node.as_tensor(results[index]) for index in stacked]
-        for place, item in ((place, item) for place, item in enumerate(items) if stacked[place] in appended):
+        for position, item in (
+            (position, item) for position, item in enumerate(items) if stacked[position] in appended
+        ):
             varying = (n for n, size in enumerate(value_shape(item)) if not set(symbols_of(size)) <= set(outside))
             if (axis := next(varying, None)) is not None:
-                joined[place], items[place] = axis, moved(node, item, axis, 0)
+                joined[position], items[position] = axis, moved(node, item, axis, 0)
         return again, [node.as_tensor(results[index]) for index in carried], items
 
     initial = [node.tensor(index + 2) for index in carried]
@@ -140,11 +142,11 @@ def _scan(node: Node) -> list[Any]:
 
     def item(index: int, number: int) -> Any:
         axis, shape = axes[index], tuple(map(node.openness.solved, node.shape(index)))
-        place = length - 1 - number if listed("scan_input_directions", index - states) else number
+        position = length - 1 - number if listed("scan_input_directions", index - states) else number
         shape = (*shape[:axis], *shape[axis + 1 :])
         if length == 0:
             return node.emit(relax.op.zeros(shape, node.dtype(index)))
-        return node.compute(shape, lambda at, x: x(*at[:axis], place, *at[axis:]), node.tensor(index))
+        return node.compute(shape, lambda at, x: x(*at[:axis], position, *at[axis:]), node.tensor(index))
 
     def turn(number: int, carried: list[relax.Var]) -> tuple[int, list[Any], list[Any]]:
         inputs = [*carried, *(item(index, number) for index in scanned)]

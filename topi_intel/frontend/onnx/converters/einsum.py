@@ -12,7 +12,7 @@ from ....errors import Error
 from ..table import Node, converter, value_shape
 
 Label = str | int
-"""A letter, or for an axis of the ellipsis, its place counted from the end."""
+"""A letter, or for an axis of the ellipsis, its position counted from the end."""
 
 
 class _Term(NamedTuple):
@@ -40,8 +40,10 @@ def _read(node: Node, index: int, labels: list[Label], sizes: dict[Label, int]) 
     own = [label for label, size in pairs if size == sizes[label]]
     value, distinct = node.emit(op.reshape(node.tensor(index), [sizes[x] for x in own])), list(dict.fromkeys(own))
     if distinct != own:
-        places = list(map(distinct.index, own))
-        value = node.compute([sizes[x] for x in distinct], lambda at, x: x(*(at[place] for place in places)), value)
+        positions = list(map(distinct.index, own))
+        value = node.compute(
+            [sizes[x] for x in distinct], lambda at, x: x(*(at[position] for position in positions)), value
+        )
     return _Term(value, distinct)
 
 

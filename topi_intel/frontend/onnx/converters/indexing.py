@@ -59,8 +59,8 @@ def _open_run(node: Node, size: int, start: int, end: int, step: int) -> Run:
             return high if bound > 0 else low
         if bound in node.openness.signed:  # Only a run can tell from which end it counts.
             above, under = node.openness.signed[bound]
-            place = above + smaller(under, 1) * (size - under)
-            return node.flow.named(smaller(larger(place, low), high), f"{node.proto.output[0]} bound")
+            position = above + smaller(under, 1) * (size - under)
+            return node.flow.named(smaller(larger(position, low), high), f"{node.proto.output[0]} bound")
         # So the first or last element is an axis of 1, which broadcasts.
         if bound in (-1, 1) and step > 0 and (below(0, size) or node.openness.assumes(COMMON)):
             node.at_least(size, 1, "takes an element of an empty axis")
@@ -108,17 +108,17 @@ def _split(node: Node) -> list[Value]:
     return [sliced(node, {axis: Run(*each)}) for each in zip([0, *accumulate(parts[:-1])], parts, strict=True)]
 
 
-def _reflect(place: Any, size: int) -> Any:
+def _reflect(position: Any, size: int) -> Any:
     if size == 1:
         return 0
-    place = place % larger(2 * size - 2, 1)
-    return tirx.min(place, 2 * size - 2 - place)
+    position = position % larger(2 * size - 2, 1)
+    return tirx.min(position, 2 * size - 2 - position)
 
 
 _PAD_SOURCES: dict[str, Callable[[Any, int], Any]] = {
-    "edge": lambda place, size: tirx.max(tirx.min(place, size - 1), 0),
+    "edge": lambda position, size: tirx.max(tirx.min(position, size - 1), 0),
     "reflect": _reflect,
-    "wrap": lambda place, size: place % size,
+    "wrap": lambda position, size: position % size,
 }
 
 
@@ -168,14 +168,14 @@ def _pad(node: Node) -> Value:
         return relax.op.nn.pad(x, [width for pair in widths for width in pair], pad_value=float(fill.item()))
 
     def element(at: Sequence[tirx.Var], x: te.Tensor, *value: te.Tensor) -> tirx.Expr:
-        places = [i - first for i, (first, _) in zip(at, widths, strict=True)]
+        positions = [i - first for i, (first, _) in zip(at, widths, strict=True)]
         grown = [axis for axis, pair in enumerate(widths) if any(pair)]
         if mode == "constant":
-            inside = [tirx.all(places[axis] >= 0, places[axis] < kept[axis].length) for axis in grown]
-            return tirx.if_then_else(tirx.all(*inside), x(*places), value[0](*[0] * len(value[0].shape)))
+            inside = [tirx.all(positions[axis] >= 0, positions[axis] < kept[axis].length) for axis in grown]
+            return tirx.if_then_else(tirx.all(*inside), x(*positions), value[0](*[0] * len(value[0].shape)))
         for axis in grown:
-            places[axis] = _PAD_SOURCES[mode](places[axis], kept[axis].length)
-        return x(*places)
+            positions[axis] = _PAD_SOURCES[mode](positions[axis], kept[axis].length)
+        return x(*positions)
 
     value = [node.tensor(2) if fill is None else node.scalar(fill.item())] if mode == "constant" else []
     return node.compute(padded, element, x, *value)

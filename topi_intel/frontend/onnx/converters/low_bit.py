@@ -15,7 +15,7 @@ from ..table import Node, converter
 _BITS = {f"{sign}int{bits}": bits for sign in ("", "u") for bits in (2, 4, 8)}
 
 
-def widened_blocks(node: Node, axis: int, dtype: str) -> relax.Expr | None:
+def dequantized_blocks(node: Node, axis: int, dtype: str) -> relax.Expr | None:
     """A DequantizeLinear, if it is of a constant matrix in blocks that the template takes."""
     numbers, scales, block = node.known(0), node.known(1), node.get("block_size", 0)
     zero_points = node.known(2) if node.has(2) or scales is None else np.zeros(scales.shape, np.int8)

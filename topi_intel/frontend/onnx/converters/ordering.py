@@ -18,8 +18,8 @@ from ..table import Node, Value, converter
 Index = Sequence[Any]
 
 
-def _along(at: Index, axis: int, place: Any) -> Index:
-    return (*at[:axis], place, *at[axis + 1 :])
+def _along(at: Index, axis: int, position: Any) -> Index:
+    return (*at[:axis], position, *at[axis + 1 :])
 
 
 @converter("ArgMax", "ArgMin", fold=True)
@@ -51,8 +51,8 @@ def _top_k(node: Node) -> list[Value]:
     node.at_least(shape[axis] - count, 0, "takes more elements than its axis has")
     if 0 in (result := _along(shape, axis, count)):
         return [empty_tensor(result, node.dtype()), empty_tensor(result, np.int64)]
-    values, places = top_k(node.builder, node.tensor(0), axis, count, bool(node.get("largest", 1)))
-    return [values, relax.op.astype(places, "int64")]
+    values, positions = top_k(node.builder, node.tensor(0), axis, count, bool(node.get("largest", 1)))
+    return [values, relax.op.astype(positions, "int64")]
 
 
 @converter("CumSum", fold=True)

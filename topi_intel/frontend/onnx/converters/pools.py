@@ -53,22 +53,25 @@ def _over_windows(node: Node, reducer: Any, neutral: tirx.Expr, term: Callable[.
     window, shape = _geometry(node)
 
     def element(at: Sequence[tirx.Var], *tensors: te.Tensor) -> tirx.Expr:
-        taps, places = [], []
+        taps, coordinates = [], []
         for axis, (size, stride, step) in enumerate(
             zip(node.shape()[2:], window.strides, window.dilation, strict=True)
         ):
             reach = taps_on_image(size, window.kernel[axis], stride, step, window.before[axis], shape[2 + axis])
             taps.append(te.reduce_axis((0, len(reach)), f"tap{axis}"))
-            places.append(at[2 + axis] * stride + (taps[-1] + reach.start) * step - window.before[axis])
-        inside = [tirx.all(place >= 0, place < size) for place, size in zip(places, node.shape()[2:], strict=True)]
-        return reducer(tirx.if_then_else(tirx.all(*inside), term(at, (*at[:2], *places), *tensors), neutral), taps)
+            coordinates.append(at[2 + axis] * stride + (taps[-1] + reach.start) * step - window.before[axis])
+        inside = [
+            tirx.all(coordinate >= 0, coordinate < size)
+            for coordinate, size in zip(coordinates, node.shape()[2:], strict=True)
+        ]
+        return reducer(tirx.if_then_else(tirx.all(*inside), term(at, (*at[:2], *coordinates), *tensors), neutral), taps)
 
     return node.compute(shape, element, *operands)
 
 
 def _window_sums(node: Node, x: relax.Expr) -> relax.Expr:
     zero = tirx.const(0, "float32")
-    return _over_windows(node, te.sum, zero, lambda at, place, x: x(*place).astype("float32"), x)
+    return _over_windows(node, te.sum, zero, lambda at, coordinate, x: x(*coordinate).astype("float32"), x)
 
 
 @converter("MaxPool")
@@ -83,9 +86,9 @@ def _max_pool(node: Node) -> list[relax.Expr]:
 def _max_indices(node: Node, largest: relax.Expr) -> relax.Expr:
     shape, none = node.shape(), tirx.max_value("int32")
 
-    def flat_index(at: Sequence[Any], place: Sequence[Any], x: te.Tensor, largest: te.Tensor) -> tirx.Expr:
-        index = sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(place))
-        return tirx.Select(x(*place) < largest(*at), none, tirx.convert(index).astype("int32"))
+    def flat_index(at: Sequence[Any], coordinate: Sequence[Any], x: te.Tensor, largest: te.Tensor) -> tirx.Expr:
+        index = sum(i * math.prod(shape[axis + 1 :]) for axis, i in enumerate(coordinate))
+        return tirx.Select(x(*coordinate) < largest(*at), none, tirx.convert(index).astype("int32"))
 
     first = _over_windows(node, te.min, none, flat_index, node.tensor(0), largest)
 
@@ -93,8 +96,10 @@ def _max_indices(node: Node, largest: relax.Expr) -> relax.Expr:
         index, area = first(*at).astype("int64"), math.prod(shape[2:])
         if not node.get("storage_order"):
             return index
-        places = [index // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(2, len(shape))]
-        return index // area * area + sum(place * math.prod(shape[2 : 2 + axis]) for axis, place in enumerate(places))
+        coordinates = [index // math.prod(shape[axis + 1 :]) % shape[axis] for axis in range(2, len(shape))]
+        return index // area * area + sum(
+            coordinate * math.prod(shape[2 : 2 + axis]) for axis, coordinate in enumerate(coordinates)
+        )
 
     return node.compute(_geometry(node)[1], stored, first)
 

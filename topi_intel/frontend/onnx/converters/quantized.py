@@ -18,7 +18,7 @@ from ....workloads import ByteRange
 from ...network import device_constant
 from ..structure import Form
 from ..table import CONVERTERS, Node, broadcast_element, converter, value_shape
-from .low_bit import widened_blocks
+from .low_bit import dequantized_blocks
 
 _MICROSOFT = "com.microsoft"
 _NARROW = ("int4", "uint4", "int2", "uint2")
@@ -123,8 +123,8 @@ def _quantize_linear(node: Node) -> relax.Expr:
 def _dequantize_linear(node: Node) -> relax.Expr:
     axis, dtype = node.get("axis", 1), _output_dtype(node, node.dtype(1))
     dtype = "float32" if dtype == "bfloat16" else dtype
-    narrow = widened_blocks(node, axis, dtype)
-    return _dequantized(node, 0, axis, dtype) if narrow is None else narrow
+    low_bit = dequantized_blocks(node, axis, dtype)
+    return _dequantized(node, 0, axis, dtype) if low_bit is None else low_bit
 
 
 @converter("DynamicQuantizeLinear")

@@ -74,15 +74,15 @@ def _resize(node: Node) -> Value:
             beyond = outside_mask(node.builder, *_resampling(node, axis))
             outside.append(relax.op.reshape(beyond, (axis.resized, *[1] * (len(shape) - axis.index - 1))))
     for axis in (axis for axis in axes if not axis.is_open):
-        places = _places(node, axis)
-        if axis.resized == axis.size and np.array_equal(places, np.arange(axis.size)):
+        coordinates = _coordinates(node, axis)
+        if axis.resized == axis.size and np.array_equal(coordinates, np.arange(axis.size)):
             continue
         if mode == "nearest":
-            picks[axis] = _nearest(node, axis, places)
+            picks[axis] = _nearest(node, axis, coordinates)
         else:
-            x = _blend(node, x, axis, *_taps(node, axis, places, mode))
+            x = _blend(node, x, axis, *_taps(node, axis, coordinates, mode))
         if node.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-            beyond = (places < 0) | (places > axis.size - 1)
+            beyond = (coordinates < 0) | (coordinates > axis.size - 1)
             outside += [device_constant(beyond.reshape(-1, *[1] * (len(shape) - axis.index - 1)))] * bool(beyond.any())
     if picks:
         x = _pick(node, x, shape, picks)
@@ -174,7 +174,7 @@ def _mapping(node: Node) -> str:
     return "asymmetric" if _is_early(node) else node.get("coordinate_transformation_mode", "half_pixel")
 
 
-def _places(node: Node, axis: _Axis) -> np.ndarray:
+def _coordinates(node: Node, axis: _Axis) -> np.ndarray:
     """Where each output lies in the input. In float32, as in ONNX Runtime and PyTorch, so that ties fall alike."""
     mode = _mapping(node)
     at, scale, last = np.arange(axis.resized, dtype=np.float32), np.float32(axis.scale), axis.size - 1
@@ -216,8 +216,10 @@ def _rounding(node: Node, axis: _Axis) -> str:
     return str(rounding)
 
 
-def _nearest(node: Node, axis: _Axis, places: np.ndarray) -> np.ndarray:
-    return np.asarray(_ROUNDINGS[_rounding(node, axis)](places.astype(np.float64)).clip(0, axis.size - 1), np.int32)
+def _nearest(node: Node, axis: _Axis, coordinates: np.ndarray) -> np.ndarray:
+    return np.asarray(
+        _ROUNDINGS[_rounding(node, axis)](coordinates.astype(np.float64)).clip(0, axis.size - 1), np.int32
+    )
 
 
 def _pick(node: Node, x: relax.Expr, shape: Sequence[int], picks: Mapping[_Axis, np.ndarray]) -> relax.Expr:
@@ -238,11 +240,11 @@ def _pick(node: Node, x: relax.Expr, shape: Sequence[int], picks: Mapping[_Axis,
     return node.compute(shape, element, x, *(device_constant(picks[axis]) for axis in tabled))
 
 
-def _taps(node: Node, axis: _Axis, places: np.ndarray, mode: str) -> tuple[np.ndarray, np.ndarray]:
+def _taps(node: Node, axis: _Axis, coordinates: np.ndarray, mode: str) -> tuple[np.ndarray, np.ndarray]:
     """The inputs that each output reads and their weights, both of shape (outputs, taps)."""
     stretch = min(axis.scale, 1.0) if node.get("antialias") else 1.0
     reach = math.ceil((1 if mode == "linear" else 2) / stretch)
-    centres = places.astype(np.float64)[:, None]
+    centres = coordinates.astype(np.float64)[:, None]
     sources = np.floor(centres) + np.arange(1 - reach, reach + 1)
     distance = np.abs(sources - centres) * stretch
     if mode == "linear":
@@ -323,6 +325,6 @@ def _whole_factor(node: Node, axis: _Axis) -> int | None:
     trial = dataclasses.replace(axis, size=_TRIAL_SIZE, resized=_TRIAL_SIZE * int(factor), scale=factor)
     return (
         int(factor)
-        if np.array_equal(_nearest(node, trial, _places(node, trial)), np.arange(trial.resized) // factor)
+        if np.array_equal(_nearest(node, trial, _coordinates(node, trial)), np.arange(trial.resized) // factor)
         else None
     )

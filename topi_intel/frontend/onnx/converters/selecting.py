@@ -24,7 +24,7 @@ def _flat(node: Node, x: relax.Expr) -> relax.Expr:
     return node.emit(relax.op.reshape(x, (math.prod(value_shape(x)),)))
 
 
-def _true_places(node: Node, mask: Value) -> Value:
+def _true_positions(node: Node, mask: Value) -> Value:
     """As NonZero. Exporters repeat it for each tensor that a mask indexes, and those then share a size."""
     shape = value_shape(mask) or (1,)
     if isinstance(mask, np.ndarray):
@@ -36,20 +36,22 @@ def _true_places(node: Node, mask: Value) -> Value:
         ends, total = totals(node.builder, _flat(node, found))
         return coordinates(node.builder, ends, shape, node.flow.count(total, f"{name_of(node.proto)} count"))
 
-    return node.flow.once(("true places", tensor), find)
+    return node.flow.once(("true positions", tensor), find)
 
 
 @converter("NonZero")
 def _non_zero(node: Node) -> Value:
-    return _true_places(node, node.value(0))
+    return _true_positions(node, node.value(0))
 
 
 @converter("Compress", fold=True)
 def _compress(node: Node) -> Value:
     if len(node.shape(1)) != 1:
         raise Error(f"its condition has the shape {node.shape(1)}, and must be a vector")
-    places, axis = node.apply("Reshape", _true_places(node, node.value(1)), np.array([-1])), node.get("axis")
-    return node.apply("Gather", _flat(node, node.tensor(0)) if axis is None else node.value(0), places, axis=axis or 0)
+    positions, axis = node.apply("Reshape", _true_positions(node, node.value(1)), np.array([-1])), node.get("axis")
+    return node.apply(
+        "Gather", _flat(node, node.tensor(0)) if axis is None else node.value(0), positions, axis=axis or 0
+    )
 
 
 @converter("Unique")
@@ -64,8 +66,10 @@ def _unique(node: Node) -> list[Value]:
     width = math.prod(value_shape(x)[other] for other in others)
     rows = node.emit(op.reshape(op.permute_dims(x, [axis, *others]), (size, width)))
 
-    def picked(values: relax.Expr, places: relax.Expr) -> relax.Expr:
-        return node.compute(value_shape(places), lambda at, values, places: values(places(*at)), values, places)
+    def picked(values: relax.Expr, positions: relax.Expr) -> relax.Expr:
+        return node.compute(
+            value_shape(positions), lambda at, values, positions: values(positions(*at)), values, positions
+        )
 
     def order_of(values: relax.Expr) -> relax.Expr:
         return _flat(node, sort_order(builder, values, 0))
@@ -86,7 +90,7 @@ def _unique(node: Node) -> list[Value]:
         start = node.compute([size], lambda at: at[0].astype("int32"))
         (order,) = node.flow.loop(name_of(node.proto), [start], width, 1, by_column)
     is_first = node.emit(op.max(node.compute([size, width], differs, rows, order), 1))
-    starts = node.emit(op.astype(_flat(node, _true_places(node, is_first)), "int32"))
+    starts = node.emit(op.astype(_flat(node, _true_positions(node, is_first)), "int32"))
     (count,), firsts = value_shape(starts), picked(order, starts)
 
     def run_length(at: Sequence[Any], starts: Any) -> Any:

@@ -83,10 +83,10 @@ def _dft(node: Node) -> Value:
 
     def point(at: Sequence[Any], x: te.Tensor) -> Any:
         """Cut or filled with zeros to the length. The missing half of a real signal's spectrum is the conjugate."""
-        row, place, part = at
-        source = tirx.min(place, length - place) if mirrored else place
+        row, position, part = at
+        source = tirx.min(position, length - position) if mirrored else position
         value = tirx.if_then_else(source < size, x(row, source, part), 0.0)
-        return tirx.Select(tirx.all(source != place, part == 1), -value, value) if mirrored else value
+        return tirx.Select(tirx.all(source != position, part == 1), -value, value) if mirrored else value
 
     x = x if length == size and not mirrored else node.compute((rows, length, parts), point, x)
     y = _transform(node, x, bins, 1 if inverse else -1)

@@ -85,9 +85,11 @@ def padded_input(node: Node, window: Window, counts: Sequence[int], fill: float)
         node.at_least(size, 1, "has an empty image")
 
     def element(at: Sequence[Any], x: te.Tensor) -> Any:
-        places = [i - first for i, first in zip(at[2:], window.before, strict=True)]
-        inside = tirx.all(*(tirx.all(place >= 0, place < size) for place, size in zip(places, sizes, strict=True)))
-        return tirx.if_then_else(inside, x(*at[:2], *places), tirx.const(fill, node.dtype()))
+        coordinates = [i - first for i, first in zip(at[2:], window.before, strict=True)]
+        inside = tirx.all(
+            *(tirx.all(coordinate >= 0, coordinate < size) for coordinate, size in zip(coordinates, sizes, strict=True))
+        )
+        return tirx.if_then_else(inside, x(*at[:2], *coordinates), tirx.const(fill, node.dtype()))
 
     padded, name = node.compute((*node.shape()[:2], *reach), element, node.tensor(0)), node.proto.input[0]
     changed = dataclasses.replace(
