@@ -67,7 +67,7 @@ def _equal_axes(node: Node, shapes: Shapes) -> list[list[Place | int]]:
         return [] if node.get("block_size") else [[(0, node.get("axis", 1)), (1, 0), (2, 0)]]
     if kind == "TensorScatter":
         written = node.axis(node.get("axis", -2))
-        return [[(0, 0), (1, 0), (2, 0)], *([(0, axis), (1, axis)] for axis in range(1, rank) if axis != written)]
+        return [[(n, axis) for n in range(2 if axis else 3)] for axis in range(rank) if axis != written]
     if kind == "RotaryEmbedding":
         return [[(0, -2), (3, 1)] if node.has(3) else [(0, -2), (1, 1), (2, 1)]]
     if kind == "Attention" and len(shapes[1]) == 4:

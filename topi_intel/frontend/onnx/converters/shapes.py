@@ -15,6 +15,7 @@ from ....kernels.kv_cache import append
 from ....shapes.sizes import Need, as_symbol, below, bounds, is_open, larger, smaller
 from ...network import device_dtype
 from ..computed import extents, numbers
+from ..empty import empty_tensor
 from ..structure import describe
 from ..table import Node, Value, array_of_sizes, converter
 from ..unify import broadcast_size, fitted
@@ -106,6 +107,8 @@ def _reshaped(node: Node, shape: Sequence[int]) -> Value:
     known = node.known(0)
     if known is not None and not is_open(*shape):
         return known.reshape(shape)
+    if 0 in shape:
+        return empty_tensor(shape, node.dtype())
     return node.tensor(0) if tuple(shape) == node.shape() else relax.op.reshape(node.tensor(0), tuple(shape))
 
 
@@ -212,7 +215,7 @@ def _tile(node: Node) -> Value:
     tiled = [size * count for size, count in zip(shape, extents(node, 1), strict=True)]
     check_size(tiled, "its result")
     if 0 in tiled:
-        return np.empty(tiled, node.dtype())
+        return empty_tensor(tiled, node.dtype())
 
     def element(at: Sequence[tirx.Var], x: te.Tensor) -> tirx.Expr:
         return x(*(i % size for i, size in zip(at, shape, strict=True)))
