@@ -23,6 +23,7 @@ from .runtime.archive import read_plan, write_plan
 from .runtime.programs import Builders
 from .support.cache import MODELS, is_bypassed, key_of
 from .support.files import PathLike
+from .support.tensors import is_program
 from .support.versions import compiler_version, file_digest, file_state, module_roots, source_version
 from .target import Family, family_of
 
@@ -35,8 +36,17 @@ _LARGE_FILE = 1 << 22
 
 
 def is_onnx(source: Any) -> bool:
-    """Whether a source is a file, a built-in network or an ONNX model, told without importing onnx."""
-    return isinstance(source, str | os.PathLike) or hasattr(source, "opset_import")
+    """Whether a source is a file, a built-in network, an ONNX model or a PyTorch program, told without imports."""
+    return isinstance(source, str | os.PathLike) or hasattr(source, "opset_import") or is_program(source)
+
+
+def read_once(source: Any) -> Any:
+    """A source that is cheap to load again: a PyTorch program keeps its ONNX form."""
+    if not is_program(source):
+        return source
+    from .pytorch.program import Program
+
+    return Program.of(source)
 
 
 def compile(
@@ -56,7 +66,7 @@ def compile(
     function: str | None = None,
     state: Mapping[str, str] | None = None,
 ) -> Model:
-    """Compile an ONNX file or model, a Relax module, a built-in network or a single workload.
+    """Compile an ONNX file or model, an exported PyTorch program, a Relax module, a built-in network or a workload.
 
     `config` and `epilogue` are for a workload. `untuned` leaves out the shipped tuning logs.
     With `check`, kernels test every access as they run, slowly, and a run that breaks a rule raises.
@@ -66,6 +76,7 @@ def compile(
     """
     options: dict[str, Any] = dict(input_shapes=input_shapes, precision=precision, untuned=untuned, check=check)
     options |= dict(tuning_log=tuning_log, config=config, epilogue=epilogue, dimensions=dimensions, state=state)
+    source = read_once(source)
     named = isinstance(source, str | os.PathLike)
     if is_onnx(source) and function is None:
         options["params"] = params
@@ -75,7 +86,7 @@ def compile(
         source = with_weights(source, params, function)
     states = {os.fspath(path): file_state(path) for path in (source, tuning_log) if isinstance(path, str | os.PathLike)}
     with ThreadPoolExecutor(1) as thread:  # Reading a large file takes as long as loading the drivers.
-        digest = thread.submit(file_digest, source) if named else None
+        digest = thread.submit(_digest, source) if is_onnx(source) else None
         found = find_device(device) if target is None or device is not None else None
     family = found.family if found and target is None else family_of(target)
     key = None if digest is None else _key(source, digest.result(), family, found, options)
@@ -89,7 +100,9 @@ def compile(
 
         model = api.compile(source, target=family, device=found, builders=builders, **options)
         transcript.states |= states
-        unchanged = key and key == _key(source, file_digest(source), family, found, options)
+        unchanged = digest and key == _key(
+            source, file_digest(source) if named else digest.result(), family, found, options
+        )
         if not (key and unchanged and transcript.files_untouched()):
             return model
         return Model(_remember(key, model.plan, transcript), found)
@@ -107,6 +120,24 @@ def _builders(source: Any, device: Device | None) -> Iterator[Builders | None]:
         yield builders
     finally:
         builders.leave()
+
+
+def _digest(source: Any) -> str | None:
+    """Of a model's graph and weights."""
+    if isinstance(source, str | os.PathLike):
+        return file_digest(source)
+    if is_program(source):
+        return source.digest  # type: ignore[no-any-return]
+    try:
+        return hashlib.sha256(source.SerializeToString()).hexdigest()
+    except Exception:  # Past 2 GB, each implementation of Protocol Buffers raises an error of its own.
+        return None
+
+
+def _location(source: PathLike, digest: str | None) -> list[str | None]:
+    """The folder is where external data is looked for. A name with no file may be a built-in network's."""
+    name = os.fspath(source) if isinstance(source, str) else os.path.abspath(source)
+    return [name, digest, os.path.abspath(source), os.path.realpath(source)] if os.path.exists(source) else [name]
 
 
 def _plain(value: Any) -> Any:
@@ -137,15 +168,13 @@ def _additions_version() -> list[str | None]:
 
 
 def _key(
-    source: PathLike, digest: str | None, family: Family, device: Device | None, options: Mapping[str, Any]
+    source: Any, digest: str | None, family: Family, device: Device | None, options: Mapping[str, Any]
 ) -> str | None:
     """None where something that the result depends on cannot be pinned down."""
     if is_bypassed() or options["config"] is not None or options["epilogue"] is not None:
         return None
     try:
-        # The folder is where external data is looked for. A name with no file may be a built-in network's.
-        name = os.fspath(source) if isinstance(source, str) else os.path.abspath(source)
-        model = [name, digest, os.path.abspath(source), os.path.realpath(source)] if os.path.exists(source) else [name]
+        model = _location(source, digest) if isinstance(source, str | os.PathLike) else [digest]
         settings = json.dumps([family.to_json(), {**options, "tuning_log": None}], default=_plain)
         parts = [compiler_version(), *model, settings, *_log_version(options["tuning_log"]), *_additions_version()]
     except (TypeError, ValueError, OSError):

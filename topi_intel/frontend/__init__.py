@@ -1,6 +1,7 @@
-"""Models in, Relax out: ONNX files and messages, Relax modules, and the built-in networks."""
+"""Models in, Relax out: ONNX files and messages, PyTorch programs, Relax modules, and the built-in networks."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -9,6 +10,7 @@ from onnx import ModelProto
 
 from ..errors import Error
 from ..support.model_folders import DecoderPorts
+from ..support.tensors import is_program
 from . import networks
 from .input_shapes import Dimensions, InputShapes
 from .network import Network, Signature
@@ -38,6 +40,13 @@ def load(
     if isinstance(source, tvm.tirx.PrimFunc):
         return adopt_function(source, input_shapes, dimensions)
     origin = None
+    if is_program(source):
+        from ..pytorch.program import Program
+
+        program = Program.of(source)
+        fixed = params if isinstance(params, Mapping) else ()
+        input_shapes = input_shapes or {name: own for name, own in program.open_shapes().items() if name not in fixed}
+        source = program.onnx
     if isinstance(source, str) and source in networks.NAMES:
         source = networks.build(source)
     elif isinstance(source, str | os.PathLike):
@@ -51,7 +60,8 @@ def load(
     elif not isinstance(source, ModelProto):
         raise Error(
             f"cannot compile an object of type {type(source).__name__}; give the path of an ONNX file, "
-            "an onnx.ModelProto, a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
+            "an onnx.ModelProto, what torch.export.export returns, "
+            "a Relax IRModule, a PrimFunc, a workload, or a built-in network's name"
         )
     if isinstance(state, DecoderPorts):  # A `Decoder` always gives a path, so the model is not the user's own.
         ports, state = state, cache_names(source.graph, state)

@@ -13,6 +13,7 @@ from tvm.relax.frontend import nn
 from ..dtypes import FLOATS, kind_of
 from ..errors import Error
 from ..ir import bindings_of
+from ..support.tensors import is_tensor, to_array
 from .network import device_constant
 from .relax import entry_function
 
@@ -137,7 +138,7 @@ def _constant(var: ir.Var, value: Any) -> relax.Expr:
     if isinstance(value, nn.Parameter) and (value := value.data) is None:
         raise Error(f"the weight {var.name!r} has no data; call the module's load_state_dict, or give params")
     try:
-        value = value.detach().cpu() if hasattr(value, "detach") else value
+        value = to_array(value.cpu()) if is_tensor(value) else value
         array = np.asarray(value.numpy() if hasattr(value, "numpy") else value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Error(f"the weight {var.name!r} is not an array that numpy can hold ({error})") from error

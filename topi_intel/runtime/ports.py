@@ -10,6 +10,7 @@ from pyopencl.array import Array
 
 from ..dtypes import kind_of
 from ..errors import Error
+from ..support.tensors import is_tensor, to_array
 from ..support.text import axes_advice
 from .plan import Port
 from .sizing import SizeError, example_ports, values_of
@@ -36,8 +37,8 @@ def sizes_of(ports: Sequence[Port], inputs: Inputs) -> dict[str, int]:
 
 def _as_array(port: Port, value: Any) -> Any:
     try:
-        return value if isinstance(value, Array) else np.asarray(value)
-    except (TypeError, ValueError, RuntimeError) as error:
+        return value if isinstance(value, Array) else to_array(value) if is_tensor(value) else np.asarray(value)
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise Error(f"input {port.name!r} is not an array ({error}); {_expected([port])}") from error
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from ..analysis.profile import new_figure, plot_format
 from ..choices.history import Log
 from ..choices.log import resume_log
-from ..compiling import is_onnx
+from ..compiling import is_onnx, read_once
 from ..errors import Error
 from ..frontend.exported import with_weights
 from ..runtime import Device, find_device
@@ -92,7 +92,7 @@ def tune(
     if source is None and not (input_shapes is dimensions is params is function is None):
         raise Error("the built-in layers have their own shapes and weights; give a model, or leave those options out")
     if is_onnx(source) and function is None:
-        subject = Subject(source, input_shapes, precision, dimensions, params)
+        subject = Subject(read_once(source), input_shapes, precision, dimensions, params)
     else:
         source = with_weights(spread() if source is None else source, params, function)
         subject = Subject(source, input_shapes, precision, dimensions)

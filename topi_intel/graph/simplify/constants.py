@@ -21,6 +21,8 @@ _ANY_TYPE: dict[str, Callable[..., np.ndarray]] = {
     "isnan": np.isnan,
     "less": np.less,
     "less_equal": np.less_equal,
+    "logical_and": np.logical_and,
+    "logical_not": np.logical_not,
     "maximum": np.maximum,
     "minimum": np.minimum,
     "multiply": np.multiply,
@@ -48,6 +50,8 @@ def fold_constants(rewriter: Rewriter, call: relax.Call) -> relax.Expr | None:
     if op_name(call) == "shape_to_tensor":
         sizes = _integers(getattr(call.args[0].ty, "values", None))
         return None if sizes is None else constant(np.array(sizes, np.int64))
+    if op_name(call) == "arange" and (bounds := _integers(list(call.args))) and math.prod(shape) <= FREE_GROWTH:
+        return constant(np.arange(bounds[0], bounds[1], bounds[2]).astype(str(call.ty.dtype)))
     operands = call.args[0].fields if isinstance(call.args[0], relax.Tuple) else call.args
     found = [array_of(operand) for operand in operands if isinstance(operand.ty, relax.TensorType)]
     arrays = [array for array in found if array is not None]

@@ -48,14 +48,63 @@ def _number(value: float) -> relax.Expr:
     return constant(np.array(value, np.float32))
 
 
+def _regrouped(graph: Graph, value: relax.Expr) -> relax.Expr | None:
+    """A value before a reshape of its leading axes alone, which PyTorch puts around each `bmm`."""
+    call, shape = made_by(graph, value, *RESHAPES), shape_of(value) or ()
+    before = () if call is None else shape_of(call.args[0]) or ()
+    return call.args[0] if call is not None and len(shape) > 1 and before[-2:] == shape[-2:] else None
+
+
+def _with_leading(graph: Graph, value: relax.Expr, leading: Shape) -> relax.Expr:
+    return graph.shared(relax.op.reshape(value, (*leading, *static_shape(value)[-2:])))
+
+
+def _is_batched(product: relax.Call) -> bool:
+    """Whether neither operand of a `matmul` is broadcast."""
+    shapes = [shape_of(each) or () for each in (product, *product.args)]
+    return all(len(shape) > 1 and shape[:-2] == shapes[0][:-2] for shape in shapes)
+
+
+def _hides_all(graph: Graph, test: relax.Expr, scores: relax.Expr) -> bool:
+    """Whether a test is `not any(scores != -inf)` along the keys, as PyTorch's safe softmax spells it."""
+    for name in ("logical_not", "astype", "max", "astype", "logical_not", "equal"):
+        if (call := made_by(graph, test, name)) is None:
+            return False
+        if name == "max" and (
+            [int(axis) % scores.ty.ndim for axis in call.attrs.axis or ()] != [scores.ty.ndim - 1]
+            or not call.attrs.keepdims
+        ):
+            return False
+        test = call.args[0]
+    return call is not None and test.same_as(scores) and number_of(call.args[1]) == -math.inf
+
+
+def _unguarded(graph: Graph, value: relax.Expr) -> relax.Expr | None:
+    """The probabilities, before a `where` that gives zeros to the queries that see no key."""
+    if (choice := made_by(graph, value, "where")) is None:
+        return None
+    test, zero, probabilities = choice.args
+    filled = made_by(graph, zero, "full_like")
+    if number_of(zero if filled is None else filled.args[1]) != 0 or shape_of(probabilities) != shape_of(value):
+        return None
+    nan, softmax = made_by(graph, test, "isnan"), made_by(graph, probabilities, "nn.softmax")
+    if nan is not None:
+        return uncast(graph, probabilities) if nan.args[0].same_as(probabilities) else None
+    return probabilities if softmax is not None and _hides_all(graph, test, softmax.args[0]) else None
+
+
 def _scores(graph: Graph, value: relax.Expr) -> _Scores | None:
     """Goes back from the softmax to the first product."""
     op, shape = relax.op, shape_of(value)
     call = graph.producer(value := uncast(graph, value))
     if call is None or shape is None:
         return None
-    if op_name(call) == "matmul" and len(shape) > 1 and all(arg.ty.ndim == len(shape) for arg in call.args):
-        (query, first), (key, second) = (_scaled(graph, arg) or (arg, 1.0) for arg in call.args)
+    factors = call.args if op_name(call) == "matmul" else ()
+    if (before := _regrouped(graph, value)) is not None:
+        if (product := made_by(graph, before, "matmul")) is not None and _is_batched(product):
+            factors = [_with_leading(graph, arg, shape[:-2]) for arg in product.args]
+    if factors and len(shape) > 1 and all(arg.ty.ndim == len(shape) for arg in factors):
+        (query, first), (key, second) = (_scaled(graph, arg) or (arg, 1.0) for arg in factors)
         return _Scores(query, key, first * second)
     if (scaled := _scaled(graph, value)) and (inner := _scores(graph, scaled[0])):
         bias = None if inner.bias is None else graph.shared(op.multiply(inner.bias, _number(scaled[1])))
@@ -121,12 +170,12 @@ def _attention(graph: Graph, scores: _Scores, value: relax.Expr, keeps_zeros: bo
 
 @matcher("matmul")
 def _spelt_out(graph: Graph, call: relax.Call) -> relax.Expr | None:
-    probabilities, shape, keeps_zeros = uncast(graph, call.args[0]), shape_of(call), False
-    if (choice := made_by(graph, probabilities, "where")) is not None and number_of(choice.args[1]) == 0:
-        test = made_by(graph, choice.args[0], "isnan")
-        if test is not None and test.args[0].same_as(choice.args[2]):
-            probabilities, keeps_zeros = uncast(graph, choice.args[2]), True
-    softmax = made_by(graph, probabilities, "nn.softmax")
+    probabilities, value, shape = uncast(graph, call.args[0]), call.args[1], shape_of(call)
+    before = _regrouped(graph, probabilities) if _is_batched(call) else None
+    if before is not None:
+        probabilities, shape = uncast(graph, before), (*static_shape(before)[:-1], static_shape(call)[-1])
+    unguarded = _unguarded(graph, probabilities)
+    softmax = made_by(graph, probabilities if unguarded is None else unguarded, "nn.softmax")
     if softmax is None or not shape or dtype_of(call) not in FLOATS or softmax.attrs.axis not in (-1, len(shape) - 1):
         return None
     scores = _scores(graph, softmax.args[0])
@@ -134,10 +183,11 @@ def _spelt_out(graph: Graph, call: relax.Call) -> relax.Expr | None:
         return None
     if static_shape(scores.query)[:-1] != shape[:-1] or 0 in (*shape, *static_shape(scores.key)):
         return None
-    if (result := _attention(graph, scores, call.args[1], keeps_zeros)) is None:
+    value = value if before is None else _with_leading(graph, value, shape[:-2])
+    if (result := _attention(graph, scores, value, keeps_zeros=unguarded is not None)) is None:
         return None
     result = heads_first(graph, graph.emit(relax.op.astype(result, dtype_of(call))))
-    return graph.emit(relax.op.reshape(result, shape))
+    return graph.emit(relax.op.reshape(result, static_shape(call)))
 
 
 @matcher("nn.attention", "nn.attention_bias")
