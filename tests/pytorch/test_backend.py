@@ -60,6 +60,24 @@ def test_weights_are_constants_and_never_stale(torch, models):
     assert [len(model.inputs) for model in models] == [1] * 4
 
 
+def test_the_fast_paths_of_transformer_layers(torch):
+    attention = torch.nn.MultiheadAttention(16, 2, batch_first=True).eval()
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True, norm_first=True).eval()
+
+    def network(x, padding, future):
+        return layer(x, src_key_padding_mask=padding), attention(x, x, x, attn_mask=future)
+
+    inputs = torch.randn(2, 5, 16), torch.arange(5) > torch.tensor([[2], [4]]), torch.ones(5, 5).triu(1).bool()
+    torch.testing.assert_close(strictly(torch, network)(*inputs), network(*inputs))
+
+
+def test_numbers_that_change_become_inputs(torch, models):
+    fast, x = strictly(torch, lambda x, count, scale: x[:count] * scale, dynamic=True), torch.randn(9, 3)
+    for count, scale in (2, 0.5), (4, 1.5), (5, 2.5), (7, -3.0):
+        torch.testing.assert_close(fast(x, count, scale), x[:count] * scale)
+    assert len(models) <= 2
+
+
 def test_types_strides_views_and_changes_in_place(torch):
     class Counter(torch.nn.Module):
         def __init__(self):

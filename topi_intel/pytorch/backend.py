@@ -6,14 +6,13 @@ import collections
 import contextlib
 import functools
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from .. import compiling
+from .. import compiling, notices
 from ..dtypes import FLOATS
 from ..errors import Error
 from ..runtime import Model
@@ -56,6 +55,8 @@ class _Compiled:
     def __init__(self, module: torch.fx.GraphModule, strict: bool, options: Mapping[str, Any]) -> None:
         self._module, self._graph, self._strict, self._options = module, Graph(module), strict, options
         self._weights = list(self._graph.weights)
+        self._floats = list(self._graph.floats)
+        """Python's floats are constants until one of them changes."""
         self._fixed = not self._graph.is_open
         self._refused = self._warned = False
         # Dynamo runs one graph for all modules of a kind, so each module's weights have models of their own.
@@ -63,6 +64,10 @@ class _Compiled:
         self._latest: Sequence[Any] = ()
         self._changes: collections.Counter[int] = collections.Counter()
         self._lock = threading.Lock()
+
+    @property
+    def _constants(self) -> set[int]:
+        return {*self._weights, *(self._graph.floats if self._fixed else self._floats)}
 
     def run(self, *args: Any) -> Any:
         if not self._refused:
@@ -76,7 +81,7 @@ class _Compiled:
             results = self._module(*args)
             if not self._warned:
                 self._warned = True
-                warnings.warn(f"topi-intel leaves a graph to PyTorch: {cause}", stacklevel=2)
+                notices.warn(f"topi-intel leaves a graph to PyTorch: {cause}", stacklevel=2)
             return results
         return self._module(*args)
 
@@ -88,7 +93,7 @@ class _Compiled:
         while True:
             with self._lock:
                 model, fixed = self._model(args), self._fixed
-                inputs = self._graph.inputs(self._weights, fixed)
+                inputs = self._graph.inputs(self._constants, fixed)
             try:
                 return list(map(to_tensor, model.run([args[n] for n in inputs])))
             except SizeError:  # The exporter has fixed a size that Dynamo left open.
@@ -98,10 +103,14 @@ class _Compiled:
 
     def _model(self, args: Sequence[Any]) -> Model:
         models = self._models(args)
-        key = self._graph.fixed_values(args, self._fixed)
+        key = self._graph.fixed_values(args, self._constants, self._fixed)
+        if models and key not in models and self._floats and not self._fixed:
+            self._floats = []
+            self._known.clear()
+            return self._model(args)
         if key not in models:
             model = self._compile(args)
-            models[key := self._graph.fixed_values(args, self._fixed)] = model
+            models[key := self._graph.fixed_values(args, self._constants, self._fixed)] = model
             if len(models) > _MOST_MODELS:
                 del models[next(iter(models))]
         return models[key]
@@ -129,7 +138,7 @@ class _Compiled:
 
     def _compile(self, args: Sequence[Any]) -> Model:
         def compiled() -> Model:
-            model = compiling.compile(self._graph.program(args, self._weights, self._fixed), **self._options)
+            model = compiling.compile(self._graph.program(args, self._constants, self._fixed), **self._options)
             model.prepare()
             return model
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ..errors import Error
 from ..support.cache import key_of
+from .decompositions import DECOMPOSITIONS
 from .program import Program, describe, graph_text, is_plain
 from .weights import digests
 
@@ -49,8 +50,9 @@ class Graph:
         self.changed = [n for n in tensors if examples[n]._version]
         """The tensors that it changes in place."""
         self.weights = [n for n in tensors if _is_weight(nodes[n]) and n not in self.changed]
-        self._wrapped = [n for n in tensors if getattr(nodes[n].meta.get("grapharg"), "pass_arg_as_tensor", False)]
-        self._tensors = [n for n in tensors if n not in self._wrapped]
+        self.floats = [n for n in tensors if getattr(nodes[n].meta.get("grapharg"), "pass_arg_as_tensor", False)]
+        """Python's, which Dynamo passes as tensors and takes out again."""
+        self._tensors = [n for n in tensors if n not in self.floats]
         self._open = {n: [a for a, size in enumerate(examples[n].shape) if _is_symbolic(size)] for n in self._tensors}
         axes = {str(examples[n].shape[a]): (n, a) for n in self._open if n not in self.weights for a in self._open[n]}
         numbers = [n for n, each in enumerate(examples) if n not in tensors and nodes[n].users]
@@ -68,7 +70,7 @@ class Graph:
 
     @property
     def is_open(self) -> bool:
-        return any(self._open.values()) or bool(self._numbers)
+        return any(self._open.values()) or bool(self._numbers or self.floats)
 
     @property
     def only_makes_views(self) -> bool:
@@ -93,28 +95,29 @@ class Graph:
         owners = collections.Counter(args[n].untyped_storage()._cdata for n in self._tensors if self.changed)
         return any(owners[args[n].untyped_storage()._cdata] > 1 for n in self.changed)
 
-    def fixed_values(self, args: Sequence[Any], fixed: bool) -> tuple[Any, ...]:
-        """What a model is compiled for besides its weights: Python's floats and, if `fixed`, all sizes."""
+    def fixed_values(self, args: Sequence[Any], constants: Collection[int], fixed: bool) -> tuple[Any, ...]:
+        """What a model is compiled for besides its weights: the constant floats and, if `fixed`, all sizes."""
         sizes = [*(args[n].shape for n in self._tensors), *(args[n] for n in self._numbers)] if fixed else []
-        return (*(args[n].item() for n in self._wrapped), *sizes)
+        return (*(args[n].item() for n in self.floats if n in constants), *sizes)
 
-    def inputs(self, weights: Collection[int], fixed: bool) -> list[int]:
+    def inputs(self, constants: Collection[int], fixed: bool) -> list[int]:
         """The arguments that a model is run on."""
-        return [n for n in (*self._tensors, *([] if fixed else self._numbers)) if n not in weights]
+        return [n for n in (*self._tensors, *self.floats, *([] if fixed else self._numbers)) if n not in constants]
 
-    def program(self, args: Sequence[Any], weights: Collection[int], fixed: bool) -> Program:
+    def program(self, args: Sequence[Any], constants: Collection[int], fixed: bool) -> Program:
         """It returns the results, then the changed tensors' new values."""
-        inputs = self.inputs(weights, fixed)
+        inputs, weights = self.inputs(constants, fixed), [n for n in self.weights if n in constants]
 
         def export() -> torch.export.ExportedProgram:
             auto = torch.export.Dim.AUTO
-            axes = [None if fixed else dict.fromkeys(self._open[n], auto) if n in self._open else auto for n in inputs]
+            axes = [auto if n in self._numbers else dict.fromkeys(self._open.get(n, ()), auto) for n in inputs]
             with torch.inference_mode(False), torch.no_grad():
                 examples = tuple(args[n].detach().clone() if n in self._open else args[n] for n in inputs)
                 function = _Function(self, args, inputs, weights)
-                return torch.export.export(function.eval(), examples, dynamic_shapes=(tuple(axes),) if axes else None)
+                return torch.export.export(function.eval(), examples, dynamic_shapes=None if fixed else (tuple(axes),))
 
-        facts = self._types, self.changed, inputs, self.fixed_values(args, fixed), digests([args[n] for n in weights])
+        values = self.fixed_values(args, constants, fixed)
+        facts = self._types, self.changed, inputs, values, digests([args[n] for n in weights])
         return Program(self._text and key_of(self._text, repr(facts)), export, draws=False)
 
     def finish(self, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Any:
@@ -136,7 +139,7 @@ class _Function(torch.nn.Module):
         self.rest = [None if n in inputs or n in weights else each for n, each in enumerate(args)]
         for n in weights:
             self.register_buffer(f"weight{n}", args[n].detach().clone())
-        for n in graph._wrapped:  # Dynamo passes a float as a tensor, and takes it out again.
+        for n in graph.floats:
             self.rest[n] = _Float(args[n].item())
 
     def forward(self, *inputs: Any) -> tuple[Any, ...]:
@@ -185,5 +188,7 @@ def _cut(module: fx.GraphModule, arguments: Sequence[fx.Node]) -> tuple[fx.Graph
     pure.output(tuple(copies[node] for node in roots))
     for node in pure.nodes:  # The examples hold on to Dynamo's trace.
         node.meta = {}
+        if node.op == "call_function":
+            node.target = DECOMPOSITIONS.get(node.target, node.target)
     kinds = [isinstance(_example(node), torch.Tensor) for node in roots]
     return fx.GraphModule(module, pure), fx.GraphModule({}, views), kinds

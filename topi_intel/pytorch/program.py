@@ -18,7 +18,7 @@ from ..errors import Error
 from ..support.cache import key_of
 from .weights import digests
 
-_LIBRARIES = ("torch", "operator", "_operator", "math", "builtins")
+_LIBRARIES = ("torch", "operator", "_operator", "math", "builtins", "topi_intel")
 _RANDOM = ("Random", "Bernoulli", "Multinomial")
 _STANDARD_OPERATORS = ("aten", "prims", "higher_order")
 
