@@ -57,6 +57,9 @@ IN_PLACE = "topi_intel.in_place"
 The kernel writes only a part of such a result. Only a plan can honour this, not TVM's virtual machine.
 """
 
+GUARD = "topi_intel.guard"
+"""Function attribute: the JSON of a size. A plan launches the function only where that is not zero."""
+
 STATE = "topi_intel.state"
 """Attribute of `main`: the positions of each parameter that is state, and of the result that replaces it."""
 

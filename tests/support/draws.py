@@ -2,9 +2,11 @@
 
 import topi_intel
 from topi_intel import registry
+from topi_intel.target import FAMILIES
 
-NAMES = [name for name, template in registry.templates().items() if not template.requires]
-"""Those that every family has. tests/kernels/xmx has the rest."""
+_PORTABLE = FAMILIES["intel/portable"]
+NAMES = [name for name, template in registry.templates().items() if not template.declines_family(_PORTABLE)]
+"""Those that every family has. The rest have tests of their own."""
 
 
 def draw_workload(name, draw):

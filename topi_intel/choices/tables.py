@@ -66,8 +66,8 @@ def hand_written(workload: Workload, family: Family, constant_weights: bool = Tr
     return best_entry(workload, family, constant_weights, only).config
 
 
-def best_entry(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Entry:
-    """`hand_written`, with its rate."""
+def entries(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> list[Entry]:
+    """The listed configs that can run a workload, fitted to it."""
     fitted: dict[Config, Entry] = {}
     for template, refusal in lookup.candidates(workload).items():
         if refusal or template.declines_family(family) or (template.needs_constant_weights and not constant_weights):
@@ -78,6 +78,11 @@ def best_entry(workload: Workload, family: Family, constant_weights: bool = True
             config = template.fit(workload, listed)
             if config not in fitted and template.misfit(workload, config, family) is None:
                 fitted[config] = Entry(config, rate)
-    if not fitted:
+    return list(fitted.values())
+
+
+def best_entry(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Entry:
+    """`hand_written`, with its rate."""
+    if not (fitted := entries(workload, family, constant_weights, only)):
         raise Error(f"no schedule for {family.name} fits {workload}")
-    return min(fitted.values(), key=lambda entry: cost(workload, entry.config, entry.rate, family))
+    return min(fitted, key=lambda entry: cost(workload, entry.config, entry.rate, family))

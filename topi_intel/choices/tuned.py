@@ -73,6 +73,11 @@ class Tuned:
         devices = _shipped(data_folder("tuning_logs")).by_device(workload)
         return devices.get((self._device, self._family.name), History()).ranking()
 
+    def covered(self, workload: Workload) -> list[Workload]:
+        """The recorded workloads that an open one is at some sizes, the largest last."""
+        recorded = dict.fromkeys([*self.histories, *(self._log.histories if self._log else ())])
+        return sorted((each for each in recorded if workload.covers(each) and not each.symbols), key=lambda w: w.flops)
+
     def predicted(self, workload: Workload, constant_weights: bool = True) -> Config | None:
         """For a workload that this device has no record of: what its records of similar ones clearly favour."""
         return None if workload in self.histories else self._predictor.predict(workload, constant_weights)

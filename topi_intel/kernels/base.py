@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -188,6 +188,10 @@ class Template(Generic[W, C]):
     def pack(self, workload: W, config: C, slot: str, weight: Weights) -> Weights:
         """The values of a slot whose role is `weight`, in the layout that `define` reads."""
         return weight
+
+    def layout(self, config: C) -> Hashable:
+        """What `pack` takes from a config. Configs that agree in it can share one copy of the weights."""
+        return config
 
     def unpacked(self, workload: W, config: C, slot: str, packed: Operand) -> Operand | None:
         """The inverse of `pack`, if there is a cheap one. Other readers of the weights then need no second copy."""

@@ -10,7 +10,7 @@ _MODULES = """
     conv.match conv.direct conv.winograd conv.transposed conv.depthwise conv.xmx conv.xmx_halo conv.xmx_transposed
     matmul.match matmul.xmx matmul.simd matmul.low_bit matmul.low_bit_xmx
     reduce.match reduce.match_norm reduce.plain reduce.norm reduce.norm_bands reduce.pool reduce.softmax
-    elementwise ragged
+    elementwise ragged attention.decoding
 """
 
 for _name in _MODULES.split():

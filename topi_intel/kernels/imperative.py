@@ -10,17 +10,18 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 import tvm_ffi
-from tvm import relax, s_tir, tirx
+from tvm import ir, relax, s_tir, te, tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
-from ..ir import BOUNDS, IN_PLACE, ROUTINE, Bounds, bounds_attr, check_size, dtype_of, static_shape
+from ..ir import BOUNDS, IN_PLACE, ROUTINE, Bounds, bounds_attr, check_size, collect, dtype_of, op_name, static_shape
 from ..shapes.sizes import is_open
 from ..shapes.symbolic import defining, expression, size_arguments, with_size_params
 from .operand import Expr, ceil_div
 
 THREADS = 64
 """Work-items in a group. Every device allows as many, and no family takes them for one sub-group."""
+_TENSOR_LOAD = "te.tensor_load"
 
 
 class Array:
@@ -148,6 +149,20 @@ def call_routine(
     symbol = builder.add_func(func, write.__name__.strip("_"))
     call = builder.emit(relax.call_tir(symbol, arguments, types if len(types) > 1 else types[0]))
     return [builder.emit(relax.TupleGetItem(call, index)) for index in range(len(types))] if len(types) > 1 else [call]
+
+
+def extern(write: Callable[[Routine, Array], None], shape: Sequence[int], dtype: str, name: str) -> te.Tensor:
+    """A stage of a TE definition that `write(routine, result)` computes. It may read any tensor of the definition."""
+    result = tirx.decl_buffer([*map(expression, shape)], dtype, name)
+    body = statements(write, [result])
+    tensors = list(dict.fromkeys(call.args[0] for call in collect(body, ir.Call) if op_name(call) == _TENSOR_LOAD))
+    buffers = {tensor: tirx.decl_buffer(tensor.shape, tensor.dtype, tensor.name) for tensor in tensors}
+
+    def load(call: ir.Call) -> Expr:
+        return tirx.BufferLoad(buffers[call.args[0]], list(call.args)[1:]) if op_name(call) == _TENSOR_LOAD else call
+
+    body = tvm_ffi.structural_map(body, [(ir.Call, load)])
+    return te.extern(result.shape, tensors, lambda *_: body, name, dtype, [*buffers.values()], [result])
 
 
 def in_sequence(func: tirx.PrimFunc) -> tirx.PrimFunc:

@@ -14,7 +14,7 @@ from tvm import s_tir, tirx
 
 from ..errors import reporting_failure_in
 from ..graph.fusion.scheduling import scheduled
-from ..ir import BOUNDS, CUTS_CHANNELS, JOINS_CHANNELS, ROUTINE
+from ..ir import BOUNDS, CUTS_CHANNELS, GUARD, JOINS_CHANNELS, ROUTINE
 from ..kernels.function import Choice
 from ..kernels.lookup import template_of
 from ..lowering.launches import Program, lower
@@ -134,7 +134,7 @@ class Lowerer:
             with reporting_failure_in(f"the schedule of {name}"):
                 ready = scheduled(func, self.family).without_attr("global_symbol")
                 # Bounds name their node, and would keep equal layers from sharing their code.
-                ready = ready.without_attr(BOUNDS)
+                ready = ready.without_attr(BOUNDS).without_attr(GUARD)
             job = _Job(ready, _stem(name, choice), self.family, stages, self._check)
             self._jobs[func] = job, job.key(self._version or "", choice), choice
         return self._jobs[func]

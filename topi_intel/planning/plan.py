@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,17 @@ import numpy as np
 import tvm
 from tvm import ir
 
-from ..ir import CUTS_CHANNELS, IN_PLACE, JOINS_CHANNELS, LARGEST_TENSOR, PADS, dtype_of, leaf_types, static_shape
+from ..ir import (
+    CUTS_CHANNELS,
+    GUARD,
+    IN_PLACE,
+    JOINS_CHANNELS,
+    LARGEST_TENSOR,
+    PADS,
+    dtype_of,
+    leaf_types,
+    static_shape,
+)
 from ..kernels.function import Choice
 from ..kernels.operand import BLOCK
 from ..lowering.launches import Launch
@@ -60,12 +71,13 @@ def _sized(size: Any, given: Sequence[int]) -> int:
     return sizes.rebuilt(sizes.from_json(size), lambda each: given[int(each.name)])
 
 
-def _steps(function: Lowered, call: Call, given: Sequence[int]) -> Iterator[_Step]:
-    values = [*call.values, *(Value(_sized(size, given)) for size in function.program.workspaces)]
+def _steps(function: Lowered, call: Call, given: Sequence[int], guard: int) -> Iterator[_Step]:
+    values = [*call.values, *(Value(_sized(size, given) * guard) for size in function.program.workspaces)]
     runs = sizes.smaller(sum(result.size for result in call.results), 1) if given else 1
+    runs *= guard
     for launch, flops in zip(function.program.launches, function.flops, strict=True):
         flag = [] if launch.faults is None else [Value(np.dtype(np.int32).itemsize, pinned=True)]
-        yield _Step(launch, [values[slot] for slot in launch.args] + flag, given, function.choice, flops, runs)
+        yield _Step(launch, [values[slot] for slot in launch.args] + flag, given, function.choice, flops * guard, runs)
 
 
 def _needs(trace: Trace, steps: Sequence[_Step], first: Sequence[Need]) -> tuple[Need, ...]:
@@ -125,7 +137,8 @@ def make_plan(
     for call in calls:
         func, function = module[call.symbol], lowered[call.symbol]
         steps += [_Step(*test, function.choice) for test in index_checks.before(func, call.values)]
-        steps += _steps(function, call, [*map(sizes.detached, sizes_in_call(func, call.expr).values())])
+        guard = sizes.from_json(json.loads(str(func.attrs.get(GUARD, "1"))))
+        steps += _steps(function, call, [*map(sizes.detached, sizes_in_call(func, call.expr).values())], guard)
     padded = [call.results[0] for call in calls if PADS in module[call.symbol].attrs]
     for value in padded:
         value.pinned = True

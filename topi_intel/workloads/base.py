@@ -163,13 +163,29 @@ class Workload:
 
         return type(self)(**{name: _each(sized, own) for name, own in vars(self).items()}) if self.symbols else self
 
+    @property
+    def rows(self) -> int:
+        """The size whose smallness calls for another config, if there is one: a product's rows, or the queries."""
+        return 1
+
+    def with_rows(self, rows: int) -> Self:
+        """The workload with about so many `rows`. Of several open dimensions in them, all but the last become 1."""
+        values = dict.fromkeys(sizes.symbols_of(self.rows), 1)
+        for last in [*values][-1:]:
+            values[last] = max(1, rows // max(1, sizes.rebuilt(self.rows, values.__getitem__)))
+        return self.with_sizes(lambda each: values.get(each, sizes.of_atom(each)))
+
     def typical(self) -> Self:
-        """The workload that estimates are made for: one of a batch, and `TYPICAL` along other open dimensions."""
+        """The workload that estimates are made for: one of a batch, and `TYPICAL` along other open dimensions.
+
+        A matrix has that many rows in all, be they a batch times a length.
+        """
         shape = self.slots[0].shape
         batch = sizes.symbols_of(shape[0]) if len(shape) > 2 else []
         batch = [each for each in batch if each not in sizes.symbols_of(*shape[1:])]
         try:
-            return self.with_sizes(lambda each: 1 if each in batch else TYPICAL)
+            own = self.with_rows(TYPICAL) if len(shape) == 2 else self
+            return own.with_sizes(lambda each: 1 if each in batch else TYPICAL)
         except Error:  # A formula, such as a batch less one, comes to nothing there. Each size then stands for itself.
             fields = vars(self).items()
             return type(self)(

@@ -22,6 +22,10 @@ class _Matrices(Workload):
     dtype: str = "float32"
 
     @property
+    def rows(self) -> int:
+        return self.data[-2]
+
+    @property
     def flops(self) -> int:
         return 2 * math.prod(self.output) * self.data[-1]
 

@@ -52,7 +52,7 @@ class _Definer:
         return relax.SeqExpr([relax.BindingBlock(bindings)], body.body)
 
     def _run(self, nodes: Sequence[Node], outputs: Sequence[relax.Var]) -> list[relax.Binding]:
-        wiring = Wiring(self.builder, self.chooser, nodes, self.lifted)
+        wiring = Wiring(self.builder, self.chooser, nodes, self.lifted, self.planned)
         groups = list(group_nodes(nodes, outputs, self.fuse))
         wiring.layouts.wanted = wanted_layouts(nodes, outputs, wiring.choose, self.planned) if self.fuse else {}
         for done, group in enumerate(groups):
@@ -77,7 +77,8 @@ def DefineKernels(
     """Replace what `Legalize` left by calls of unscheduled functions, each with its choice in an annotation.
 
     `lifts` says that `LiftTransformParams` follows, so that packing weights that are parameters is no part of a run.
-    `planned` says that the module becomes a plan, which can keep zeros around a result from one run to the next.
+    `planned` says that the module becomes a plan, which can keep zeros around a result from one run to the next,
+    and launch a kernel only at some sizes.
     """
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:

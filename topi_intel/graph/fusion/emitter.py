@@ -51,11 +51,17 @@ class Emitter:
         return var
 
     def copy(
-        self, name: str, arguments: Arguments, data: Operand, packed: bool, var: relax.Var | None = None
+        self,
+        name: str,
+        arguments: Arguments,
+        data: Operand,
+        packed: bool,
+        var: relax.Var | None = None,
+        attrs: Mapping[str, Any] | None = None,
     ) -> relax.Var:
         """Store a view."""
         choice = dataclasses.replace(self.chooser.choose(Elementwise(data.shape, packed, data.dtype)), copies=True)
-        return self.call(name, choice, arguments, [data], unchanged, choice.output_shape, [var])
+        return self.call(name, choice, arguments, [data], unchanged, choice.output_shape, [var], attrs)
 
     def call(
         self,

@@ -5,12 +5,11 @@ from __future__ import annotations
 import collections
 import functools
 import math
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 
 import numpy as np
 from tvm import relax
 
-from ...choices import Chooser
 from ...ir import array_of, constant
 from ...kernels.function import Choice
 from ...kernels.lookup import template_of
@@ -52,10 +51,12 @@ def has_constant_weights(node: Node, lifted: Collection[relax.Var] = ()) -> bool
 class PackedWeights:
     """The packed constants of one function."""
 
-    def __init__(self, chooser: Chooser, nodes: Iterable[Node], lifted: Collection[relax.Var] = ()) -> None:
+    def __init__(
+        self, choose: Callable[[Node], Choice], nodes: Iterable[Node], lifted: Collection[relax.Var] = ()
+    ) -> None:
         self.lifted = lifted
         """Values that are computed once, ahead of all calls, and so are as good as constants."""
-        self._chooser = chooser
+        self._choose = choose
         self._packed: dict[Hashable, relax.Expr] = {}
         self._uses: dict[Shape, list[tuple[Node, Slot, relax.Expr]]] = collections.defaultdict(list)
         for node in nodes:
@@ -65,7 +66,7 @@ class PackedWeights:
 
     def constant(self, choice: Choice, slot: Slot, value: relax.Expr, swapped: Collection[str]) -> relax.Expr:
         """A constant, packed for a slot."""
-        key = value, slot.name, slot.name in swapped, choice.workload, choice.config
+        key = value, slot.name, slot.name in swapped, choice.workload, template_of(choice.config).layout(choice.config)
         if key not in self._packed:
             plain = arranged(_without_subnormals(np.asarray(array_of(value))), slot, swapped)
             self._packed[key] = constant(
@@ -81,8 +82,7 @@ class PackedWeights:
             plain = arranged(np.asarray(array_of(value)), slot, node.swapped)
             if not (np.array_equal(plain[0], array[0]) and np.array_equal(plain, array)):
                 continue
-            assert node.workload is not None
-            choice = self._chooser.choose(node.workload)
+            choice = self._choose(node)
             packed = self.constant(choice, slot, value, node.swapped)
             view = functools.partial(template_of(choice.config).unpacked, choice.workload, choice.config, slot.name)
             if view(Arguments().operand(packed)) is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +13,26 @@ import tvm_ffi
 from tvm import ir, relax, te, tirx
 
 from ...choices import Chooser
+from ...choices.ranges import Ranged, choose_by_size
 from ...dtypes import HALVES
 from ...errors import Error
-from ...ir import CUTS_CHANNELS, JOINS_CHANNELS, PADS, array_of, collect, constant, dtype_of, static_shape
+from ...ir import (
+    CUTS_CHANNELS,
+    GUARD,
+    IN_PLACE,
+    JOINS_CHANNELS,
+    PADS,
+    array_of,
+    collect,
+    constant,
+    dtype_of,
+    static_shape,
+)
 from ...kernels.function import Choice
 from ...kernels.lookup import template_of
 from ...kernels.operand import BLOCK, Expr, Operand, let, reshaped, round_up
 from ...kernels.output import Finish, unchanged
-from ...shapes.sizes import is_open, larger
+from ...shapes.sizes import is_open, larger, to_json
 from ...shapes.symbolic import defining
 from ...workloads import Elementwise, Slot
 from .arguments import Arguments
@@ -66,17 +79,30 @@ class Wiring:
     """Turns the groups of one run of bindings into calls."""
 
     def __init__(
-        self, builder: relax.BlockBuilder, chooser: Chooser, nodes: Sequence[Node], lifted: Collection[relax.Var] = ()
+        self,
+        builder: relax.BlockBuilder,
+        chooser: Chooser,
+        nodes: Sequence[Node],
+        lifted: Collection[relax.Var] = (),
+        planned: bool = False,
     ) -> None:
         self.emitter = Emitter(builder, chooser)
         self.layouts = Layouts(self.emitter)
-        self.weights = PackedWeights(chooser, nodes, lifted)
+        self.weights = PackedWeights(self.choose, nodes, lifted)
+        self._by_size = functools.cache(functools.partial(choose_by_size, chooser)) if planned else None
 
     def choose(self, anchor: Node, packed: bool = False) -> Choice:
-        """An anchor's config, where its data comes `packed` or not."""
+        """An anchor's config for all but few rows, where its data comes `packed` or not."""
+        return self.ranges(anchor, packed)[0].choice
+
+    def ranges(self, anchor: Node, packed: bool) -> list[Ranged]:
+        """Its configs by size."""
         assert anchor.workload is not None
         constant_weights = has_constant_weights(anchor, self.weights.lifted)
-        return self.emitter.chooser.choose(anchor.workload.for_layout(packed), constant_weights)
+        workload = anchor.workload.for_layout(packed)
+        if self._by_size is not None and constant_weights and is_open(workload.rows):
+            return self._by_size(workload)
+        return [Ranged(self.emitter.chooser.choose(workload, constant_weights))]
 
     def kernel(self, group: Group) -> None:
         """Compute a group that has an anchor or formulas."""
@@ -97,10 +123,12 @@ class _Kernel:
 
     def __init__(self, wiring: Wiring, group: Group) -> None:
         self.emitter, self.layouts, self.weights = wiring.emitter, wiring.layouts, wiring.weights
-        self.group, self.choose = group, wiring.choose
+        self.group, self.ranges = group, wiring.ranges
         self.var = group.nodes[-1].var
         self.shape = static_shape(self.var)
         self.arguments = Arguments()
+        self.guard: dict[str, str] = {}
+        """The attribute of a kernel that runs only at some sizes."""
 
     def emit_formulas(self) -> None:
         """A group without an anchor stays packed if it reads packed data channel by channel."""
@@ -139,7 +167,16 @@ class _Kernel:
         """The anchor reads its inputs through their views, and the formulas after it are its epilogue."""
         assert anchor.workload is not None
         as_given = static_shape(anchor.inputs[0]) == anchor.workload.slots[0].shape
-        choice = self.choose(anchor, as_given and self._reads_packed(anchor.inputs[0]))
+        ranges, written = self.ranges(anchor, as_given and self._reads_packed(anchor.inputs[0])), None
+        for ranged in ranges:  # Each call takes over the result of the one before, and only one of them runs.
+            self.arguments = Arguments()
+            self.guard = {GUARD: json.dumps(to_json(ranged.guard))} if len(ranges) > 1 else {}
+            written = self._emit_range(anchor, as_given, ranged, written, last=ranged is ranges[-1])
+
+    def _emit_range(
+        self, anchor: Node, as_given: bool, ranged: Ranged, earlier: relax.Var | None, last: bool
+    ) -> relax.Var:
+        choice = ranged.choice
         workload, template = choice.workload, template_of(choice.config)
         if template.writes_packed(workload) and self.shape != workload.output:
             raise Error(f"{template.name} writes NCHW16c, so its anchor's shape must be {workload.output}")
@@ -152,7 +189,7 @@ class _Kernel:
                 packed = position == 0 and as_given and template.reads_packed(workload)
                 read = self._stored if position == 0 and template.reads_stored(choice.config) else self._input
                 inputs.append(arranged(read(self.arguments, value, slot.name, packed), slot, anchor.swapped))
-        if anchor.inputs[0] in self.layouts.laid_out:
+        if anchor.inputs[0] in self.layouts.laid_out and ranged.most is None:
             stored, _ = self.layouts.laid_out[anchor.inputs[0]]
             inputs[0] = dataclasses.replace(inputs[0], laid_out=self.arguments.operand(stored))
         operands = self._operands(template.writes_packed(workload))
@@ -162,7 +199,7 @@ class _Kernel:
             evaluate = functools.partial(self._evaluate, operands, index=reshaped(index, workload.output, self.shape))
             return _unrounded(value, evaluate) if self.group.nodes[-1] is not anchor else evaluate(value)
 
-        self._call(choice, inputs, finish, {}, anchor.others)
+        return self._call(choice, inputs, finish, {}, anchor.others, earlier, last)
 
     def _call(
         self,
@@ -171,8 +208,14 @@ class _Kernel:
         finish: Finish,
         attrs: Mapping[str, Any],
         others: Sequence[relax.Var] = (),
-    ) -> None:
-        """Compute the group's value, in the layout that its template writes."""
+        earlier: relax.Var | None = None,
+        last: bool = True,
+    ) -> relax.Var:
+        """Compute the group's value, in the layout that its template writes, and in the memory of an `earlier` call."""
+        ranged: dict[str, Any] = dict(self.guard)
+        if earlier is not None:
+            self.arguments.operand(earlier, name="earlier")
+            ranged[IN_PLACE] = [len(self.arguments.values) - 1]
         for node in (*self.group.nodes, *self.group.views.values()):
             for bounds in node.bounds:
                 self.arguments.require(self.layouts.plain(node.inputs[bounds.position]), bounds)
@@ -187,11 +230,15 @@ class _Kernel:
                 choice.output_shape if packed else self.shape,
                 dict.fromkeys([PADS] * wanted.layout.padded, True),
             )
-            self.layouts.laid_out[self.var] = call(shape, [None, *others], marks, (wanted.layout.shape, index)), wanted
+            result = call(shape, [None, *others], marks | ranged, (wanted.layout.shape, index))
+            self.layouts.laid_out[self.var] = result, wanted
         elif packed:
-            self.layouts.born_packed(self.var, call(choice.output_shape, [None, *others], attrs))
+            self.layouts.born_packed(
+                self.var, result := call(choice.output_shape, [None, *others], {**attrs, **ranged})
+            )
         else:
-            call(self.shape, [self.var, *others], attrs)
+            result = call(self.shape, [self.var if last else None, *others], {**attrs, **ranged})
+        return result
 
     def _input(self, arguments: Arguments, value: relax.Expr, name: str, packed: bool = False) -> Operand:
         view, shape = self.group.views.get(value), static_shape(value)
@@ -219,7 +266,7 @@ class _Kernel:
         if value not in self.group.views:
             return self._input(arguments, value, name, packed)
         own = Arguments()
-        stored = self.emitter.copy("store_view", own, self._input(own, value, name, packed), packed)
+        stored = self.emitter.copy("store_view", own, self._input(own, value, name, packed), packed, attrs=self.guard)
         return arguments.operand(stored, static_shape(value), name)
 
     def _constant(self, array: np.ndarray, channels: int | None) -> Operand:

@@ -222,7 +222,7 @@ def _softmax_terms(tiling: Tiling, inputs: Mapping[str, Operand]) -> tuple[te.Te
     )
 
 
-def _merge(old: Sequence[Expr], new: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
+def merge(old: Sequence[Expr], new: Sequence[Expr]) -> tuple[Expr, Expr, Expr]:
     """The online softmax's step: joins two (weighted values, row sum, row maximum), rescaled to the larger maximum."""
 
     def rescaled(position: int) -> Expr:
@@ -262,7 +262,7 @@ def attend(tiling: Tiling, inputs: Mapping[str, Operand], finish: Finish) -> te.
 
     def merged(group_id: Expr, *index: Expr) -> Expr:
         chunk = te.reduce_axis((0, tiling.chunks), "chunk")
-        return te.comm_reducer(_merge, lambda *_: (_ZERO, _ZERO, LOWEST))(of_chunk(group_id, chunk, *index), axis=chunk)
+        return te.comm_reducer(merge, lambda *_: (_ZERO, _ZERO, LOWEST))(of_chunk(group_id, chunk, *index), axis=chunk)
 
     def element(group_id: Expr, *index: Expr) -> Expr:
         own, total, maximum = [each(group_id, *index) for each in online] if online else of_chunk(group_id, 0, *index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -119,6 +119,9 @@ class Matrices(Tiled[M, T]):
     def guarded(self, workload: M) -> bool:
         step = BLOCK * per_word(workload.dtype)
         return not below(workload.data[-1], step + 1) and workload.data[-1] % step != 0
+
+    def layout(self, config: T) -> Hashable:
+        return self.name, config.blocks
 
     def clamps(self, workload: M, config: T) -> bool:
         return is_open(workload.output[-2])

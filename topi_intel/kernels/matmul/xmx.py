@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -156,6 +156,9 @@ class XmxMatrices(XmxTemplate[Any, M]):
         copies: list[str] = [ROWS_COPY] * (config.read == "copy")
         copies += [COLUMNS_COPY] * isinstance(config, MatmulConfig)
         return (*copies, "product") if copies else ()
+
+    def layout(self, config: M) -> Hashable:
+        return self.name, config.blocks, config.lanes
 
     def reads_stored(self, config: M) -> bool:
         return config.read == "direct"
