@@ -100,3 +100,17 @@ def test_later_chunks_outweigh_earlier_ones_and_memory_stays_linear(target, inte
     model = topi_intel.compile(attention, target=target, device=intel_device)
     np.testing.assert_allclose(model.run(inputs), attention.expected(inputs), atol=1e-4)
     assert sum(model.plan.buffers) < 5 * inputs["query"].nbytes
+
+
+@pytest.mark.parametrize("target, dtype", [("intel/cpu", "float32"), ("intel/xe2", "float16")])
+def test_a_causal_mask_spares_the_hidden_chunks(target, dtype, intel_device):
+    # A NaN among the values would reach every query that multiplies it by zero.
+    attention = Attention((1, 2, 400, 16), (1, 1, 403, 16), (1, 1, 403, 16), 0.25, causal=3, dtype=dtype)
+    config = {"template": "attention", "keys": 4, "rows": 4, "chunk": 64, "turns": 16}
+    config = config if dtype == "float32" else {"template": "attention_dpas", "split": 2}
+    model = topi_intel.compile(attention, target=target, device=intel_device, config=config)
+    inputs = attention.sample_inputs(np.random.default_rng(0))
+    (expected,) = attention.expected(inputs)
+    np.testing.assert_allclose(model.run(inputs)[0], expected, atol=attention.tolerance)
+    inputs["value"][:, :, 300] = np.nan
+    np.testing.assert_allclose(model.run(inputs)[0][:, :200], expected[:, :200], atol=attention.tolerance)

@@ -18,6 +18,7 @@ from ..shapes.symbolic import expression, extents_of, with_size_params
 from ..target import Family
 from ..workloads import Workload
 from .base import Config
+from .bounded_loops import with_bounded_loops
 from .lookup import config_from_json, template_of
 from .operand import Shape, packed_shape, reshaped, unravel
 from .output import OUTPUT
@@ -173,5 +174,7 @@ def apply_schedule(func: tirx.PrimFunc, choice: Choice, family: Family) -> tirx.
     """The function as its choice schedules it."""
     sch = _Schedule(func)
     template_of(choice.config).schedule(sch, choice.workload, choice.config, family)
-    scheduled = sch.mod["main"].with_attr({"tirx.is_scheduled": True, "op_pattern": 8, FROM_TE: True})
+    scheduled = with_bounded_loops(sch.mod["main"]).with_attr(
+        {"tirx.is_scheduled": True, "op_pattern": 8, FROM_TE: True}
+    )
     return scheduled if "global_symbol" in func.attrs else scheduled.without_attr("global_symbol")

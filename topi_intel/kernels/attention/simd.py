@@ -22,6 +22,7 @@ from ...target import Family
 from ...workloads import Attention
 from ..arithmetic import larger, reduced, tree
 from ..base import Config, Effort, Template
+from ..bounded_loops import bound, chunks_needed
 from ..gemm.simd import GPU_SPARE
 from ..gemm.tiling import Span, largest_divisor
 from ..matching import template
@@ -95,6 +96,11 @@ class Tiling:
     def depth(self) -> int:
         """Terms of a score that one read of a key brings."""
         return largest_divisor(self.attention.query[3], BLOCK)
+
+    @property
+    def skips(self) -> bool:
+        """Whether a work-group leaves out the chunks that a causal mask hides from all its queries."""
+        return self.attention.causal is not None and self.chunks != 1 and self.packed_heads == 1
 
     def query_at(self, group_id: Expr, row: Expr) -> tuple[Expr, Expr, Expr]:
         """The batch, head and query of a tile's row."""
@@ -274,7 +280,12 @@ def attend(tiling: Tiling, inputs: Mapping[str, Operand], finish: Finish) -> te.
     values = te.compute((grid, tiling.chunks, *threads, keys, tiling.columns, BLOCK), value, "values")
     weighted = te.compute((grid, tiling.chunks, *task), product, "weighted")
     online = te.compute((grid, *task), lambda *i: merged(*i), "online") if tiling.chunks != 1 else ()
-    return te.compute((grid, *task), lambda *index: element(*index), OUTPUT)
+
+    def visible_chunks(group_id: Expr) -> Expr:
+        return (tiling.query_at(group_id, tiling.queries.size - 1)[2] + attention.causal) // tiling.chunk + 1
+
+    attrs = chunks_needed(visible_chunks) if tiling.skips else None
+    return te.compute((grid, *task), lambda *index: element(*index), OUTPUT, attrs=attrs)
 
 
 SOFTMAX_FLOPS = 32
@@ -395,6 +406,8 @@ class AttentionTemplate(Template[Attention, AttentionConfig]):
         nest.score(chunk, tiling, family)
         nest.stage_queries(grid, config.staged)
         nest.finish(grid)
+        if tiling.skips:
+            bound(sch, chunk)
 
 
 def _scores_in_registers(tiling: Tiling) -> bool:

@@ -28,6 +28,7 @@ from ...target import MATRIX_ENGINES, Family
 from ...workloads import Attention
 from ..arithmetic import reduced, tree
 from ..base import Config, Effort, Template
+from ..bounded_loops import bound, chunks_needed
 from ..gemm.xmx import (
     SPEEDUP,
     copy,
@@ -104,6 +105,11 @@ class XmxTiling:
         """For each chunk, the rows of its keys step by step, then those of its values tile by tile."""
         rows = self.steps * KEYS + self.grid[3] * self.fragments * ROWS
         return *self.attention.key[:2], self.turns * self.split, rows, self.dpas.lanes
+
+    @property
+    def skips(self) -> bool:
+        """Whether chunks that a causal mask hides are left out. DG2's threads run `dpas` in pairs, in step."""
+        return self.attention.causal is not None and self.turns != 1 and self.dpas.lanes != FUSED_LANES
 
     def key_at(self, chunk: Expr, key: Expr) -> Expr:
         """A chunk's key. The last chunk may repeat keys, which changes no row maximum; their values are zeroed."""
@@ -276,7 +282,12 @@ def attend(tiling: XmxTiling, inputs: Inputs, finish: Finish) -> te.Tensor:
         lambda group_id, part, row, query: sums(group_id, part, query // lanes, row // ROWS, row % ROWS, query % lanes),
         "parts",
     )
-    return te.compute((grid, tiling.queries, tiling.width), element, OUTPUT)
+
+    def visible_chunks(group_id: Expr) -> Expr:
+        return (tiling.query_at(group_id, tiling.slices - 1, lanes - 1)[2] + attention.causal) // KEYS + 1
+
+    attrs = chunks_needed(visible_chunks) if tiling.skips else None
+    return te.compute((grid, tiling.queries, tiling.width), element, OUTPUT, attrs=attrs)
 
 
 @dataclass(frozen=True)
@@ -381,6 +392,8 @@ class XmxAttention(Template[Attention, XmxAttentionConfig]):
             tensorize(sch, sch.get_sblock(name), loop, tiling.dpas)
         if _registers(tiling) > REGISTERS:
             sch.annotate(second, LARGE_REGISTERS, 1)
+        for turn in (first, second) if tiling.skips else ():
+            bound(sch, turn)
         copy(sch, COPY)
 
 

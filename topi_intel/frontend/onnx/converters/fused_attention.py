@@ -149,6 +149,8 @@ def _grouped_masks(node: Node, lasts: relax.Expr, keys: int, total: int) -> Mask
         return tirx.all(behind >= 0, *[behind < window] * (window >= 0))
 
     masks = Masks([node.compute((batch, 1, keys, queries), seen, lasts)], may_hide_all=window == 0)
+    if node.get("causal", 1):  # The mask hides these keys too, and a kernel can skip what it knows to be hidden.
+        masks.causal = total - queries
     if node.has(10):
         bias = transposed(node, node.value(10))
         *outer, covered, rows = value_shape(bias)
