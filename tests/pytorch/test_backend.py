@@ -60,6 +60,22 @@ def test_weights_are_constants_and_never_stale(torch, models):
     assert [len(model.inputs) for model in models] == [1] * 4
 
 
+@pytest.mark.parametrize("owner", ["torch", "both", "numpy"])
+def test_a_digest_follows_every_kind_of_write(torch, owner):
+    from topi_intel.pytorch.weights import digests
+
+    weight = torch.from_numpy(np.ones(4096, np.float32)) if owner == "numpy" else torch.ones(4096)
+    shared = None if owner == "torch" else weight.numpy()
+    writes = [lambda: weight[5].add_(1), lambda: weight.data.mul_(2)]
+    writes += [lambda: weight.data[7].add_(1), lambda: weight.numpy().put(9, 5)] * (owner != "numpy")
+    writes += [lambda: shared.fill(3)] * (shared is not None)
+    for write in writes:
+        before = digests([weight])
+        assert digests([weight]) == before
+        write()
+        assert digests([weight]) != before
+
+
 def test_the_fast_paths_of_transformer_layers(torch):
     attention = torch.nn.MultiheadAttention(16, 2, batch_first=True).eval()
     layer = torch.nn.TransformerEncoderLayer(16, 2, 32, activation="gelu", batch_first=True, norm_first=True).eval()

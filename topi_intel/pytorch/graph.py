@@ -92,7 +92,9 @@ class Graph:
 
     def changes_shared_memory(self, args: Sequence[Any]) -> bool:
         """Whether a change in place may show in another argument too, which a pure function would miss."""
-        owners = collections.Counter(args[n].untyped_storage()._cdata for n in self._tensors if self.changed)
+        if not self.changed:
+            return False
+        owners = collections.Counter(args[n].untyped_storage()._cdata for n in self._tensors)
         return any(owners[args[n].untyped_storage()._cdata] > 1 for n in self.changed)
 
     def fixed_values(self, args: Sequence[Any], constants: Collection[int], fixed: bool) -> tuple[Any, ...]:
@@ -122,9 +124,8 @@ class Graph:
 
     def finish(self, args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Any:
         """The graph's results and effects, from a model's outputs."""
-        with torch.no_grad():
-            for n, value in zip(self.changed, outputs[len(self._kinds) :], strict=True):
-                args[n].copy_(value)
+        for n, value in zip(self.changed, outputs[len(self._kinds) :], strict=True):
+            args[n].detach().copy_(value)
         results = (each if is_tensor else each.item() for each, is_tensor in zip(outputs, self._kinds, strict=False))
         return self._views.forward(args, *results)
 

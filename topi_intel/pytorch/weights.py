@@ -8,25 +8,48 @@ nothing, since the storage has no other owner.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import hashlib
 import threading
 import weakref
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from ..support.tensors import to_array
-
-_SAMPLES = 256
+_SAMPLES = 32
 
 
-@dataclass(frozen=True)
 class _Seen:
-    digest: str
-    stamp: tuple[int, int, bytes] | None
-    """For a storage that cannot be marked."""
+    """A storage's digest, and what tells whether that still holds."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        storage = tensor.untyped_storage()
+        address, size = storage.data_ptr(), storage.nbytes()
+        raw = np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+        self.digest = hashlib.sha256(raw.data).hexdigest()
+        with contextlib.suppress(RuntimeError):  # The memory is a mapped file's, or numpy's.
+            torch._lazy_clone(tensor.detach())
+        self._marked = torch._C._is_cow_tensor(tensor)
+        self._stamp = address, size, _version(tensor)
+        # A storage that cannot be resized may be shared with a numpy array, whose writes PyTorch never sees.
+        self._sampled = None
+        if not (self._marked and storage.resizable()):
+            words = raw[: raw.size // 8 * 8].view(np.uint64)
+            self._sampled = words[:: words.size // _SAMPLES | 1] if words.size > _SAMPLES else raw
+            self._sample = self._sampled.tobytes()
+
+    def holds(self, tensor: torch.Tensor, storage: torch.UntypedStorage) -> bool:
+        if self._marked:
+            untouched = torch._C._is_cow_tensor(tensor)
+        else:
+            untouched = (storage.data_ptr(), storage.nbytes(), _version(tensor)) == self._stamp
+        # The samples are read only where the memory is known not to have moved.
+        return untouched and (self._sampled is None or self._sampled.tobytes() == self._sample)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 # By storage, and so shared: a mark that one graph renews must not hide the write from another.
@@ -34,30 +57,14 @@ _seen: weakref.WeakKeyDictionary[torch.UntypedStorage, _Seen] = weakref.WeakKeyD
 _lock = threading.Lock()
 
 
-def _bytes(storage: torch.UntypedStorage) -> np.ndarray:
-    return to_array(torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage))
-
-
-def _stamp(tensor: torch.Tensor) -> tuple[int, int, bytes]:
-    """The most that can be learnt cheaply of memory that PyTorch does not own: a mapped file's, or numpy's."""
-    raw = _bytes(tensor.untyped_storage())
-    version = 0 if tensor.is_inference() else tensor._version
-    return version, raw.size, raw[:: raw.size // _SAMPLES | 1].tobytes()
-
-
-def _digest(tensor: torch.Tensor) -> str:
-    storage = tensor.untyped_storage()
-    seen = _seen.get(storage)
-    if seen is None or not (torch._C._is_cow_tensor(tensor) if seen.stamp is None else seen.stamp == _stamp(tensor)):
-        digest = hashlib.sha256(_bytes(storage).data).hexdigest()
-        if storage.resizable():  # Else a numpy array may share the memory, and write to it unseen.
-            with contextlib.suppress(RuntimeError):
-                torch._lazy_clone(tensor.detach())
-        seen = _seen[storage] = _Seen(digest, None if torch._C._is_cow_tensor(tensor) else _stamp(tensor))
-    return seen.digest
+def _digest(tensor: torch.Tensor) -> tuple[str, int]:
+    seen = _seen.get(storage := tensor.untyped_storage())
+    if seen is None or not seen.holds(tensor, storage):
+        seen = _seen[storage] = _Seen(tensor)
+    return seen.digest, tensor.storage_offset()
 
 
 def digests(tensors: Sequence[torch.Tensor]) -> tuple[tuple[str, int], ...]:
     """With their types, shapes and strides, these tell the tensors' elements."""
     with _lock:
-        return tuple((_digest(tensor), int(tensor.storage_offset())) for tensor in tensors)
+        return tuple(map(_digest, tensors))
