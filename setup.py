@@ -1,4 +1,4 @@
-"""Ships the two data folders, which sit beside the package in a checkout, inside it. See topi_intel/paths.py."""
+"""Ships the two data folders inside the package. In a checkout they sit beside it: see topi_intel/support/paths.py."""
 
 import shutil
 from pathlib import Path

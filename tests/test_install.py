@@ -57,7 +57,9 @@ def test_selftest_passes(installed):
 
 @pytest.mark.parametrize("name", ["schedules", "tuning_logs"])
 def test_data_is_shipped(installed, name):
-    folder = Path(installed("python", "-c", f"import topi_intel.paths as p; print(p.data_folder({name!r}))").strip())
+    folder = Path(
+        installed("python", "-c", f"from topi_intel.support.paths import *; print(data_folder({name!r}))").strip()
+    )
     assert folder.parent.name == "topi_intel" and "site-packages" in folder.parts
     shipped, ours = ({path.name: path.read_bytes() for path in f.glob("*")} for f in (folder, ROOT / name))
     assert shipped == ours

@@ -5,14 +5,14 @@ import os
 import traceback
 from collections.abc import Iterator
 
-from .support.text import printable
-
 
 class Error(Exception):
     """Base of every error that a user can cause. The message names the cause and the way out."""
 
     def __str__(self) -> str:
         """Names from a user's model may hold control codes, which must not reach a terminal."""
+        from .support.text import printable  # This module loads inside `import tvm`, and brings no other with it.
+
         return "\n".join(map(printable, super().__str__().split("\n")))
 
 

@@ -27,7 +27,7 @@ def test_a_child_is_replaced_after_each_way_to_fail():
 def test_a_hung_child_does_not_outlive_a_killed_parent():
     script = """if True:
         import os, threading, time
-        from topi_intel.processes import Child
+        from topi_intel.support.processes import Child
         child = Child(os.getpid)
         child.start()
         threading.Timer(0.2, print, kwargs={"flush": True}).start()
@@ -41,7 +41,7 @@ def test_a_hung_child_does_not_outlive_a_killed_parent():
 def test_classes_of_a_script_reach_a_child_and_come_back_as_themselves():
     script = """if True:
         import builtins, dataclasses, functools
-        from topi_intel.processes import Pool
+        from topi_intel.support.processes import Pool
 
         @dataclasses.dataclass(frozen=True)
         class Knobs:
