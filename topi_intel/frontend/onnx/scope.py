@@ -16,7 +16,7 @@ from ...shapes.sizes import OpenSizeError, of_atom, symbols_of
 from ...shapes.symbolic import relax_shape
 from ..input_shapes import Declared
 from ..network import device_constant, device_dtype
-from . import structure as onnx_graph
+from . import structure
 from .computed import is_few_numbers
 from .empty import empty_tensor
 from .flow import Flow
@@ -28,7 +28,7 @@ from .reading import read_sparse_tensor, read_tensor
 from .shape_arithmetic import follow
 from .structure import describe, domain_of, needed_nodes, reads, subgraphs
 from .table import CONVERTERS, Node, NotConstantError, OpenArray, array_of_sizes
-from .unify import agreed
+from .unify import unified
 
 _BLOCKED = object()
 
@@ -226,7 +226,7 @@ class Scope:
         key, opset = (domain_of(proto), proto.op_type), self.opsets.get(domain_of(proto), 1)
         if key not in CONVERTERS:  # The importer lists these together.
             raise BlockedError
-        onnx_graph.check_node(proto, opset)
+        structure.check_node(proto, opset)
         if form := CONVERTERS[key].form:
             form.check(proto)
         inputs = [self.value(name) if name else None for name in proto.input]
@@ -250,7 +250,7 @@ class Scope:
         node = Node(proto, opset, inputs, attributes, wanted, self.flow, self.expression, subgraph)
         results: Any = follow(node) or (fold(node) if CONVERTERS[key].fold else None)
         if results is None:
-            results = CONVERTERS[key].convert(agreed(node))
+            results = CONVERTERS[key].convert(unified(node))
         results = results if isinstance(results, list) else [results]
         for index, name in enumerate(proto.output):
             if wanted[index]:

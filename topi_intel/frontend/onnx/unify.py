@@ -22,18 +22,18 @@ _BROADCASTING = frozenset(
 )
 _TRIAL_SIZES = (1, 0, 2, 3, 4, 7, 12, 20, 40)
 _MOST_TRIALS = 729
-Place = tuple[int, int]
+Axis = tuple[int, int]
 """An input, and one of its axes."""
 Shapes = Sequence[Sequence[int]]
 
 
-def _broadcast_axes(node: Node, shapes: Shapes) -> list[list[Place]]:
+def _broadcast_axes(node: Node, shapes: Shapes) -> list[list[Axis]]:
     kind, rank = node.proto.op_type, max(map(len, shapes))
     axes = range(-rank, -2 if kind == "MatMul" else 0) if kind in ("MatMul", *_BROADCASTING) else ()
     return [[(n, axis) for n, shape in enumerate(shapes) if len(shape) >= -axis and shape[axis] != 1] for axis in axes]
 
 
-def _equal_axes(node: Node, shapes: Shapes) -> list[list[Place | int]]:
+def _equal_axes(node: Node, shapes: Shapes) -> list[list[Axis | int]]:
     """The axes that must be equal to each other, and to a number if one is among them."""
     kind, rank = node.proto.op_type, max(map(len, shapes))
     shapes = [*shapes, (), ()]
@@ -124,7 +124,7 @@ def fitted(node: Node, tensor: relax.Expr, shape: Sequence[int], stretched: Sequ
     )
 
 
-def agreed(node: Node) -> Node:
+def unified(node: Node) -> Node:
     """The node on inputs whose shapes go together, and with a note of what that takes."""
     if not node.openness.dimensions or not node.inputs:
         return node

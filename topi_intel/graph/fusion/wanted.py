@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -54,7 +53,7 @@ def wanted_layouts(
     for node in reversed(nodes):
         for position, value in enumerate(node.inputs):
             if node.workload is not None:
-                asked[value].add(of_anchor(node) if position == 0 and math.prod(node.workload.output) else None)
+                asked[value].add(of_anchor(node) if position == 0 and 0 not in node.workload.output else None)
             elif node.reshapes:
                 asked[value] |= {each if each and not each.packed else None for each in asked[node.var]}
             elif node.formula is None or node.formula.moves or not node.formula.pointwise[position]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tvm import te
 
 from ...target import BLOCK_2D, Family
-from ...workloads import NarrowDense
+from ...workloads import Dense, Matmul, NarrowDense
 from ..gemm.weights import decoded_pair, in_pairs, pack_rows
 from ..gemm.xmx import XmxTemplate
 from ..matching import template
@@ -34,7 +34,7 @@ class LowBitXmx(XmxMatrices[LowBitXmxConfig]):
     def declines(self, workload: NarrowDense) -> str | None:
         return "its zero points are not whole numbers" if "float" in workload.zero_dtype else super().declines(workload)
 
-    def misfit(self, workload: NarrowDense, config: LowBitXmxConfig, family: Family) -> str | None:
+    def misfit(self, workload: Dense | Matmul | NarrowDense, config: LowBitXmxConfig, family: Family) -> str | None:
         if BLOCK_2D not in family.features and config.pixels == 8:  # Decoding outweighs a read for each row.
             return XmxTemplate.misfit(self, workload, config, family)
         return super().misfit(workload, config, family)

@@ -262,7 +262,7 @@ def schedule_reduction(sch: s_tir.Schedule, last: str, stages: Mapping[str, Bloc
     sch.reorder(lane, *steps)
     threads = [(part, lane)]
     reductions: list[tuple[Block, Loop]] = []
-    for name, block in reversed(stages.items()):
+    for name, block in reversed(list(stages.items())):
         kind = name.rpartition("_")[2]
         if kind == "line":
             reductions.append((block, unrolled_by(sch, compute_at(sch, block, reductions[-1][1])[-1], together)))
