@@ -88,6 +88,13 @@ def test_each_option_has_an_entry_of_its_own(compiles, option):
     assert [model.kernels for model in models[:2]] == [model.kernels for model in models[2:]]
 
 
+def test_a_message_is_found_by_its_graph_and_weights(compiles):
+    for weight in W, W, 2 * W:
+        message = make_model([node("MatMul", ["x", "w"], ["y"])], {"x": X}, {"w": weight})
+        assert_allclose(topi_intel.compile(message).run([X])[0], X @ weight, atol=1e-5)
+    assert len(compiles) == 2
+
+
 def test_another_device_or_compiler_compiles_anew(compiles, lowered, monkeypatch):
     device = compile().device
     compile(device=dataclasses.replace(device, name="another"))

@@ -13,6 +13,7 @@ from typing import Protocol
 import numpy as np
 
 from .. import registry
+from ..dtypes import as_bits
 from ..errors import Error
 from ..kernels.base import Config
 from ..runtime import Kernel, Plan
@@ -73,7 +74,7 @@ def _fingerprint(workload: Workload, plan: Plan) -> bytes:
     launches = [(kernel.source, kernel.args, kernel.global_size, kernel.local_size) for kernel in plan.kernels]
     digest = hashlib.sha256(repr((workload, launches)).encode())
     for array in plan.constants.values():
-        digest.update(np.ascontiguousarray(array).data)
+        digest.update(as_bits(np.ascontiguousarray(array)).data)
     return digest.digest()
 
 

@@ -105,3 +105,10 @@ def test_a_relax_module_in_bfloat16():
     (result,) = compiled.run([x])
     assert result.dtype == BFLOAT16 and all(each.dtype == BFLOAT16 for each in compiled.plan.constants.values())
     close(result, np.tanh(first) * second, 2**-8)
+
+
+@pytest.mark.slow
+def test_tuning_in_bfloat16(tmp_path):
+    layer, log = topi_intel.workloads.Dense((4, 32), (16, 32), "bfloat16"), tmp_path / "log.jsonl"
+    topi_intel.tune(layer, log, trials=2)
+    assert "tuned" in {kernel.origin for kernel in topi_intel.compile(layer, tuning_log=log).kernels}
