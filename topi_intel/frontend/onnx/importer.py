@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import gc
+import itertools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -89,7 +91,9 @@ def import_model(
 
     def form(denied: frozenset[Hashable]) -> tuple[Network, Openness]:
         openness = Openness(denied)
-        while openness.wants_import():
+        for attempt in itertools.takewhile(lambda _: openness.wants_import(), itertools.count()):
+            if attempt and size == "large":
+                gc.collect()  # An abandoned import holds a copy of the weights, in cycles of references.
             with contextlib.suppress(ImportAgain):
                 network = _import(model, resolve, fixed, state, origin, openness)
         return network, openness
