@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,7 +16,7 @@ from ...ir import BOUNDS, bounds_attr, check_size
 from ...kernels.function import Choice, make_function, relaid
 from ...kernels.operand import Expr, Operand, Shape
 from ...kernels.output import Finish, unchanged
-from ...shapes.symbolic import relax_shape, size_arguments
+from ...shapes.symbolic import extents_of, relax_shape, size_arguments
 from ...workloads import Elementwise
 from .arguments import Arguments
 from .bfloat16 import define
@@ -41,6 +41,7 @@ class Emitter:
         self.builder = builder
         self.chooser = chooser
         self.bindings: list[relax.Binding] = []
+        self._defined: dict[Hashable, tuple[Any, list[relax.TensorType], list[Any]]] = {}
         self._named: collections.Counter[str] = collections.Counter()
 
     def bind(self, value: relax.Expr, var: relax.Var | None = None) -> relax.Var:
@@ -74,11 +75,39 @@ class Emitter:
         variables: Sequence[relax.Var | None],
         attrs: Mapping[str, Any] | None = None,
         layout: tuple[Shape, Callable[..., Sequence[Expr]]] | None = None,
+        signature: Hashable | None = None,
     ) -> relax.Var:
         """Define a kernel and call it. Equal kernels share one function. Returns the first result.
 
         That has `shape`, unless `layout` gives another, and where each element goes in it.
+        A `signature` stands for all that `inputs` and `finish` do, so that equal layers are defined once.
         """
+        tensors = tuple((str(each.name), extents_of(each), str(each.dtype)) for each in arguments.tensors)
+        key = signature, choice, tensors, shape, tuple(arguments.bounds), str(attrs)
+        if signature is None or layout is not None or key not in self._defined:
+            definition = self._define(name, choice, arguments, inputs, finish, shape, attrs, layout)
+            self._defined |= {key: definition} if layout is None else {}
+        else:
+            definition = self._defined[key]
+        symbol, types, sizes = definition
+        values = [*arguments.values, *sizes]
+        if len(types) == 1:
+            return self.bind(relax.call_tir(symbol, values, types[0]), variables[0])
+        together = self.bind(relax.call_tir(symbol, values, types))
+        return [self.bind(relax.TupleGetItem(together, index), var) for index, var in enumerate(variables)][0]
+
+    def _define(
+        self,
+        name: str,
+        choice: Choice,
+        arguments: Arguments,
+        inputs: Sequence[Operand],
+        finish: Finish,
+        shape: Shape,
+        attrs: Mapping[str, Any] | None,
+        layout: tuple[Shape, Callable[..., Sequence[Expr]]] | None,
+    ) -> tuple[Any, list[relax.TensorType], list[Any]]:
+        """The function's symbol, its results' types, and the sizes that a call passes."""
         check_size(shape, f"the result of {name}")
         defined = define(choice, inputs, finish)
         results = [defined] if isinstance(defined, te.Tensor) else list(defined)
@@ -97,8 +126,4 @@ class Emitter:
         types = [
             relax.TensorType(relax_shape(each), str(result.dtype)) for each, result in zip(shapes, results, strict=True)
         ]
-        values = [*arguments.values, *size_arguments(func)]
-        if len(types) == 1:
-            return self.bind(relax.call_tir(symbol, values, types[0]), variables[0])
-        together = self.bind(relax.call_tir(symbol, values, types))
-        return [self.bind(relax.TupleGetItem(together, index), var) for index, var in enumerate(variables)][0]
+        return symbol, types, size_arguments(func)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -219,7 +219,9 @@ class _Kernel:
         for node in (*self.group.nodes, *self.group.views.values()):
             for bounds in node.bounds:
                 self.arguments.require(self.layouts.plain(node.inputs[bounds.position]), bounds)
-        call = functools.partial(self.emitter.call, kernel_name(choice), choice, self.arguments, inputs, finish)
+        call = functools.partial(
+            self.emitter.call, kernel_name(choice), choice, self.arguments, inputs, finish, signature=self._signature()
+        )
         packed, wanted = template_of(choice.config).writes_packed(choice.workload), self.layouts.wanted.get(self.var)
         if wanted is not None and wanted.packed == packed and not attrs:
 
@@ -239,6 +241,25 @@ class _Kernel:
         else:
             result = call(self.shape, [self.var if last else None, *others], {**attrs, **ranged})
         return result
+
+    def _signature(self) -> Hashable | None:
+        """What the groups of equal layers have in common: their formulas, and how these are wired."""
+        nodes, layouts = (*self.group.nodes, *self.group.views.values()), self.layouts
+        values = list(dict.fromkeys(value for node in nodes for value in (*node.inputs, node.var)))
+        if any(value in layouts.laid_out for value in values):
+            return None
+
+        def described(value: relax.Expr) -> Hashable:
+            array = array_of(value)
+            number = None if array is None else array.tobytes() if array.size <= 1 else b""  # It goes into the code.
+            stored = layouts.packed(value) if layouts.has_packed(value) else value
+            position = next((n for n, each in enumerate(self.arguments.values) if each.same_as(stored)), None)
+            return static_shape(value), dtype_of(value), layouts.is_packed(value), stored is value, position, number
+
+        # Equal functions share one formula, which lives as long as the nodes do.
+        numbers = {value: index for index, value in enumerate(values)}
+        wiring = ((id(n.formula), n.workload, n.swapped, tuple(numbers[x] for x in (*n.inputs, n.var))) for n in nodes)
+        return len(self.group.nodes), *wiring, *map(described, values)
 
     def _input(self, arguments: Arguments, value: relax.Expr, name: str, packed: bool = False) -> Operand:
         view, shape = self.group.views.get(value), static_shape(value)

@@ -16,7 +16,7 @@ from typing import Any
 from tvm import s_tir, te, tirx
 
 from ...lowering.intrinsics import from_lane
-from ...shapes.sizes import capped
+from ...shapes.sizes import below, capped
 from ...shapes.symbolic import expression
 from ...target import Family
 from ...workloads import Attention
@@ -32,6 +32,8 @@ from ..steps import bind_lanes, compute_at, launch, unroll
 from .simd import LOWEST, masked, merge, normalised
 
 _ZERO = tirx.const(0, "float32")
+MOST_QUERIES = 8
+"""Each query reads the keys anew, so more are left to the templates that tile them."""
 ACROSS_LANES_FLOPS = 20
 """Cost of adding up a score's lanes and of broadcasting its probability, in operations of one lane."""
 START_FLOPS = 4000
@@ -163,7 +165,10 @@ class DecodingTemplate(Template[Attention, DecodingConfig]):
         # A GPU's parts must fill it for a long cache too, whatever length the choice is made for.
         parts, unrolls = ((64,), (4, 2)) if family.gpu else ((1, 2, 8), (1,))
         configs = (self.config(heads, n, unroll) for heads in (8, 4, 3, 2, 1) for n in parts for unroll in unrolls)
-        return dict.fromkeys(configs, 0.5)
+        return dict.fromkeys(configs, 0.9 if family.gpu else 0.5)
+
+    def entries(self, workload: Attention, family: Family) -> Sequence[tuple[DecodingConfig, float]]:
+        return super().entries(workload, family) if below(workload.query[2], MOST_QUERIES + 1) else []
 
     def fit(self, workload: Attention, config: DecodingConfig) -> DecodingConfig:
         return dataclasses.replace(
@@ -182,7 +187,7 @@ class DecodingTemplate(Template[Attention, DecodingConfig]):
         return None
 
     def promising(self, workload: Attention, config: DecodingConfig, family: Family) -> bool:
-        return capped(BLOCK + 1, workload.query[2]) <= BLOCK
+        return below(workload.query[2], MOST_QUERIES + 1)
 
     def effort(self, workload: Attention, config: DecodingConfig) -> Effort:
         threads, blocks = math.prod(_grid(workload, config)), sum(_blocks(workload))

@@ -133,8 +133,10 @@ def pack_for_dpas(weight: Weights, dpas: Dpas, blocks: int, asymmetric: bool) ->
 def to_words(numbers: np.ndarray, bits: int) -> np.ndarray:
     """Unsigned numbers (outputs, inputs) as the `words` of a `NarrowDense`."""
     numbers = zero_padded(numbers.astype(np.uint8), (len(numbers), round_up(numbers.shape[1], BLOCK)))
-    in_bytes = numbers.reshape(len(numbers), -1, 8 // bits) << np.arange(0, 8, bits, dtype=np.uint8)
-    return np.ascontiguousarray(np.bitwise_or.reduce(in_bytes, 2)).view("<i4")
+    in_bytes = numbers[:, :: 8 // bits].copy()
+    for position in range(1, 8 // bits):  # numpy is slow along so short an axis.
+        in_bytes |= numbers[:, position :: 8 // bits] * np.uint8(1 << position * bits)
+    return in_bytes.view("<i4")
 
 
 def decoded(word: Expr, k: Expr, bits: int, scale: Expr, zero_point: Expr | None) -> Expr:

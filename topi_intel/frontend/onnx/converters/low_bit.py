@@ -40,9 +40,8 @@ def _unpacked(node: Node, index: int, rows: int, count: int) -> np.ndarray:
         raise Error(
             f"its input {index}, {packed.dtype} {packed.shape}, does not hold {rows} x {count} {bits}-bit numbers"
         )
-    return (packed.reshape(rows, -1, 1) >> np.arange(0, 8, bits, dtype=np.uint8)).reshape(rows, -1)[:, :count] & (
-        2**bits - 1
-    )
+    parts = [packed.reshape(rows, -1) >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+    return np.stack(parts, -1).reshape(rows, -1)[:, :count]
 
 
 def _in_group_order(node: Node, inputs: int, block: int) -> tuple[np.ndarray, np.ndarray]:
