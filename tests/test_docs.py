@@ -17,8 +17,13 @@ from topi_intel import registry
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("tutorials/*.md")])
 
 
-def each(pages):
-    return pytest.mark.parametrize("page", pages, ids=lambda page: page.relative_to(ROOT).as_posix())
+def each(pages, marks=lambda page: ()):
+    cases = [pytest.param(page, marks=marks(page), id=page.relative_to(ROOT).as_posix()) for page in pages]
+    return pytest.mark.parametrize("page", cases)
+
+
+def optional_imports(page):
+    return re.findall(r"^import (torch|transformers)$", script(page), re.MULTILINE)
 
 
 def prose(page):
@@ -45,9 +50,9 @@ def test_links(page):
 
 
 @pytest.mark.slow
-@each([page for page in PAGES if script(page)])
+@each([page for page in PAGES if script(page)], lambda page: [pytest.mark.torch] * bool(optional_imports(page)))
 def test_examples_run(page, tmp_path):
-    for package in re.findall(r"^import (torch|transformers)$", script(page), re.MULTILINE):
+    for package in optional_imports(page):
         if importlib.util.find_spec(package) is None:
             pytest.skip(f"the example needs {package}")
     program, folder = tmp_path / f"{page.stem}_page.py", tmp_path / "empty"

@@ -13,7 +13,11 @@ from topi_intel import Error
 from topi_intel.analysis import ocloc
 
 FOLDER = Path(__file__).resolve().parent.parent / "tutorials"
-each_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+
+
+def code_of(path):
+    return "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code")
 
 
 def assert_executed(path):
@@ -24,16 +28,22 @@ def assert_executed(path):
     assert not any(output.output_type == "error" or output.get("name") == "stderr" for output in outputs)
 
 
-@each_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_saved_with_outputs(path):
     assert_executed(path)
     assert f"({path.name})" in (FOLDER / "README.md").read_text("utf-8")
 
 
 @pytest.mark.slow
-@each_notebook
+@pytest.mark.parametrize(
+    "path",
+    [
+        pytest.param(path, marks=[pytest.mark.torch] * ("import torch" in code_of(path)), id=path.stem)
+        for path in NOTEBOOKS
+    ],
+)
 def test_executes(path, tmp_path, intel_device):
-    code = "\n".join(cell.source for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code")
+    code = code_of(path)
     if "import torch" in code and not all(map(importlib.util.find_spec, ("torch", "onnxscript"))):
         pytest.skip("needs torch and onnxscript")
     if "gpu_compiler" in code:

@@ -95,6 +95,7 @@ def test_nn_frontend(host):
 
 
 @pytest.mark.slow
+@pytest.mark.torch
 @pytest.mark.parametrize("as_parameters", [False, True])
 def test_torch_export(host, as_parameters):
     torch = pytest.importorskip("torch")

@@ -120,6 +120,7 @@ def test_the_command_names_what_it_lacks(folder, capsys, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.torch
 def test_the_command_streams_an_answer_to_a_chat(folder, capsys):
     tokenizers, transformers = pytest.importorskip("tokenizers"), pytest.importorskip("transformers")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(WORDS)}, "w0"))

@@ -11,7 +11,7 @@ import topi_intel
 from tests.support.compiled import templates_of
 from topi_intel import compiling
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 
 import topi_intel
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.torch]
 
 
 def test_decomposed_attention_is_fused(intel_device):
