@@ -6,7 +6,7 @@ import pytest
 
 import topi_intel
 from tests.support.compiled import run, stored_bytes, templates_of
-from tests.support.models import ints, make_model, node, normal
+from tests.support.models import ints, make_model, node, normal, reference
 
 INT4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
 RNG = np.random.default_rng(0)
@@ -43,6 +43,28 @@ def n_bits(**changes):
 
 def test_matmul_n_bits_with_a_short_last_block(intel_device):
     assert templates_of(run(n_bits(), {"x": normal(3, 40)}, intel_device)) == ["narrow_dense"]
+
+
+@pytest.mark.parametrize("length", [3, "length"])
+def test_layers_of_one_input_that_are_split_into_heads_share_a_launch(length, intel_device):
+    """The third has other blocks, and so stays apart."""
+    nodes, weights = [], {"heads": np.array([0, 0, -1, 8]), "bias": normal(16)}
+    for name, outputs, block in (("q", 32, 16), ("k", 16, 16), ("v", 16, 32)):
+        weights[f"{name}.w"] = RNG.integers(256, size=(outputs, 64 // block, block // 2)).astype(np.uint8)
+        weights[f"{name}.s"] = normal(outputs, 64 // block) / 8
+        inputs = ["x", f"{name}.w", f"{name}.s", *["", "", "bias"] * (name == "k")]
+        sizes = dict(K=64, N=outputs, block_size=block, domain="com.microsoft")
+        nodes += [
+            node("MatMulNBits", inputs, [f"{name}.flat"], **sizes),
+            node("Reshape", [f"{name}.flat", "heads"], [name]),
+        ]
+    network = make_model(nodes, {"x": (1, length, 64)}, weights, "qkv")
+    network.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    model, feeds = topi_intel.compile(network, device=intel_device), {"x": normal(1, 3, 64)}
+    products = [each.workload for each in model.launches({"length": 3} if length != 3 else None) if each.flops]
+    assert sorted(each["weight"][0] for each in products) == [16, 48]
+    for result, expected in zip(model.run(feeds), reference(network, feeds), strict=True):
+        np.testing.assert_allclose(result, expected, atol=1e-4)
 
 
 def test_g_idx_with_groups_of_any_size_and_an_omitted_projection(intel_device):
