@@ -5,7 +5,7 @@ import pytest
 from tvm import relax
 
 import topi_intel
-from tests.support.compiled import relax_module, run, templates_of
+from tests.support.compiled import parsed, relax_module, run, templates_of
 from tests.support.models import ints, make_model, node, normal
 from topi_intel.workloads import Norm, Reduce
 
@@ -135,3 +135,13 @@ def test_merged_heads_of_an_open_length_are_not_taken_for_groups():
     nodes = [node("Reshape", ["x", "merged"], "r"), node("LayerNormalization", "rg", "y")]
     network = make_model(nodes, {"x": [1, "n", 4, 8]}, {"merged": np.int64([1, -1, 32]), "g": normal(32)})
     assert templates_of(topi_intel.compile(network)) == ["norm"]
+
+
+def test_on_a_gpu_few_open_rows_get_many_threads_each(intel_device):
+    network = parsed("(float[1,n,2048] x) => (y) { y = LayerNormalization(x, g) }", g=np.ones(2048, np.float32))
+    model = topi_intel.compile(network, target="intel/xe-lp", device=intel_device)
+    (few,), (many,) = (model.launches({"n": rows}) for rows in (1, 500))
+    assert few.config["split"] == 16 > many.config["split"]
+    for x in (normal(1, rows, 2048) for rows in (1, 40, 70)):
+        expected = (x - x.mean(-1, keepdims=True)) / x.std(-1, keepdims=True)
+        np.testing.assert_allclose(model.run([x])[0], expected, atol=1e-4)

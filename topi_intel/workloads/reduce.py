@@ -18,7 +18,7 @@ NORMS = ("layer", "rms", "l2", "l1")
 
 
 @dataclass(frozen=True)
-class Fold(Workload):
+class _AlongAxes(Workload):
     """`packed` reads 4-D data as NCHW16c."""
 
     _open = {"data": None}
@@ -56,7 +56,7 @@ class Fold(Workload):
 
 
 @dataclass(frozen=True)
-class Reduce(Fold):
+class Reduce(_AlongAxes):
     """The reduced axes stay, with size 1. `max` and `min` pass over NaN. An index is the first, and NaN wins it."""
 
     operator = "reduce"
@@ -100,7 +100,7 @@ class Reduce(Fold):
 
 
 @dataclass(frozen=True)
-class Norm(Fold):
+class Norm(_AlongAxes):
     """The data over `max(size, floor)`. Its scale and shift are the epilogue's.
 
     The size is `sqrt(mean of squares + epsilon)` for `rms`, and for `layer`, which first takes the mean away;
@@ -129,6 +129,11 @@ class Norm(Fold):
     @property
     def count(self) -> int:
         return super().count // self.groups
+
+    @property
+    def rows(self) -> int:
+        """Few of them fill a GPU only if many threads share each."""
+        return math.prod(self.data[:-1]) if self.movable_axes == (len(self.data) - 1,) else 1
 
     @property
     def movable_axes(self) -> tuple[int, ...]:
