@@ -126,18 +126,20 @@ def _engine_peaks(roofline: Roofline) -> dict[str, float]:
 def profile_model(model: Model, inputs: Inputs | None = None, *, repeats: int = 30) -> Profile:
     """Time whole calls, and then the kernels in their order, so that each meets the caches as a real run leaves them.
 
-    Inputs are seeded values unless given.
+    Inputs are seeded values unless given. State starts again before each call.
     """
     if repeats < 1:
         raise Error(f"repeats must be at least 1, not {repeats}")
     inputs = sample_inputs(model.inputs) if inputs is None else inputs
     latencies = []
     for _ in range(_WARM_UP + repeats):
+        model.reset()
         start = time.perf_counter()
         model.run(inputs)
         latencies.append(time.perf_counter() - start)
     seconds = np.median(model.prepare().times(repeats), axis=0).tolist()
-    kernels = tuple(map(KernelTime, model.prepare().kernels, seconds))
+    timed = zip(model.prepare().kernels, seconds, strict=True)
+    kernels = tuple(KernelTime(kernel, own) for kernel, own in timed if all(kernel.global_size))
     return Profile(model.device, model.target, tuple(latencies[_WARM_UP:]), kernels, measure_roofline(model.device))
 
 

@@ -120,7 +120,8 @@ def _report(args: argparse.Namespace, model: Model, outputs: list[np.ndarray], e
         report = {"device": model.device.report(), "target": model.target, "outputs": summaries}
         options.print_json(report | ({"classes": classes} if classes else {}))
         return
-    print(printable(f"ran {len(model.kernels)} kernels for {model.target} on {model.device.label}"))
+    count = sum(all(kernel.global_size) for kernel in model.prepare().kernels)
+    print(printable(f"ran {count} kernels for {model.target} on {model.device.label}"))
     rows = [
         [s["name"], shape_text(s["shape"]), s["dtype"]]
         + ["-" if s[key] is None else f"{s[key]:.5g}" for key in ("min", "mean", "max")]

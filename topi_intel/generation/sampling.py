@@ -16,15 +16,19 @@ def is_count(value: Any, least: int) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
 
 
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real)
+
+
 class Sampler:
     """The likeliest token at a temperature of zero; else a draw among the `top_k`, and among those the `top_p`."""
 
     def __init__(self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None) -> None:
-        if not isinstance(temperature, numbers.Real) or not 0 <= temperature < math.inf:
+        if not (_is_real(temperature) and 0 <= temperature < math.inf):
             raise Error(f"temperature must be a number, 0 or more, not {temperature!r}")
         if top_k is not None and not is_count(top_k, 1):
             raise Error(f"top_k must be a whole number, 1 or more, not {top_k!r}")
-        if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
+        if top_p is not None and not (_is_real(top_p) and 0 < top_p <= 1):
             raise Error(f"top_p must be above 0 and at most 1, not {top_p!r}")
         if seed is not None and not is_count(seed, 0):
             raise Error(f"seed must be a whole number, 0 or more, not {seed!r}")

@@ -65,7 +65,7 @@ def read_folder(folder: PathLike) -> ModelFolder:
         ports = DecoderPorts(**{field: str(names[field]) for field in DecoderPorts._fields if field in names})
         files = [root / name for name in ([decoder["filename"]] if "filename" in decoder else _FILES)]
         context = next((int(own[key]) for own in (model, config) for key in _CONTEXTS if own.get(key)), None)
-        ends = next(
+        ends: Any = next(
             (own["eos_token_id"] for own in (model, generation, config) if own.get("eos_token_id") is not None), []
         )
         end_tokens = frozenset(map(int, ends if isinstance(ends, list) else [ends]))

@@ -18,7 +18,7 @@ _ROW_BY_ROW = _PRODUCTS | {"Add", "Cast", "Div", "Identity", "Mul", "Tanh"}
 def cache_names(graph: onnx.GraphProto, ports: DecoderPorts) -> dict[str, str]:
     """Each input of the cache, with the output that replaces it."""
     patterns = (ports.past_key_names, ports.present_key_names), (ports.past_value_names, ports.present_value_names)
-    inputs, found = {value.name for value in graph.input}, {}
+    inputs, found = {value.name for value in graph.input}, dict[str, str]()
     for layer, pair in itertools.product(range(len(inputs)), patterns):
         past, present = (pattern.replace("%d", str(layer)) for pattern in pair)
         found |= {past: present} if past in inputs else {}
