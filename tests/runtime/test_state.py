@@ -3,6 +3,7 @@
 import pathlib
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import topi_intel
@@ -118,3 +119,41 @@ def test_other_state_starts_as_zeros_and_is_replaced_all_at_once(intel_device, s
 def test_state_that_cannot_be_is_refused(state, message):
     with pytest.raises(topi_intel.Error, match=message):
         topi_intel.compile(recurrence(), target="intel/xe2", state=state)
+
+
+def test_a_cache_of_a_model_that_branches(intel_device):
+    network = parsed("""(float[1, new] x, bool twice, float[1, old] seen) => (float[1, total] y, float[1, total] longer) {
+        longer = Concat<axis=1>(seen, x)
+        y = If(twice) <then_branch = a () => (float[1, total] p) { p = Add(longer, longer) },
+                       else_branch = b () => (float[1, total] q) { q = Neg(longer) }> }""")
+    model = topi_intel.compile(network, device=intel_device, state={"seen": "longer"})
+    assert model.run([np.array([[1, 2]]), np.array(True)])[0].tolist() == [[2, 4]]
+    assert model.run([np.array([[3]]), np.array(False)])[0].tolist() == [[-1, -2, -3]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows, positions", [("past", ""), (12, ", ids")], ids=["growing", "fixed with position_ids"])
+def test_padded_sequences_write_at_their_own_ends(rows, positions, intel_device):
+    angles, cache = normal(16, 8), f"float[2, 1, {rows}, 16]"
+    network = parsed(
+        f"""(float[2, new, 64] x, int32[2] lasts, int64[2, total] mask, int64[2, new] ids, {cache} k, {cache} v)
+        => (float[2, new, 32] y, float[2, 1, n, 16] k2, float[2, 1, n, 16] v2) {{
+        length = Shape<start=1>(mask)  total = Cast<to=6>(length)
+        y, k2, v2 = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1, do_rotary=1, rotary_interleaved=1>(
+            x, "", "", k, v, lasts, total, cos, sin{positions}) }}""",
+        cos=np.cos(angles),
+        sin=np.sin(angles),
+    )
+    network.opset_import.add(domain="com.microsoft", version=1)
+    model = topi_intel.compile(network, device=intel_device, state={"k": "k2", "v": "v2"})
+    assert all(each.in_place for each in model.plan.state)
+    session, total = onnxruntime.InferenceSession(network.SerializeToString()), 0
+    k = v = np.zeros((2, 1, 0 if rows == "past" else rows, 16), np.float32)
+    for new in (5, 1, 1):
+        total += new
+        inputs = {"x": normal(2, new, 64, seed=total), "lasts": np.array([total - 1, total - 3], np.int32)}
+        inputs |= {"mask": np.ones((2, total), np.int64), "ids": np.tile(np.arange(total - new, total), (2, 1))}
+        y, k, v = session.run(None, inputs | {"k": k, "v": v})
+        (result,) = model.run(inputs)
+        np.testing.assert_allclose(result[0], y[0], atol=1e-4)
+        np.testing.assert_allclose(result[1, :3], y[1, :3], atol=1e-4)
