@@ -122,7 +122,8 @@ def test_state_that_cannot_be_is_refused(state, message):
 
 
 def test_a_cache_of_a_model_that_branches(intel_device):
-    network = parsed("""(float[1, new] x, bool twice, float[1, old] seen) => (float[1, total] y, float[1, total] longer) {
+    network = parsed("""(float[1, new] x, bool twice, float[1, old] seen)
+        => (float[1, total] y, float[1, total] longer) {
         longer = Concat<axis=1>(seen, x)
         y = If(twice) <then_branch = a () => (float[1, total] p) { p = Add(longer, longer) },
                        else_branch = b () => (float[1, total] q) { q = Neg(longer) }> }""")
@@ -147,6 +148,7 @@ def test_padded_sequences_write_at_their_own_ends(rows, positions, intel_device)
     network.opset_import.add(domain="com.microsoft", version=1)
     model = topi_intel.compile(network, device=intel_device, state={"k": "k2", "v": "v2"})
     assert all(each.in_place for each in model.plan.state)
+    assert any(kernel.name.startswith("attention") for kernel in model.kernels)
     session, total = onnxruntime.InferenceSession(network.SerializeToString()), 0
     k = v = np.zeros((2, 1, 0 if rows == "past" else rows, 16), np.float32)
     for new in (5, 1, 1):

@@ -150,7 +150,7 @@ def _grouped_masks(node: Node, lasts: relax.Expr, keys: int, total: int) -> Mask
 
     masks = Masks([node.compute((batch, 1, keys, queries), seen, lasts)], may_hide_all=window == 0)
     if node.get("causal", 1):  # The mask hides these keys too, and a kernel can skip what it knows to be hidden.
-        masks.causal = total - queries
+        masks.causal = keys - queries
     if node.has(10):
         bias = transposed(node, node.value(10))
         *outer, covered, rows = value_shape(bias)
@@ -215,6 +215,9 @@ def _group_query_attention(node: Node) -> list[relax.Expr]:
 
     # Each sequence gives the position of its last key. A first prompt is padded on the right, and starts at zero.
     keys, lasts = larger(total, past), node.emit(op.reshape(node.tensor(5), (batch,)))
+    if node.cache(node.optional(3)) and not is_open(past):  # State of a fixed size cannot grow.
+        node.at_least(past - total, 0, f"has a cache of only {past} rows")
+        keys = past
     limits = node.bounds(0, (queries - 1) * smaller(total - queries, 1), smaller(total, past + added))
 
     def starts(count: int) -> relax.Expr:
