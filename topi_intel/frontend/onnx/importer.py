@@ -87,6 +87,11 @@ def import_model(
     declared = {value.name: declared_shape(value) for value in graph_inputs(model.graph)}
     shapes = {name: fixed[name].shape for name in declared if name in fixed}
     state = checked_state(model.graph, [name for name in declared if name not in fixed], {} if state is None else state)
+    writers = cache_writers(model.graph, state).items()
+    if not input_shapes and any(axis in (0, -len(declared[name] or ())) for name, (_, axis) in writers):
+        # A first axis that grows is no batch, which would be taken as 1.
+        given = ((name, own) for name, own in declared.items() if own is not None and name not in fixed)
+        input_shapes = {name: [size if isinstance(size, int) else None for size in own] for name, own in given}
     resolve = functools.cache(lambda: resolve_shapes(declared, input_shapes, dimensions, shapes))
 
     def form(denied: frozenset[Hashable]) -> tuple[Network, Openness]:
