@@ -23,24 +23,16 @@ loop, and the next ones will copy what lies `ahead` elements on. Each of the pas
 STREAM = "topi_intel.stream"
 """Annotation [ahead, stream] of the innermost loop of a copy from global memory: see `kernels.steps.prefetch`."""
 
-STRIDED = "topi_intel.strided"
-"""Annotation of a loop that reads a few cache lines in place in each iteration, too far from the last iteration's for a
-processor to foresee: the iterations by which to prefetch them. The last ones prefetch what follows the first lines."""
-
 CACHE_LINE = 64
 _LINES = PREFIX + "prefetch_lines"
 _NAME = PREFIX + "prefetch"
-_NEAR = PREFIX + "prefetch_l1"
 # OpenCL's own `prefetch` is a slow call that does nothing on the CPU runtime, which alone has this extension.
 WRAPPERS = {
-    **{
-        name: f"""#ifdef cl_intel_vec_len_hint
-#define {name}(p, i) __builtin_prefetch((p) + (i), 0, {locality})
+    _NAME: f"""#ifdef cl_intel_vec_len_hint
+#define {_NAME}(p, i) __builtin_prefetch((p) + (i), 0, 2)
 #else
-#define {name}(p, i)
-#endif"""
-        for name, locality in ((_NAME, 2), (_NEAR, 3))
-    },
+#define {_NAME}(p, i)
+#endif""",
     # On a GPU this is one message, which fetches a cache line for each lane.
     _LINES: f"#define {_LINES}(p, i) prefetch((p) + (i), 1)",
 }
@@ -74,27 +66,6 @@ def _prefetches(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> lis
     first = start + ahead + threads["blockIdx.x"][0] % passes * (share * line)
     first = tirx.min(first, tirx.max(buffer.shape[0].astype("int32") - share * line, 0))
     return [tirx.Evaluate(tirx.call_extern("void", _NAME, buffer.data, first + n * line)) for n in range(share)]
-
-
-def _strided(loop: tirx.For) -> list[tirx.Stmt]:
-    ahead, inner = int(loop.annotations[STRIDED]), collect(loop.body, tirx.For)
-    stores = [each for each in collect(loop.body, tirx.BufferStore) if not isinstance(each.value, ir.TensorLoad)]
-    loads = [load for each in stores for load in collect(each, ir.TensorLoad) if load.source.scope() == "global"]
-    own = [each.loop_var for each in (loop, *inner)]
-    terms = sym.detect_linear_equation(loads[0].indices[0], own) if len(loads) == 1 else []
-    if not terms or not all(isinstance(each, tirx.IntImm) for each in (*terms[:-1], *(x.extent for x in inner))):
-        return []
-    (plane, *strides), buffer, line = map(int, terms[:-1]), loads[0].source, CACHE_LINE * 8 // loads[0].ty.dtype.bits
-    offsets = {0}
-    for stride, each in zip(strides, inner, strict=True):
-        offsets = {at + stride * n for at in offsets for n in range(int(each.extent))}
-    lines = sorted({at // line for at in offsets})
-    span, turn = (lines[-1] + 1) * line, loop.loop_var + ahead
-    if plane <= span or lines[0] < 0:
-        return []
-    first = terms[-1] + tirx.Select(turn < loop.extent, turn * plane, (turn - loop.extent) * plane + span)
-    first = tirx.min(first, tirx.max(buffer.shape[0].astype("int32") - span, 0))
-    return [tirx.Evaluate(tirx.call_extern("void", _NEAR, buffer.data, first + n * line)) for n in lines]
 
 
 def _nest(loop: tirx.For) -> list[tirx.For]:
@@ -162,9 +133,7 @@ def InsertPrefetches() -> tvm.transform.Pass:
             around.extend([loop.loop_var] * (loop.kind == tirx.ForKind.SERIAL))
             loop = mutator.default_mutate(loop)
             del around[depth:]
-            first = _prefetches(loop, threads_of(kernel)) if PREFETCH in loop.annotations else []
-            first += _strided(loop) if STRIDED in loop.annotations else []
-            if not first:
+            if not (first := _prefetches(loop, threads_of(kernel)) if PREFETCH in loop.annotations else []):
                 return loop
             return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, sequence([*first, *flat(loop.body)]))
 

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from tvm import s_tir, te
 
 from ...lowering.dpas import LARGE_REGISTERS
-from ...lowering.prefetch import PREFETCH, STRIDED
+from ...lowering.prefetch import PREFETCH
 from ...lowering.rolling import ROLLED
 from ...shapes.sizes import below, capped, is_open
 from ...target import Family
@@ -135,9 +135,6 @@ OWN_CACHE = 768 * 1024
 """Bytes of weights that stay in a core's own cache from one tile to the next. Of twice as many, none stay."""
 CLAMPED_PIXELS = 8
 """The most pixels whose own addresses a CPU keeps in registers. A taller tile is cut down, or shares a patch."""
-DATA_AHEAD = 2
-"""Channel blocks by which a 1×1 layer on the CPU prefetches its data. Each lies a whole plane after the last."""
-
 PREFETCH_PASSES = 16
 """With more tiles of pixels than this, fetching the weights is a small part of the work."""
 LONG_SUM = 128
@@ -312,8 +309,6 @@ class Tiled(Template[W, T]):
         prefetch = (ahead, passes) if waits and 1 < passes <= PREFETCH_PASSES else None
         streams = self.streams if waits and passes == 1 and config.share == "direct" else 1
         reductions = multiply(sch, block_tile, config, family, outer[-1], prefetch, streams)
-        if not family.gpu and config.share == "direct" and product.rows * product.taps == 1 and DATA_AHEAD:
-            sch.annotate(reductions[0][1], STRIDED, DATA_AHEAD)
         self.stage_weights(sch, reductions[0][1])
 
         bind_lanes(sch, nest.lane)
