@@ -90,7 +90,7 @@ def test_records_name_the_quantised_fields_only_where_they_are_set():
         (Conv2d, dict(dtype="int8", pad_value=128), "from -128 to 127"),
         (Conv2d, dict(pad_value=1), "must be 0 for float32"),
         (Conv2d, dict(asymmetric=True), "only int8 weights"),
-        (Conv2dTranspose, dict(dtype="int8"), "float32, float16, not 'int8'"),
+        (Conv2dTranspose, dict(dtype="int8"), "float32, float16, bfloat16, not 'int8'"),
     ],
 )
 def test_bad_fields(kind, fields, message):

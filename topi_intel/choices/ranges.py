@@ -14,7 +14,7 @@ from ..errors import Error
 from ..kernels import lookup
 from ..kernels.function import Choice
 from ..shapes import sizes
-from ..workloads import Workload
+from ..workloads import Norm, Workload
 from .lookup import Chooser
 from .tables import cost, entries
 from .tuned import Tuned
@@ -97,7 +97,9 @@ def _ranges(chooser: Chooser, workload: Workload) -> list[_Range]:
 
 def choose_by_size(chooser: Chooser, workload: Workload) -> list[Ranged]:
     """For a workload whose weights are constants. The ranges cover all rows, and the general one comes first."""
-    ranges = _ranges(chooser, workload) if sizes.is_open(workload.rows) and workload not in chooser.given else []
+    matters = chooser.family.gpu or not isinstance(workload, Norm)  # A processor has no threads for few rows to fill.
+    varies = matters and sizes.is_open(workload.rows) and workload not in chooser.given
+    ranges = _ranges(chooser, workload) if varies else []
     totals: dict[Hashable, float] = collections.defaultdict(float)
     for each in ranges:
         for layout in (layout for layout in each.best if all(layout in other.best for other in ranges)):
