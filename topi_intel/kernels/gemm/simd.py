@@ -53,6 +53,8 @@ class SimdProduct(Product):
     """Inputs that a tile needs for one step and row."""
     dot: Dot | None
     """For bytes, whose inputs and weights come, and are counted, in words."""
+    by_steps: bool = False
+    """Whether each step has a sum of its own, so that it need not wait for the last step's additions."""
 
     @property
     def sum_blocks(self) -> int:
@@ -84,6 +86,7 @@ class SimdProduct(Product):
         too_long = dtype == "float16" and self.taps * self.depth > 2 * HALF_TERMS
         adds = "float32" if too_long or str(weights.dtype) == "bfloat16" else str(weights.dtype)
         run = largest_divisor(steps, HALF_TERMS // (self.rows * self.taps * self.depth)) if adds == "float16" else steps
+        run = 1 if self.by_steps else run
         # Where one step is already too long for float16, every kernel row starts a new sum.
         rows = 1 if adds == "float16" and self.rows * self.taps * self.depth > HALF_TERMS else self.rows
         segments = (1 if run == steps else steps // run) * (self.rows // rows)

@@ -27,7 +27,10 @@ def matrix_product(workload: MatrixWorkload, tile: SimdTile) -> SimdProduct:
     *batch, rows, _ = workload.output
     steps, depth = block_depth(ceil_div(workload.data[-1], per_word(workload.dtype)))
     grid = (math.prod(batch), Span(rows, tile.pixels).count)
-    return tile.product(workload, grid, steps=steps, depth=depth, line=(tile.pixels - 1) * BLOCK + depth)
+    # Other weights come too slowly from memory for one chain of additions to hold a small tile up.
+    by_steps = isinstance(workload, NarrowDense) and tile.pixels * tile.blocks <= 2
+    line = (tile.pixels - 1) * BLOCK + depth
+    return tile.product(workload, grid, steps=steps, depth=depth, line=line, by_steps=by_steps)
 
 
 def matrix_of(operand: Operand, workload: MatrixWorkload, matrix: Expr) -> list[Expr]:
