@@ -65,7 +65,7 @@ def test_a_second_process_imports_neither_tvm_nor_onnx():
     script = f"""if True:
         import sys, topi_intel.cli
         assert topi_intel.cli.main({arguments}) == 0
-        assert not {{"tvm", "tvm_ffi", "onnx"}} & set(sys.modules)
+        assert not {{"tvm", "tvm_ffi", "onnx", "ml_dtypes"}} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], check=True)
     assert_allclose(np.load("y.npy"), X @ W, atol=1e-5)

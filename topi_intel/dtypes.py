@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from dataclasses import dataclass
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 
@@ -31,7 +31,7 @@ class DType:
 
 
 def _float(name: str, storage: str, accumulator: str, extension: str = "") -> DType:
-    limits = ml_dtypes.finfo(name)
+    limits = np.finfo(name)
     return DType(limits.bits, storage, accumulator, float(limits.min), float(limits.max), extension)
 
 
@@ -50,14 +50,21 @@ INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32
 BYTES = ("int8", "uint8")
 """Types of the data of a quantised `Conv2d` or `Dense`. Its weights are int8 and its result is int32."""
 
+_LARGEST_BFLOAT16 = (2 - 2**-7) * 2.0**127
 DTYPES = {
     "bool": DType(8, "uchar", "int32", 0, 1),
     "float16": _float("float16", "half", "float32", "cl_khr_fp16"),
-    "bfloat16": _float("bfloat16", "ushort", "float32"),
+    "bfloat16": DType(16, "ushort", "float32", -_LARGEST_BFLOAT16, _LARGEST_BFLOAT16),
     "float32": _float("float32", "float", "float32"),
     "float64": _float("float64", "double", "float64", "cl_khr_fp64"),
     **{name: _integer(name) for name in INTEGERS},
 }
+
+
+def teach_numpy(*names: object) -> None:
+    """Let numpy know these types by name. `ml_dtypes` takes longer to import than a saved model takes to start."""
+    if any(name in ("bfloat16", *FLOAT8S) for name in names):
+        importlib.import_module("ml_dtypes")
 
 
 def kind_of(dtype: Any) -> str:

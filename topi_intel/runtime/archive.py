@@ -23,7 +23,7 @@ import msgspec
 import numpy as np
 
 from .. import __version__
-from ..dtypes import kind_of
+from ..dtypes import kind_of, teach_numpy
 from ..errors import Error
 from ..shapes import sizes
 from ..shapes.sizes import Need
@@ -262,6 +262,7 @@ def _require(condition: bool, fault: str) -> None:
 
 
 def _numeric(name: str) -> np.dtype[Any]:
+    teach_numpy(name)
     dtype = np.dtype(name)
     _require(kind_of(dtype) in "biuf", f"{name!r} is not a type of number")
     return dtype

@@ -17,6 +17,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
+from ..dtypes import teach_numpy
 from ..errors import Error
 from .devices import Device, find_device
 from .edges import with_edges
@@ -132,6 +133,7 @@ class Executor:
         store: Store | None = None,
     ) -> None:
         self.plan, self.device = plan, find_device(device)
+        teach_numpy(*(port.dtype for port in (*plan.inputs, *plan.outputs)))  # The plan may come from another process.
         check_limits(plan, self.device)
         self._edges = with_edges(without_unsafe_dpas(plan, self.device), self.device)
         self._whole = whole = self._edges.plan

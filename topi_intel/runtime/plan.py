@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from ..dtypes import teach_numpy
 from ..shapes.sizes import Need
 
 VIEW_ALIGNMENT = 128
@@ -57,6 +58,9 @@ class Port:
     """For an input that kernels index with. The host tests a host array, which takes no launch."""
     count: Count | None = None
     """Only in files of version 2, for an output whose size depends on the data. `shape` is then its largest."""
+
+    def __post_init__(self) -> None:
+        teach_numpy(self.dtype, self.stored)
 
     @property
     def nbytes(self) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 
+import ml_dtypes  # noqa: F401 (Slots name its types.)
 import numpy as np
 
 from .. import registry
