@@ -92,8 +92,8 @@ def test_packed_weights_are_not_matched_by_a_guess():
         topi_intel.compile(exported("packed")[0], params=renamed, function="scores")
 
 
-def test_params_are_for_modules():
-    with pytest.raises(Error, match="apply to a Relax module"):
+def test_params_of_an_onnx_model_must_name_its_inputs():
+    with pytest.raises(Error, match="'conv.weight', which is no input of the model"):
         topi_intel.compile("resnet18", params=WEIGHTS)
 
 

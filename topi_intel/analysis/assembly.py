@@ -68,7 +68,7 @@ def count(assembly: str) -> Counts:
 
     whole = range(products[0], products[-1] + 1) if products else range(position)
     homes = collections.Counter(
-        min((r for r in (*loops, whole) if at in r), key=len) for at in products or multiply_adds
+        min((r for r in loops if at in r), key=len, default=whole) for at in products or multiply_adds
     )
     main = max(homes, key=homes.__getitem__, default=whole)
     inside = (
