@@ -42,7 +42,7 @@ class Ranged(NamedTuple):
     @property
     def guard(self) -> int:
         """A size that is 1 where it runs, and else 0."""
-        rows = self.choice.workload.rows
+        rows = self.choice.workload.varying_rows
         above = sizes.smaller(sizes.larger(rows + 1 - self.least, 0), 1) if self.least else 1
         return above if self.most is None else above * sizes.smaller(sizes.larger(self.most + 1 - rows, 0), 1)
 
@@ -61,7 +61,7 @@ class _Range:
         best = min(slowdowns.values(), default=1)
         slowdowns = {choice: own / best for choice, own in slowdowns.items()}
         recorded = chooser.tuned.covered(workload) if isinstance(chooser.tuned, Tuned) else []
-        recorded = [each for each in recorded if least <= each.rows <= (most or each.rows)]
+        recorded = [each for each in recorded if least <= each.varying_rows <= (most or each.varying_rows)]
         configs = (config for each in reversed(recorded) for config in chooser.tuned(each))
         for rank, config in enumerate(c for c in configs if not lookup.declines_config(workload, c, chooser.family)):
             choice = Choice(workload, lookup.template_of(config).fit(workload, config), "tuned")
@@ -89,7 +89,7 @@ def _ranges(chooser: Chooser, workload: Workload) -> list[_Range]:
     examples: list[tuple[int | None, Workload]] = [(None, workload)]
     for most, rows in FEW_ROWS:
         with contextlib.suppress(Error):
-            if (example := workload.with_rows(rows)).typical().rows <= most:
+            if (example := workload.with_rows(rows)).typical().varying_rows <= most:
                 examples.append((most, example))
     below = [most or 0 for most, _ in examples[1:]] + [0]
     return [_Range(chooser, workload, least + 1, *each) for least, each in zip(below, examples, strict=True)]
@@ -98,7 +98,7 @@ def _ranges(chooser: Chooser, workload: Workload) -> list[_Range]:
 def choose_by_size(chooser: Chooser, workload: Workload) -> list[Ranged]:
     """For a workload whose weights are constants. The ranges cover all rows, and the general one comes first."""
     matters = chooser.family.gpu or not isinstance(workload, Norm)  # A processor has no threads for few rows to fill.
-    varies = matters and sizes.is_open(workload.rows) and workload not in chooser.given
+    varies = matters and sizes.is_open(workload.varying_rows) and workload not in chooser.given
     ranges = _ranges(chooser, workload) if varies else []
     totals: dict[Hashable, float] = collections.defaultdict(float)
     for each in ranges:

@@ -77,7 +77,7 @@ class Attention(Workload):
         return (self.query[0], self.query[2], self.query[1], self.value[3])
 
     @property
-    def rows(self) -> int:
+    def varying_rows(self) -> int:
         """Where the queries are also the keys, few of them are little work for any config."""
         return 1 if self.query[2] == self.key[2] else self.query[2]
 

@@ -165,15 +165,15 @@ class Workload:
         return type(self)(**{name: _each(sized, own) for name, own in vars(self).items()}) if self.symbols else self
 
     @property
-    def rows(self) -> int:
+    def varying_rows(self) -> int:
         """The size whose smallness calls for another config, if there is one: a product's rows, or the queries."""
         return 1
 
     def with_rows(self, rows: int) -> Self:
-        """The workload with about so many `rows`. Of several open dimensions in them, all but the last become 1."""
-        values = dict.fromkeys(sizes.symbols_of(self.rows), 1)
+        """The workload with about so many `varying_rows`. Of their open dimensions, all but the last become 1."""
+        values = dict.fromkeys(sizes.symbols_of(self.varying_rows), 1)
         for last in [*values][-1:]:
-            values[last] = max(1, rows // max(1, sizes.rebuilt(self.rows, values.__getitem__)))
+            values[last] = max(1, rows // max(1, sizes.rebuilt(self.varying_rows, values.__getitem__)))
         return self.with_sizes(lambda each: values.get(each, sizes.of_atom(each)))
 
     def typical(self) -> Self:

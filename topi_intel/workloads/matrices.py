@@ -22,7 +22,7 @@ class _Matrices(Workload):
     dtype: str = "float32"
 
     @property
-    def rows(self) -> int:
+    def varying_rows(self) -> int:
         return self.data[-2]
 
     @property

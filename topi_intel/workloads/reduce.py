@@ -131,7 +131,7 @@ class Norm(_AlongAxes):
         return super().count // self.groups
 
     @property
-    def rows(self) -> int:
+    def varying_rows(self) -> int:
         """Few of them fill a GPU only if many threads share each."""
         return math.prod(self.data[:-1]) if self.movable_axes == (len(self.data) - 1,) else 1
 

@@ -100,7 +100,7 @@ class Wiring:
         assert anchor.workload is not None
         constant_weights = has_constant_weights(anchor, self.weights.lifted)
         workload = anchor.workload.for_layout(packed)
-        if self._by_size is not None and constant_weights and is_open(workload.rows):
+        if self._by_size is not None and constant_weights and is_open(workload.varying_rows):
             return self._by_size(workload)
         return [Ranged(self.emitter.chooser.choose(workload, constant_weights))]
 
