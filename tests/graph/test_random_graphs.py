@@ -28,7 +28,7 @@ class Graph:
         return name
 
     def random(self, *shape, scale=1.0):
-        array = self.draw.rng.standard_normal(shape, np.float32) * np.float32(scale)
+        array = np.asarray(self.draw.rng.standard_normal(shape, np.float32) * np.float32(scale))
         if self.draw.between(0, 5):
             return self.constant(array)
         self.feeds[name := f"i{len(self.feeds)}"] = array

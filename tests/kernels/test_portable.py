@@ -17,7 +17,7 @@ from topi_intel.kernels.gemm.simd import SHARING
 from topi_intel.runtime import Model
 
 PORTABLE = "intel/portable"
-(IN_HALVES,) = (case for case in CASES if case.name == "l2norm_fp16_sum")
+IN_HALVES = [case for case in CASES if case.name in ("l2norm_fp16_sum", "nbits_fp16_partial_sums")]
 
 
 def test_samples_cover_every_template_and_way_of_sharing():
@@ -63,17 +63,18 @@ def test_template_under_oclgrind(oclgrind, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in CASES if case != IN_HALVES], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for case in CASES if case not in IN_HALVES], ids=lambda case: case.name)
 def test_case_on_pocl(pocl, case):
     results = topi_intel.compile(case / "model.onnx", device=pocl).run(read(case, "input"))
     for result, expected in zip(results, read(case, "output"), strict=True):
         np.testing.assert_allclose(result, expected, rtol=1e-4, atol=1e-4, equal_nan=True, strict=True)
 
 
-def test_a_file_in_float16_is_refused_where_there_is_none(pocl):
+@pytest.mark.parametrize("case", IN_HALVES, ids=lambda case: case.name)
+def test_a_file_in_float16_is_refused_where_there_is_none(pocl, case):
     device = dataclasses.replace(pocl, extensions=pocl.extensions - {"cl_khr_fp16"})
     with pytest.raises(topi_intel.Error, match="needs cl_khr_fp16.*a float32 model"):
-        topi_intel.compile(IN_HALVES / "model.onnx", device=device)
+        topi_intel.compile(case / "model.onnx", device=device)
 
 
 @pytest.mark.slow

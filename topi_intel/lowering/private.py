@@ -10,7 +10,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..target import Family, family_of
-from .lanes import GENERIC, LaneRewriter, Lanes, is_call, lanes_of, map_kernels
+from .lanes import GENERIC, LaneRewriter, Lanes, is_call, lanes_of, map_kernels, threads_of
 
 
 class _Audit(LaneRewriter):
@@ -82,8 +82,24 @@ def _candidates(kernel: tirx.Stmt, lanes: int) -> set[tirx.Var]:
     return allocated - exposed
 
 
+def _pin_first_sub_group(kernel: tirx.Stmt) -> tirx.Stmt:
+    """Where only the first sub-group runs, its number is 0. TVM sees that only inside loops of a fixed extent."""
+    if "threadIdx.y" not in (threads := threads_of(kernel)):
+        return kernel
+    number = threads["threadIdx.y"][0]
+    first, zero = number < 1, tirx.const(0, number.ty.dtype)
+
+    def branch(node: tirx.IfThenElse) -> tirx.Stmt:
+        if not tvm_ffi.structural_equal(node.condition, first):
+            return node
+        pinned = tvm_ffi.structural_map(node.then_case, [(tirx.Var, lambda var: zero if var.same_as(number) else var)])
+        return tirx.IfThenElse(node.condition, pinned, node.else_case)
+
+    return tvm_ffi.structural_map(kernel, [(tirx.IfThenElse, branch)])
+
+
 def _shrink(kernel: tirx.Stmt, family: Family) -> tirx.Stmt:
-    lanes = lanes_of(kernel, family)
+    kernel, lanes = _pin_first_sub_group(kernel), lanes_of(kernel, family)
     if lanes is None or not (buffers := _candidates(kernel, lanes.size)):
         return kernel
     _Audit(kernel, lanes, buffers).run()

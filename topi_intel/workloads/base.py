@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import itertools
 import math
@@ -174,6 +175,11 @@ class Workload:
         values = dict.fromkeys(sizes.symbols_of(self.varying_rows), 1)
         for last in [*values][-1:]:
             values[last] = max(1, rows // max(1, sizes.rebuilt(self.varying_rows, values.__getitem__)))
+        if 2 * sizes.rebuilt(self.varying_rows, values.__getitem__) < rows:  # Such as a picture's patches: all grow.
+            side = bisect.bisect_left(
+                range(2**16), rows, 1, key=lambda n: sizes.rebuilt(self.varying_rows, lambda _: n)
+            )
+            values = dict.fromkeys(values, side)
         return self.with_sizes(lambda each: values.get(each, sizes.of_atom(each)))
 
     def typical(self) -> Self:

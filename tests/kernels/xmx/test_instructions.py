@@ -80,8 +80,13 @@ def test_both_products_of_attention_are_dpas(gpu):
 def test_open_rows_keep_their_2d_block_reads():
     """As many rows as a picture has patches, a formula that TVM proves nothing about."""
     rows = (new_dimension("height") // 14) * (new_dimension("width") // 14) + 1
-    _, product = gpu_compiler.report(Dense((rows, 384), (384, 384), "float16"), target="intel/xe2").kernels
-    assert 0 < product.others_per_dpas <= 3.5 and not product.spills
+    model = topi_intel.compile(Dense((rows, 384), (384, 384), "float16"), target="intel/xe2")
+    fixed = gpu_compiler.report(
+        Dense((485, 384), (384, 384), "float16"), target="intel/xe2", config=model.kernels[-1].config
+    )
+    _, product = gpu_compiler.report(model).kernels
+    assert "load_block2d" in product.assembly and not product.spills
+    assert 0 < product.others_per_dpas <= fixed.kernels[-1].others_per_dpas
 
 
 @slow
