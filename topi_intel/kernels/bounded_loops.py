@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import s_tir, sym, tirx
 
 from ..ir import collect
 from .operand import Expr
@@ -44,8 +44,10 @@ def with_bounded_loops(func: tirx.PrimFunc) -> tirx.PrimFunc:
     extents = {}
     for loop in loops:
         starts = {inner.loop_var: inner.min for inner in collect(loop, tirx.For)}
-        group_id, first = (_replaced(at, starts) for at in list(collect(loop, s_tir.SBlockRealize)[0].iter_values)[:2])
-        left = _replaced(needed.body, {needed.var: group_id}) - first
+        group_id, chunk, *_ = collect(loop, s_tir.SBlockRealize)[0].iter_values
+        stride = sym.detect_linear_equation(chunk, [loop.loop_var])[0]
+        count = _replaced(needed.body, {needed.var: _replaced(group_id, starts)})
+        left = (count - _replaced(chunk, starts) + stride - 1) // stride
         extents[loop.loop_var] = tirx.max(tirx.min(loop.extent, left), 0)
 
     def bounded(loop: tirx.For) -> tirx.For:

@@ -119,9 +119,11 @@ def test_resnet50_keeps_the_engines_busy(target):
     for gpu in (gpu for gpu in TARGETS if TARGETS[gpu] == target):
         report = gpu_compiler.report(model, gpu=gpu)
         assert_busy(report, 0.95, MOST_OTHERS[gpu])
-    # Only the first layer and the strided shortcuts copy their data, and a thread waits a few times in each launch.
-    assert len(model.kernels) <= 60
-    assert sum(launch.waits for launch in report.estimate.launches) <= 15 * len(model.kernels)
+    # Of 53 convolutions, the first, the strided shortcuts and at most one more copy their data.
+    assert len(model.kernels) <= 61
+    # Without a pipeline a thread waits at every read. An A380 has few threads, so each has more turns.
+    waits = sum(launch.waits for launch in report.estimate.launches) / len(model.kernels)
+    assert waits <= (25 if target == "intel/xe-hpg" else 15)
 
 
 @slow

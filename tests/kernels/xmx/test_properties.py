@@ -11,6 +11,7 @@ from tests.support.open_sizes import at_drawn_sizes, opened
 from topi_intel import registry
 from topi_intel.kernels import lookup
 from topi_intel.runtime import Executor
+from topi_intel.shapes.symbolic import new_dimension
 from topi_intel.target import FAMILIES, MATRIX_ENGINES
 from topi_intel.workloads import BYTES, Attention, Conv2d, Dense
 from topi_intel.workloads.draws import Draw
@@ -109,3 +110,17 @@ def test_attention_takes_extreme_scores(bias, target, intel_device):
     (result,) = topi_intel.compile(workload, config=config, target=target, device=intel_device).run(inputs)
     (expected,) = workload.expected(inputs)
     np.testing.assert_allclose(result, expected, rtol=0, atol=2e-3 * np.nanmax(np.abs(expected)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["intel/xe-hpg", "intel/xe2"])
+def test_causal_attention_splits_the_keys_of_a_growing_cache(target, intel_device):
+    def attention(length, total):
+        return Attention((1, 2, length, 16), *[(1, 1, total, 16)] * 2, 0.3, causal=total - length, dtype="float16")
+
+    config = dict(template="attention_dpas", lanes=min(FAMILIES[target].lanes), split=2)
+    workload = attention(new_dimension("length"), new_dimension("total"))
+    model = topi_intel.compile(workload, config=config, target=target, device=intel_device)
+    for fixed in (attention(1, 1), attention(70, 70), attention(37, 87)):
+        inputs = fixed.sample_inputs(np.random.default_rng(0))
+        np.testing.assert_allclose(model.run(inputs), fixed.expected(inputs), atol=5e-3)

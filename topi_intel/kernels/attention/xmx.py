@@ -92,7 +92,7 @@ class XmxTiling:
 
     @property
     def turns(self) -> int:
-        """Chunks of one sub-group."""
+        """Chunks of one sub-group. Sub-groups take them in turn, so that a causal mask leaves each about as many."""
         return ceil_div(self.attention.key[2], KEYS * self.split)
 
     @property
@@ -223,7 +223,7 @@ def _row_maximum(tiling: XmxTiling, score: Callable[..., Expr]) -> Callable[...,
 
     def own(group_id: Expr, part: Expr, piece: Expr, lane: Expr) -> Expr:
         turn, key = over = _axes(turn=tiling.turns, key=KEYS)
-        return reduced(_larger, LOWEST, score(group_id, part * tiling.turns + turn, piece, key, lane), over)
+        return reduced(_larger, LOWEST, score(group_id, turn * tiling.split + part, piece, key, lane), over)
 
     def of_all(group_id: Expr, *query: Expr) -> Expr:
         return tree(_larger, [part_maxima(group_id, part, *query) for part in range(tiling.split)])
@@ -257,7 +257,7 @@ def attend(tiling: XmxTiling, inputs: Inputs, finish: Finish) -> te.Tensor:
 
     def product(group_id: Expr, part: Expr, piece: Expr, fragment: Expr, row: Expr, lane: Expr) -> Expr:
         turn, at, k = over = _axes(turn=tiling.turns, word=WORDS, k=dpas.per_word)
-        chunk = part * tiling.turns + turn
+        chunk = turn * tiling.split + part
         items = functools.partial(values, group_id, chunk, fragment * ROWS + row)
         return te.sum(dpas.term(items, exponentials(group_id, chunk, piece, at, lane), at, k), axis=over)
 
