@@ -73,7 +73,11 @@ def test_every_module_imports(installed):
     script = """
 import importlib, pkgutil, topi_intel
 for module in pkgutil.walk_packages(topi_intel.__path__, "topi_intel."):
-    print(importlib.import_module(module.name).__name__)
+    try:
+        importlib.import_module(module.name)
+    except ModuleNotFoundError as error:  # The `torch` extra is not installed.
+        assert error.name == "torch" and module.name.startswith("topi_intel.pytorch."), error
+    print(module.name)
 """
     files = (path.relative_to(ROOT).with_suffix("") for path in ROOT.glob("topi_intel/**/*.py"))
     modules = {".".join(path.parts).removesuffix(".__init__") for path in files} - {"topi_intel"}

@@ -47,7 +47,10 @@ class Order:
         count = min(count, most, task.left(trials))
         rest, wanted = [config for config in untried if config not in configs], max(0, count - len(configs))
         if pioneer and self._rank and 0 < wanted < len(rest):
-            configs += self._rank(task.workload, self._search.propose(task.workload, rest, 2 * wanted))
+            ranked = self._rank(task.workload, self._search.propose(task.workload, rest, 2 * wanted))
+            # An estimate compares the configs of one template better than it does two templates.
+            leaders = {config.template: config for config in reversed(ranked)}.values()
+            configs += sorted(ranked, key=lambda config: config not in leaders)
         else:
             configs += self._search.propose(task.workload, rest, wanted)
         return task, configs[:count]

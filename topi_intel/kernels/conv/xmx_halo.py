@@ -95,8 +95,8 @@ class Halo:
         return self.down.outputs * self.width
 
     def tiles(self, tile: XmxTile) -> Expr:
-        """In an image."""
-        return opaque(tile.tiles(self.outputs))
+        """In an image. TVM must see that they fill whole teams, or it would put a condition on each `dpas`."""
+        return opaque(tile.tiles(self.outputs) // tile.team) * tile.team
 
     def stored(self, tile: XmxTile) -> Expr:
         """Outputs that the last stage loops over: whole tiles, where their number is open."""
@@ -108,11 +108,12 @@ class Halo:
         return output if self.width == self.pitch else y * self.pitch + x
 
     def plane(self, tile: XmxTile) -> int:
-        """Positions in a plane. The last tile reads on past the data."""
+        """Positions in a plane. The last team of tiles reads on past the data."""
         further = self.across.extent - self.across.outputs
         if is_open(self.outputs):  # Each fragment past the data may start a new row, and skip the end of the last.
-            skipped = (tile.pixels // ROWS + 1) * round_up(further, ROWS)
-            return round_up(self.down.extent * self.pitch + tile.pixels + skipped, ROWS)
+            overhang = tile.pixels * tile.team
+            skipped = (overhang // ROWS + 1) * round_up(further, ROWS)
+            return round_up(self.down.extent * self.pitch + overhang + skipped, ROWS)
         reach = (self.down.extent - self.down.outputs) * self.pitch + further
         return round_up(self.position(tile.tiles(self.outputs) * tile.pixels - 1) + 1 + reach, ROWS)
 
