@@ -58,6 +58,10 @@ class Family:
     """Whether its compiler sizes each kernel's registers by itself, which keeps more threads than doubling them."""
     flops_per_refetched_byte: float = 0
     """As `flops_per_byte`, from a last cache that is too slow for arithmetic to hide it."""
+    flops_per_launch: float = 0
+    """Peak operations in the time between two launches. A GPU's follow from its clock."""
+    flops_per_stored_byte: float = 0
+    """As `flops_per_byte`, for what one launch stores and the next reads, beyond what their own costs count."""
     gpu_name: str = ""
     """The key in `GPUS`, where the target names one GPU of the family."""
 
@@ -116,6 +120,8 @@ _CPU = Family(
     local_memory=256 * 1024,
     gpu=False,
     flops_per_refetched_byte=3.5,
+    flops_per_launch=2e6,
+    flops_per_stored_byte=6,
 )
 FAMILIES = {
     family.name: family

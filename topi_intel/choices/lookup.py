@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from ..kernels import lookup
 from ..kernels.base import Config
+from ..kernels.composite import PartsConfig
 from ..kernels.function import Choice
 from ..target import Family
-from ..workloads import Workload
-from .tables import hand_written
+from ..workloads import Composite, Workload
+from .tables import cheapest_cut, entries, hand_written
 from .tuned import Tuned
 
 
@@ -25,6 +26,8 @@ class Chooser:
     """Legal configs that go before all others."""
     packs_ahead: bool = False
     """Whether to choose as if all weights were constants, because packing them is no part of a run."""
+    cuts: dict[Workload, list[Workload]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    """What `cut` has answered for composites."""
     _decided: dict[tuple[Workload, bool], Choice] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def choose(self, workload: Workload, constant_weights: bool = True) -> Choice:
@@ -38,11 +41,30 @@ class Chooser:
             if usable and lookup.declines_config(workload, config, self.family) is None:
                 return Choice(workload, template.fit(workload, config), "tuned")
         if (key := (workload, constant_weights)) not in self._decided:
-            if isinstance(self.tuned, Tuned) and (predicted := self.tuned.predicted(*key)):
+            if isinstance(workload, Composite) and self._has_tuned_parts(workload):
+                self._decided[key] = Choice(workload, PartsConfig(), "tuned")
+            elif isinstance(self.tuned, Tuned) and (predicted := self.tuned.predicted(*key)):
                 self._decided[key] = Choice(workload, predicted, "predicted")
             else:
                 self._decided[key] = Choice(workload, hand_written(workload, self.family, constant_weights))
         return self._decided[key]
+
+    def _has_tuned_parts(self, composite: Composite) -> bool:
+        """Records that the user made of its parts hold until the tuner has compared them with the whole."""
+        return isinstance(self.tuned, Tuned) and any(map(self.tuned.has_own, composite.parts()))
+
+    def can_fuse(self, composite: Composite) -> bool:
+        """Whether one kernel could run it."""
+        return any(entry.config != PartsConfig() for entry in entries(composite, self.family))
+
+    def cut(self, workload: Workload) -> list[Workload]:
+        """The workloads whose kernels compute one: itself, unless it is a composite that is better run in pieces."""
+        if not isinstance(workload, Composite):
+            return [workload]
+        apart = self.choose(workload).config == PartsConfig()
+        pieces = [each for half in cheapest_cut(workload, self.family)[1] for each in self.cut(half)] if apart else []
+        self.cuts[workload] = pieces or [workload]
+        return self.cuts[workload]
 
     def report(self, origins: Iterable[tuple[Workload, str]]) -> None:
         """Tell the user how much of a model the logs covered, from each kernel's workload and origin."""

@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
+from .. import registry
+from ..dtypes import DTYPES
 from ..errors import Error
 from ..kernels import lookup
 from ..kernels.base import Config, Effort, ThreadCost
+from ..kernels.composite import PartsConfig
+from ..kernels.gemm.xmx_cost import LAUNCH_MICROSECONDS
 from ..target import L1_BYTES, L2_BYTES, Family, Gpu, gpu_of
-from ..workloads import Workload
+from ..workloads import Composite, Workload
+from ..workloads.composites import composite_of
 
 _UNHIDDEN = 0.1
 """The share of each bound that the longest one does not hide."""
@@ -48,6 +54,8 @@ def _bounded(effort: Effort, thread: ThreadCost, gpu: Gpu, family: Family) -> fl
 
 def cost(workload: Workload, config: Config, rate: float, family: Family) -> float:
     """A config's time, counted in operations at the device's peak."""
+    if isinstance(workload, Composite) and config == PartsConfig():
+        return cheapest_cut(workload, family)[0]
     template = lookup.template_of(config)
     effort = template.effort(workload.typical(), config)
     gpu = gpu_of(family)
@@ -59,6 +67,26 @@ def cost(workload: Workload, config: Config, rate: float, family: Family) -> flo
     filled = min(1, rounds) if family.gpu else rounds / (math.ceil(rounds) + 0.25)
     waits = effort.traffic * family.flops_per_byte + effort.refetched * family.flops_per_refetched_byte
     return effort.flops / (rate * filled) + waits + (_START_CLOCKS * _flops_a_clock(gpu, family) if gpu else 0)
+
+
+def cheapest_cut(composite: Composite, family: Family) -> tuple[float, list[Workload]]:
+    """The cost of running a composite in two pieces, at best, and those pieces."""
+    parts, gpu, cuts = composite.parts(), gpu_of(family), []
+    launch = LAUNCH_MICROSECONDS * gpu.ghz * 1e3 * _flops_a_clock(gpu, family) if gpu else family.flops_per_launch
+    for at in range(1, len(parts)):
+        found = (run[0] if len(run) == 1 else composite_of(run) for run in (parts[:at], parts[at:]))
+        if len(pieces := [each for each in found if each is not None]) == 2:
+            between = parts[at].typical().slots[0]
+            stored = math.prod(between.shape) * DTYPES[between.dtype].size * family.flops_per_stored_byte
+            cuts.append(
+                (launch + stored + sum(_least_cost(each, family, registry.revision()) for each in pieces), pieces)
+            )
+    return min(cuts, key=lambda cut: cut[0], default=(math.inf, list(parts)))
+
+
+@functools.lru_cache(1024)
+def _least_cost(workload: Workload, family: Family, _revision: int) -> float:
+    return min(cost(workload, entry.config, entry.rate, family) for entry in entries(workload, family))
 
 
 def hand_written(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Config:

@@ -73,6 +73,10 @@ class Tuned:
         devices = _shipped(data_folder("tuning_logs")).by_device(workload)
         return devices.get((self._device, self._family.name), History()).ranking()
 
+    def has_own(self, workload: Workload) -> bool:
+        """Whether the user's log has a config that the workload can take."""
+        return self._source(workload) is not None
+
     def covered(self, workload: Workload) -> list[Workload]:
         """The recorded workloads that an open one is at some sizes, the largest last."""
         recorded = dict.fromkeys([*self.histories, *(self._log.histories if self._log else ())])

@@ -15,9 +15,10 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ..ir import BOUNDS, IN_PLACE, ROUTINE, Bounds, bounds_attr, check_size, collect, dtype_of, op_name, static_shape
+from ..lowering.prefetch import prefetch
 from ..shapes.sizes import is_open
 from ..shapes.symbolic import defining, expression, size_arguments, with_size_params
-from .operand import Expr, ceil_div
+from .operand import BLOCK, Expr, ceil_div
 
 THREADS = 64
 """Work-items in a group. Every device allows as many, and no family takes them for one sub-group."""
@@ -25,12 +26,14 @@ _TENSOR_LOAD = "te.tensor_load"
 
 
 class Array:
-    """A flat buffer that a routine indexes, and assigns to."""
+    """A buffer that a routine indexes and assigns to, by an offset or by a tuple of coordinates."""
 
     def __init__(self, buffer: tirx.Var) -> None:
         self._buffer, self.dtype = buffer, str(buffer.dtype)
 
     def _indices(self, index: Expr) -> list[Expr]:
+        if isinstance(index, tuple):
+            return list(index)
         # TVM flattens this back to the offset.
         return [0] * (len(self._buffer.shape) - 1) + [index] if len(self._buffer.shape) else []
 
@@ -80,6 +83,15 @@ class Routine:
         with T.unroll(0, count) as index:
             yield IRBuilder.name(name, index)
 
+    def prefetch(self, element: Expr) -> None:
+        """On a CPU, draw the cache line of a tensor's element near."""
+        (load,) = (call for call in collect(tirx.convert(element), ir.Call) if op_name(call) == _TENSOR_LOAD)
+        T.evaluate(prefetch(load))
+
+    def barrier(self) -> None:
+        """Wait for the group's threads. The lowering adds no barrier to a kernel that has one."""
+        T.evaluate(T.tvm_storage_sync("shared"))
+
     def repeat_while(self, condition: Expr) -> contextlib.AbstractContextManager[None]:
         return T.While(condition)
 
@@ -93,6 +105,14 @@ class Routine:
         """A loop over the groups, `blockIdx.x`, or over the threads of one, `threadIdx.x` or `threadIdx.y`."""
         with T.thread_binding(0, tirx.convert(count).astype("int32"), tag) as index:
             yield IRBuilder.name(tag.partition("I")[0], index)
+
+    @contextlib.contextmanager
+    def sub_groups(self, groups: int, members: int = 1, lanes: int = BLOCK) -> Iterator[tuple[Expr, Expr, Expr]]:
+        """Work-groups of so many sub-groups. Gives the numbers of the work-group, the sub-group and the lane."""
+        rows = self.threads(members, "threadIdx.y") if members > 1 else contextlib.nullcontext(0)
+        with self.threads(expression(groups), "blockIdx.x") as group, rows as member:
+            with self.threads(lanes, "threadIdx.x") as lane:
+                yield group, member, lane
 
     @contextlib.contextmanager
     def items(self, *shape: int) -> Iterator[list[Expr]]:

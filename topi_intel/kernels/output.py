@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tvm import te, tirx
 
@@ -20,7 +21,18 @@ def unchanged(value: Expr, _index: Sequence[Expr]) -> Expr:
     return value
 
 
-def _masked(value: Expr, index: Sequence[Expr], channels: int, finish: Finish) -> Expr:
+@dataclass(frozen=True)
+class Epilogues:
+    """A `Finish` that also holds the epilogues of a composite's layers before the last."""
+
+    inner: Sequence[Finish]
+    last: Finish
+
+    def __call__(self, value: Expr, index: Sequence[Expr]) -> Expr:
+        return self.last(value, index)
+
+
+def masked(value: Expr, index: Sequence[Expr], channels: int, finish: Finish) -> Expr:
     """Lanes past the channel count hold zero in memory, whatever the epilogue makes of them."""
     value = finish(value, index)
     if channels % BLOCK == 0:
@@ -33,7 +45,7 @@ def packed_output(shape: Sequence[int], value: Callable[..., Expr], finish: Fini
 
     def element(image: Expr, channel_block: Expr, row: Expr, column: Expr, lane: Expr) -> Expr:
         index = (image, channel_block * BLOCK + lane, row, column)
-        return _masked(value(image, channel_block, row, column, lane), index, shape[1], finish)
+        return masked(value(image, channel_block, row, column, lane), index, shape[1], finish)
 
     return te.compute(packed_shape(shape), element, name=OUTPUT)
 
@@ -44,7 +56,7 @@ def flat_output(shape: Sequence[int], value: Callable[..., Expr], finish: Finish
 
     def element(image: Expr, channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
         index = (image, channel_block * BLOCK + lane, pixel // width, pixel % width)
-        return _masked(value(image, channel_block, pixel, lane), index, shape[1], finish)
+        return masked(value(image, channel_block, pixel, lane), index, shape[1], finish)
 
     return te.compute((batch, blocks, height * width, BLOCK), element, name=OUTPUT)
 
@@ -60,7 +72,7 @@ def tiled_output(
 
     def element(*index: Expr) -> Expr:
         image, channel_block, row, column, lane = coordinates(*index)
-        return _masked(value(*index), (image, channel_block * BLOCK + lane, row, column), channels, finish)
+        return masked(value(*index), (image, channel_block * BLOCK + lane, row, column), channels, finish)
 
     return te.compute(tuple(loops), element, name=OUTPUT)
 

@@ -8,6 +8,7 @@ import tvm
 from tvm import s_tir, tirx
 from tvm.ir.transform import Pass
 
+from ..ir import collect
 from .addresses import ReadThreadsOnce, SplitAddresses
 from .bfloat16 import LowerBfloat16
 from .block_2d import LowerBlock2d
@@ -20,6 +21,7 @@ from .extremes import StartAtInfinity
 from .functions import InlineFunctions
 from .halves import FuseHalfSums
 from .indices import JoinIndices
+from .lanes import is_call
 from .lets import SealLets
 from .prefetch import InsertPrefetches
 from .prelude import AttachPrelude
@@ -43,6 +45,17 @@ def _LowerAllreduce() -> Pass:
         return lowered["main"].with_attr("target", target)
 
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.LowerAllreduce")
+
+
+def _InsertBarriers() -> Pass:
+    """A function that has barriers of its own gets no more. TVM's pass would take every lane's own slot for shared."""
+
+    def transform(func: tirx.PrimFunc, _module: tvm.IRModule, _context: object) -> tirx.PrimFunc:
+        if any(is_call(each.value, "tvm_storage_sync") for each in collect(func.body, tirx.Evaluate)):
+            return func
+        return s_tir.transform.ThreadSync("shared")(tvm.IRModule({"main": func}))["main"]
+
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.InsertBarriers")
 
 
 def _for_device(step: Pass) -> Pass:
@@ -91,7 +104,7 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.HoistIfThenElse(),
         flat.VerifyMemory(),
         flat.AnnotateEntryFunc(),
-        blocks.ThreadSync("shared"),
+        _InsertBarriers(),
         _for_device(_LowerAllreduce()),
         StartAtInfinity(),
         _for_device(SubGroupBarriers()),

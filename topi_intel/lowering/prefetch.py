@@ -29,13 +29,18 @@ _NAME = PREFIX + "prefetch"
 # OpenCL's own `prefetch` is a slow call that does nothing on the CPU runtime, which alone has this extension.
 WRAPPERS = {
     _NAME: f"""#ifdef cl_intel_vec_len_hint
-#define {_NAME}(p, i) __builtin_prefetch((p) + (i), 0, 2)
+#define {_NAME}(element, level) __builtin_prefetch(&(element), 0, 4 - level)
 #else
-#define {_NAME}(p, i)
+#define {_NAME}(element, level)
 #endif""",
     # On a GPU this is one message, which fetches a cache line for each lane.
     _LINES: f"#define {_LINES}(p, i) prefetch((p) + (i), 1)",
 }
+
+
+def prefetch(element: ir.Expr, level: int = 2) -> ir.Expr:
+    """A call that draws the line of a load into a CPU's cache of that level. Other devices ignore it."""
+    return tirx.call_extern("void", _NAME, element, level)
 
 
 def _copies(loop: tirx.For, lane: tirx.Var) -> list[tuple[Any, Any, int]]:
@@ -65,7 +70,7 @@ def _prefetches(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> lis
     share = -(-step // (line * passes))
     first = start + ahead + threads["blockIdx.x"][0] % passes * (share * line)
     first = tirx.min(first, tirx.max(buffer.shape[0].astype("int32") - share * line, 0))
-    return [tirx.Evaluate(tirx.call_extern("void", _NAME, buffer.data, first + n * line)) for n in range(share)]
+    return [tirx.Evaluate(prefetch(tirx.BufferLoad(buffer, [first + n * line]))) for n in range(share)]
 
 
 def _nest(loop: tirx.For) -> list[tirx.For]:

@@ -10,6 +10,7 @@ from .base import FLOATS as FLOATS
 from .base import INTEGERS as INTEGERS
 from .base import Shape as Shape
 from .base import Slot, Workload
+from .composites import Composite, Excitation, InvertedResidual, PooledConv2d
 from .convolution import Conv2d, Conv2dTranspose
 from .elementwise import Elementwise
 from .matrices import Dense, Matmul, NarrowDense
@@ -21,17 +22,21 @@ from .reduce import ByteRange, Norm, Reduce
 __all__ = [
     "Attention",
     "ByteRange",
+    "Composite",
     "Conv2d",
     "Conv2dTranspose",
     "Dense",
     "Elementwise",
+    "Excitation",
     "FlattenAndUnpad",
     "GlobalPool",
+    "InvertedResidual",
     "Matmul",
     "NarrowDense",
     "Norm",
     "PadAndUnflatten",
     "Pool2d",
+    "PooledConv2d",
     "Reduce",
     "Slot",
     "Softmax",

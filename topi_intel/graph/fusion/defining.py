@@ -15,6 +15,7 @@ from ...ir import leaf_types, op_name
 from ...kernels.anchor import NAME
 from ...target import KEY, family_of
 from ..rewriter import with_bodies, with_body
+from .composites import rejoined, with_composites
 from .groups import Group, group_nodes
 from .nodes import Node, anchor_node, read_nodes
 from .wanted import wanted_layouts
@@ -52,8 +53,10 @@ class _Definer:
         return relax.SeqExpr([relax.BindingBlock(bindings)], body.body)
 
     def _run(self, nodes: Sequence[Node], outputs: Sequence[relax.Var]) -> list[relax.Binding]:
+        groups = group_nodes(nodes, outputs, self.fuse)
+        groups = with_composites(groups, outputs, self.chooser, self.lifted) if self.fuse else groups
+        nodes = rejoined(nodes, groups)
         wiring = Wiring(self.builder, self.chooser, nodes, self.lifted, self.planned)
-        groups = list(group_nodes(nodes, outputs, self.fuse))
         wiring.layouts.wanted = wanted_layouts(nodes, outputs, wiring.choose, self.planned) if self.fuse else {}
         for done, group in enumerate(groups):
             logging.getLogger("topi_intel").info("Defining kernels", extra={"progress": (done, len(groups))})

@@ -32,6 +32,13 @@ class Group:
     anchor: Node | None = None
     views: dict[relax.Var, Node] = field(default_factory=dict)
     """Pads, other moves and formulas that are computed as they are read, so that they are never stored."""
+    inner: list[Group] = field(default_factory=list)
+    """If the anchor is a composite, the groups of its layers before the last."""
+
+    @property
+    def members(self) -> list[Node]:
+        """All that its kernel computes."""
+        return [*(node for group in self.inner for node in group.nodes), *self.nodes, *self.views.values()]
 
 
 def _is_move(node: Node | None) -> bool:

@@ -46,8 +46,14 @@ def single_module(
     """`main` takes the workload's inputs, but for the weights to pack that `weights` holds, which are constants."""
     known = {slot.name: constant(weights[slot.name]) for slot in workload.slots if weights and slot.role == "weight"}
     params = {slot.name: _variable(slot) for slot in workload.slots if slot.name not in known}
-    call = anchor(workload, *((known | params)[slot.name] for slot in workload.slots))
-    node = anchor_node(call, [_variable(slot) for slot in workload.results])
+    chooser = dataclasses.replace(chooser, packs_ahead=True)
+    data, *rest = ((known | params)[slot.name] for slot in workload.slots)
+    nodes = []
+    for piece in chooser.cut(workload):
+        own, rest = rest[: len(piece.slots) - 1], rest[len(piece.slots) - 1 :]
+        nodes.append(anchor_node(anchor(piece, data, *own), [_variable(slot) for slot in piece.results]))
+        data = nodes[-1].var
+    *earlier, node = nodes
     group = Group([node], node)
     if epilogue is not None:
         formula = applying(functools.partial(_applied, epilogue), workload.output, workload.output_dtype)
@@ -55,7 +61,9 @@ def single_module(
         group.nodes.append(Node(relax.VarBinding(result, node.var), (node.var,), formula=formula))
 
     builder, result = relax.BlockBuilder(), group.nodes[-1].var
-    wiring = Wiring(builder, dataclasses.replace(chooser, packs_ahead=True), [node])
+    wiring = Wiring(builder, chooser, nodes)
+    for each in earlier:
+        wiring.kernel(Group([each], each))
     if 0 in workload.slots[0].shape and 0 not in workload.output:  # Only padding is left.
         zero = tirx.const(0, workload.output_dtype)
         value = zero if epilogue is None else _applied(epilogue, zero)

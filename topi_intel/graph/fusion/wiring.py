@@ -30,8 +30,8 @@ from ...ir import (
 )
 from ...kernels.function import Choice
 from ...kernels.lookup import template_of
-from ...kernels.operand import BLOCK, Expr, Operand, let, reshaped, round_up
-from ...kernels.output import Finish, unchanged
+from ...kernels.operand import BLOCK, Expr, Operand, Shape, let, reshaped, round_up
+from ...kernels.output import Epilogues, Finish, unchanged
 from ...shapes.sizes import is_open, larger, to_json
 from ...shapes.symbolic import defining
 from ...workloads import Elementwise, Slot
@@ -75,6 +75,25 @@ def _unrounded(value: Expr, epilogue: Callable[[Expr], Expr]) -> Expr:
     return let(value.value, onward)
 
 
+def _evaluate(group: Group, outside: dict[relax.Expr, Operand], anchored: Expr, index: Sequence[Expr]) -> Expr:
+    """A group's result at an index. Each node's value is computed once, however many read it."""
+    operands, shape = dict(outside), static_shape(group.nodes[-1].var)
+
+    def onward(position: int) -> Expr:
+        node = group.nodes[position]
+        value = anchored if node.formula is None else node.formula([operands[arg] for arg in node.inputs], index)
+        if node is group.nodes[-1]:
+            return value
+
+        def rest(known: Expr) -> Expr:
+            operands[node.var] = Operand(shape, dtype_of(node.var), lambda *_: known, shape)
+            return onward(position + 1)
+
+        return let(value, rest)
+
+    return onward(0)
+
+
 class Wiring:
     """Turns the groups of one run of bindings into calls."""
 
@@ -110,7 +129,7 @@ class Wiring:
         if 0 in static_shape(var):
             self.emitter.bind(constant(np.zeros(static_shape(var), dtype_of(var))), var)
             return
-        values = (value for node in (*group.nodes, *group.views.values()) for value in (node.var, *node.inputs))
+        values = (value for node in group.members for value in (node.var, *node.inputs))
         with defining(*map(static_shape, values)):
             if group.anchor is None:
                 _Kernel(self, group).emit_formulas()
@@ -140,9 +159,11 @@ class _Kernel:
         )
         choice = self.emitter.chooser.choose(Elementwise(self.shape, packed, dtype_of(self.var)))
         choice = dataclasses.replace(choice, copies=all(formula.moves for _, formula in formulas))
-        operands = self._operands(packed)
+        operands = self._operands(self.group, packed)
         limits = (self.shape[0], round_up(self.shape[1], BLOCK), *self.shape[2:]) if packed else self.shape
-        data = Operand(self.shape, dtype_of(self.var), lambda *index: self._evaluate(operands, None, index), limits)
+        data = Operand(
+            self.shape, dtype_of(self.var), lambda *index: _evaluate(self.group, operands, None, index), limits
+        )
         self._call(choice, [data], unchanged, self._in_place() if packed else {})
 
     def _reads_packed(self, value: relax.Expr) -> bool:
@@ -192,14 +213,21 @@ class _Kernel:
         if anchor.inputs[0] in self.layouts.laid_out and ranged.most is None:
             stored, _ = self.layouts.laid_out[anchor.inputs[0]]
             inputs[0] = dataclasses.replace(inputs[0], laid_out=self.arguments.operand(stored))
-        operands = self._operands(template.writes_packed(workload))
+        inner = [self._epilogue(group, static_shape(group.nodes[-1].var), True) for group in self.group.inner]
+        finish = self._epilogue(self.group, workload.output, template.writes_packed(workload))
+        return self._call(choice, inputs, Epilogues(inner, finish), {}, anchor.others, earlier, last)
+
+    def _epilogue(self, group: Group, shape: Shape, packed: bool) -> Finish:
+        """The formulas after an anchor whose result has `shape`."""
+        operands, result = self._operands(group, packed), group.nodes[-1]
 
         def finish(value: Expr, index: Sequence[Expr]) -> Expr:
             value = value.asobject() if isinstance(value, te.TensorSlice) else value
-            evaluate = functools.partial(self._evaluate, operands, index=reshaped(index, workload.output, self.shape))
-            return _unrounded(value, evaluate) if self.group.nodes[-1] is not anchor else evaluate(value)
+            index = reshaped(index, shape, static_shape(result.var))
+            evaluate = functools.partial(_evaluate, group, operands, index=index)
+            return evaluate(value) if group.anchor in (None, result) else _unrounded(value, evaluate)
 
-        return self._call(choice, inputs, finish, {}, anchor.others, earlier, last)
+        return finish
 
     def _call(
         self,
@@ -216,7 +244,7 @@ class _Kernel:
         if earlier is not None:
             self.arguments.operand(earlier, name="earlier")
             ranged[IN_PLACE] = [len(self.arguments.values) - 1]
-        for node in (*self.group.nodes, *self.group.views.values()):
+        for node in self.group.members:
             for bounds in node.bounds:
                 self.arguments.require(self.layouts.plain(node.inputs[bounds.position]), bounds)
         call = functools.partial(
@@ -244,7 +272,7 @@ class _Kernel:
 
     def _signature(self) -> Hashable | None:
         """What the groups of equal layers have in common: their formulas, and how these are wired."""
-        nodes, layouts = (*self.group.nodes, *self.group.views.values()), self.layouts
+        nodes, layouts = self.group.members, self.layouts
         values = list(dict.fromkeys(value for node in nodes for value in (*node.inputs, node.var)))
         if any(value in layouts.laid_out for value in values):
             return None
@@ -259,7 +287,7 @@ class _Kernel:
         # Equal functions share one formula, which lives as long as the nodes do.
         numbers = {value: index for index, value in enumerate(values)}
         wiring = ((id(n.formula), n.workload, n.swapped, tuple(numbers[x] for x in (*n.inputs, n.var))) for n in nodes)
-        return len(self.group.nodes), *wiring, *map(described, values)
+        return *(len(group.nodes) for group in (*self.group.inner, self.group)), *wiring, *map(described, values)
 
     def _input(self, arguments: Arguments, value: relax.Expr, name: str, packed: bool = False) -> Operand:
         view, shape = self.group.views.get(value), static_shape(value)
@@ -302,37 +330,19 @@ class _Kernel:
         packed = template_of(choice.config).pack(choice.workload, choice.config, slot.name, plain)
         return self.emitter.copy("pack_weights", arguments, packed, packed=False)
 
-    def _operands(self, packed: bool) -> dict[relax.Expr, Operand]:
+    def _operands(self, group: Group, packed: bool) -> dict[relax.Expr, Operand]:
         """What the formulas read from outside the group."""
-        inside = {node.var for node in self.group.nodes}
+        inside = {node.var for node in group.nodes}
         operands = {}
-        for value in (arg for node in self.group.nodes if node.formula is not None for arg in node.inputs):
+        for value in (arg for node in group.nodes if node.formula is not None for arg in node.inputs):
             if value in inside or value in operands:
                 continue
             shape = static_shape(value)
             if isinstance(value, ir.Constant) or 0 in shape:
                 array = np.zeros(shape, dtype_of(value)) if 0 in shape else np.asarray(array_of(value))
-                operands[value] = self._constant(array, self.shape[1] if packed else None)
+                operands[value] = self._constant(array, static_shape(group.nodes[-1].var)[1] if packed else None)
             else:
                 # A residual that is the model's input has a packed copy by now, which block reads can take.
                 has_copy = packed and self.layouts.has_packed(value)
                 operands[value] = self._input(self.arguments, value, "operand", has_copy)
         return operands
-
-    def _evaluate(self, outside: dict[relax.Expr, Operand], anchored: Expr, index: Sequence[Expr]) -> Expr:
-        """The group's result at an index. Each node's value is computed once, however many read it."""
-        operands = dict(outside)
-
-        def onward(position: int) -> Expr:
-            node = self.group.nodes[position]
-            value = anchored if node.formula is None else node.formula([operands[arg] for arg in node.inputs], index)
-            if node is self.group.nodes[-1]:
-                return value
-
-            def rest(known: Expr) -> Expr:
-                operands[node.var] = Operand(self.shape, dtype_of(node.var), lambda *_: known, self.shape)
-                return onward(position + 1)
-
-            return let(value, rest)
-
-        return onward(0)

@@ -111,10 +111,7 @@ def _partial_results(attention: Attention, config: DecodingConfig, inputs: Mappi
                 with code.unrolled(width, "block") as block:
                     sums[head * width + block] += probability * row(block)
 
-        with (
-            code.threads(expression(math.prod(grid)), "blockIdx.x") as group,
-            code.threads(BLOCK, "threadIdx.x") as lane,
-        ):
+        with code.sub_groups(math.prod(grid)) as (group, _, lane):
             image, part, first, query = unravel(group, grid)
             first *= count
             shared = first // (attention.query[1] // attention.key[1])

@@ -1,0 +1,107 @@
+"""What the templates of composite workloads have in common, and the config that runs one as its parts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tvm import s_tir, te, tirx
+
+from ..errors import Error
+from ..target import Family
+from ..workloads import Composite
+from .base import C, Config, Template
+from .imperative import Array, Routine, extern
+from .matching import template
+from .operand import BLOCK, Expr, Operand, packed_shape
+from .output import OUTPUT, Epilogues, Finish, masked, unchanged
+
+K = TypeVar("K", bound=Composite)
+
+
+@dataclass(frozen=True)
+class PartsConfig(Config):
+    """Not in one kernel. Each part, or shorter composite, has a config of its own."""
+
+    template = "parts"
+
+
+@template
+class Parts(Template[Composite, PartsConfig]):
+    """It defines no kernel. It stands in a composite's space, so that the chooser and the tuner can prefer it."""
+
+    config = PartsConfig
+    operators = (Composite,)
+    takes_open_sizes = True
+
+    def defaults(self, family: Family) -> dict[PartsConfig, float]:
+        return {PartsConfig(): 1.0}
+
+    def define(self, workload: Composite, config: PartsConfig, inputs: Sequence[Operand], finish: Finish) -> Any:
+        raise Error(f"{workload} runs as its parts, and has no kernel")
+
+
+def _coordinates(index: Sequence[Expr]) -> list[Expr]:
+    return [tirx.const(at, "int32") if isinstance(at, int) else at for at in index]
+
+
+@dataclass(frozen=True)
+class Chain:
+    """A composite's inputs, its epilogues and its result, as its routine uses them."""
+
+    workload: Composite
+    inputs: dict[str, Operand]
+    finish: Finish
+    result: Array
+
+    def activated(self, layer: str, total: Expr, index: Sequence[Expr]) -> Expr:
+        """An inner layer's float32 sum after its epilogue, in the workload's type; zero past its channels."""
+        number, part = [*self.workload.layers()].index(layer), self.workload.part(layer)
+        inner = self.finish.inner if isinstance(self.finish, Epilogues) else ()
+        return masked(
+            total.astype(part.dtype), _coordinates(index), part.output[1], inner[number] if inner else unchanged
+        )
+
+    def store(self, total: Expr, image: Expr, block: Expr, lane: Expr, y: Expr = 0, x: Expr = 0) -> None:
+        """Store one of the last layer's sums as NCHW16c. `lane` is its channel in the block."""
+        index = _coordinates((image, block * BLOCK + lane, y, x))
+        value = masked(total.astype(self.workload.dtype), index, self.workload.output[1], self.finish)
+        self.result[image, block, y, x, lane] = value
+
+
+class Fused(Template[K, C]):
+    """Base of the templates that keep the tensors between layers in local memory or registers.
+
+    TE has no stage that lives on from one turn of a loop to the next, so each is a routine, and needs no schedule.
+    """
+
+    packed = True
+    needs_constant_weights = True
+    takes_open_sizes = True
+
+    def write(self, code: Routine, chain: Chain, workload: K, config: C) -> None:
+        """The kernel's statements."""
+        raise NotImplementedError
+
+    def candidates(self, workload: K, family: Family) -> Sequence[C]:
+        """The search space. Tiles must suit several layers' sizes at once, which no list of knobs' values does."""
+        raise NotImplementedError
+
+    def space(self, workload: K, family: Family) -> list[C]:
+        listed = (config for config, _ in self.entries(workload, family))
+        fitted = dict.fromkeys(self.fit(workload, each) for each in (*listed, *self.candidates(workload, family)))
+        return [config for config in fitted if self.misfit(workload, config, family) is None]
+
+    def define(self, workload: K, config: C, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
+        named, zeros = dict(zip(workload.inputs, inputs, strict=True)), [tirx.const(0, "int32")] * len(workload.output)
+        dtype = str(finish(tirx.Var("sum", workload.dtype), zeros).ty.dtype)
+        shape = packed_shape(workload.output) if self.writes_packed(workload) else workload.output
+
+        def write(code: Routine, result: Array) -> None:
+            self.write(code, Chain(workload, named, finish, result), workload, config)
+
+        return extern(write, shape, dtype, OUTPUT)
+
+    def schedule(self, sch: s_tir.Schedule, workload: K, config: C, family: Family) -> None:
+        pass
