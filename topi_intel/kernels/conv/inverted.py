@@ -30,12 +30,13 @@ from ..gemm.register_tile import (
     Ahead,
     RegisterTile,
     best_tiles,
+    blocked,
     each_sum,
     multiply,
     pack_terms,
     tile_starts,
 )
-from ..gemm.simd import CLAMPED_PIXELS, START_FLOPS, refetched
+from ..gemm.simd import START_FLOPS, refetched
 from ..imperative import Array, Routine
 from ..matching import template
 from ..operand import BLOCK, Expr, Weights, ceil_div, round_up, unravel, zero_padded
@@ -91,7 +92,7 @@ def is_pointwise(conv: Conv2d) -> bool:
     return conv.kernel == conv.stride == (1, 1) and not any(conv.padding)
 
 
-class _Patch:
+class Patch:
     """The extents of a work-group's share."""
 
     def __init__(self, block: InvertedResidual, config: InvertedConfig) -> None:
@@ -104,8 +105,9 @@ class _Patch:
         self.pitch = (config.columns - 1) * window.stride[1] + self.spans[1]
         """Its columns, padding included."""
         self.whole_rows = config.columns == window.output[3] and not is_open(window.data[3])
-        self.expanded = min(window.data[3], self.pitch - window.padding[1]) if self.whole_rows else self.pitch
-        """Columns that the expansion computes. The padding of whole rows is cleared once."""
+        inside = self.pitch - window.padding[1]
+        self.expanded = min(window.data[3], inside) if self.whole_rows else self.pitch
+        """The most columns that the expansion computes."""
         self.rings = self.chunks if block.outputs and config.step < config.rows else 1
         """Chunks whose rings must last from one step to the next."""
 
@@ -117,45 +119,68 @@ class _Patch:
         return batch, *patches, 1 if self.block.outputs else self.chunks
 
     @property
-    def line(self) -> int:
-        """Inputs of a first layer's row that the expansion reads."""
+    def lines(self) -> tuple[int, int]:
+        """The count and the length of the lines of inputs that are copied for one row of the expansion.
+
+        A first layer has one for each channel and kernel row. A strip has one for each block of channels, so that a
+        tile's addresses need no clamps. Whole rows are read where they lie.
+        """
+        if not reads_picture(self.block):
+            copies = self.block.expansion and not self.whole_rows
+            return ceil_div(self.block.data[1], BLOCK) if copies else 0, self.expanded * BLOCK
         first = self.block.part("expansion")
-        return round_up((self.expanded - 1) * first.stride[1] + first.kernel[1], BLOCK)
+        length = (self.expanded - 1) * first.stride[1] + first.kernel[1]
+        return first.data[1] * first.kernel[0], round_up(length, BLOCK)
 
     @functools.cached_property
     def arrays(self) -> dict[str, int]:
         """Floats of local memory."""
         block, config, chunk = self.block, self.config, self.config.blocks * BLOCK
         return {
-            "lines": math.prod(block.expansion[1:3]) * self.line if reads_picture(block) else 0,
+            "lines": self.ring * math.prod(self.lines),
             "ring": self.rings * chunk * self.ring * self.pitch * bool(block.kernel),
             "hidden": self.chunks * chunk * config.step * config.columns * bool(block.outputs),
         }
 
 
 class _Writer:
-    """The statements of one work-group."""
+    """The statements of one work-group. Rows of the ring count from the top of the padding."""
 
-    def __init__(self, code: Routine, chain: Chain, patch: _Patch, group: Expr, lane: Expr) -> None:
+    def __init__(self, code: Routine, chain: Chain, patch: Patch, group: Expr, lane: Expr) -> None:
         self.code, self.chain, self.patch, self.lane = code, chain, patch, lane
         self.block, self.config, self.window, self.data = patch.block, patch.config, patch.window, chain.inputs["data"]
-        self.image, band, strip, self.own_chunk = unravel(group, patch.grid)
-        self.first_row = band * self.config.rows
-        self.left = 0 if patch.whole_rows else strip * self.config.columns
         self.local = {name: code.array(size, "float32", name, "shared") for name, size in patch.arrays.items() if size}
+        self.image, band, strip, self.own_chunk = unravel(group, patch.grid)
+        self.first_row, padding = band * self.config.rows, self.window.padding[1]
+        # The patch's first column and its count of them; and the same of the expansion, which starts so far into a row
+        # of the ring.
+        self.left, self.columns = 0, self.config.columns
+        self.origin, self.expanded, self.skipped = 0, patch.expanded, padding
+        if not patch.whole_rows:
+            self.left = strip * self.config.columns
+            self.columns = tirx.min(expression(self.window.output[3]) - self.left, self.config.columns)
+            corner = self.left * self.window.stride[1] - padding
+            self.origin, self.skipped = tirx.max(corner, 0), tirx.max(-corner, 0)
+            self.expanded = tirx.max(tirx.min(expression(self.window.data[3]), corner + patch.pitch) - self.origin, 0)
 
     def write(self) -> None:
         code, config, patch, (stride, _) = self.code, self.config, self.patch, self.window.stride
         if self.block.kernel and patch.whole_rows:
-            self._clear_padding()
+            with code.loop(patch.rings * config.blocks * patch.ring, "ring_row") as row:
+                self._clear_padding(lambda column: (row * patch.pitch + column) * BLOCK + self.lane)
         with self._steps() as (step, top, rows):
+            first = top * stride + tirx.min(step, 1) * max(patch.spans[0] - stride, 0)
+            fresh = (top + rows - 1) * stride + patch.spans[0] - first
+            if "lines" in self.local:
+                with code.loop(fresh, "new_row") as new:
+                    self._copy_lines(first + new, new)
+                code.barrier()
             with self._chunks() as chunk:
                 if self.block.kernel:
-                    first = top * stride + tirx.min(step, 1) * max(patch.spans[0] - stride, 0)
-                    with code.loop((top + rows - 1) * stride + patch.spans[0] - first, "new_row") as new:
+                    with code.loop(fresh, "new_row") as new:
                         self._fill_row(chunk, first + new, new)
                 with code.loop(config.blocks, "block") as block, code.loop(rows, "row") as row:
-                    with tile_starts(code, config.columns, config.window_pixels, "window_tile") as (_, start):
+                    with tile_starts(code, self.columns, config.window_pixels, "window_tile") as (_, start):
                         self._slide(chunk, block, top, row, start)
             code.barrier()
             if self.block.outputs:
@@ -178,86 +203,76 @@ class _Writer:
             return self.code.loop(self.patch.chunks, "chunk")
         return contextlib.nullcontext(self.own_chunk)
 
-    def _in_ring(self, chunk: Expr, block: Expr, row: Expr, column: Expr) -> Expr:
-        """Where a lane's value lies. The row counts from the top of the padding."""
-        patch = self.patch
-        plane = chunk * self.config.blocks + block if patch.rings > 1 else block
-        return ((plane * patch.ring + row % patch.ring) * patch.pitch + column) * BLOCK + self.lane
-
-    def _clear_padding(self) -> None:
-        patch, before = self.patch, self.window.padding[1]
-        with self.code.loop(patch.rings * self.config.blocks * patch.ring, "ring_row") as row:
-            for column in (*range(before), *range(before + patch.expanded, patch.pitch)):
-                self.local["ring"][(row * patch.pitch + column) * BLOCK + self.lane] = 0
-
-    def _fill_row(self, chunk: Expr, row: Expr, number: Expr) -> None:
-        """One row of a chunk's ring: zeros in the padding, and else the expansion or the data."""
-        code, patch, (top, left, _, _) = self.code, self.patch, self.window.padding
-        ring, y, (height, width) = self.local["ring"], row - top, map(expression, self.window.data[2:])
-        skipped, origin = (left, 0) if patch.whole_rows else (0, self.left * self.window.stride[1] - left)
-
-        def keep(value: Expr, block: Expr, at: Expr) -> None:
-            if not patch.whole_rows:
-                value = tirx.Select(tirx.all(origin + at >= 0, origin + at < width), code.let(value, "value"), 0.0)
-            ring[self._in_ring(chunk, block, row, skipped + at)] = value
-
-        def column(at: Expr) -> Expr:
-            return at if patch.whole_rows else tirx.max(tirx.min(origin + at, width - 1), 0)
-
-        with code.when(tirx.any(y < 0, y >= height)):
-            with code.loop(self.config.blocks, "block") as block, code.loop(patch.pitch, "column") as at:
-                ring[self._in_ring(chunk, block, row, at)] = 0
-        with code.when(tirx.all(y >= 0, y < height)):
-            if not self.block.expansion:
-                with code.loop(self.config.blocks, "block") as block, code.loop(patch.expanded, "column") as at:
-                    keep(self._read(self._channel(chunk, block), y, column(at)), block, at)
-                return
-            tile, tiles = self.config.expansion, ceil_div(patch.expanded, self.config.pixels)
-            inputs, depth = self._picture(y, origin) if reads_picture(self.block) else self._pixels(y, column)
-            with tile_starts(code, patch.expanded, tile.pixels, "tile") as (count, start):
-                ahead = Ahead(number * tiles + count, self.config.step * self.window.stride[0] * tiles)
-                weights = self.chain.inputs["expansion"]
-                sums = multiply(code, tile, self.lane, functools.partial(inputs, start), weights, chunk, depth, ahead)
-                with each_sum(code, tile, sums) as (total, pixel, block):
-                    index = self.image, self._channel(chunk, block), y, column(start + pixel)
-                    keep(self.chain.activated("expansion", total, index), block, start + pixel)
-
     def _channel(self, chunk: Expr, block: Expr) -> Expr:
         return (chunk * self.config.blocks + block) * BLOCK + self.lane
 
     def _read(self, channel: Expr, y: Expr, x: Expr) -> Expr:
         return self.data.guarded(self.image, channel, y, x, fill=0, inside=(0, 2, 3))
 
-    def _pixels(self, y: Expr, column: Callable[[Expr], Expr]) -> tuple[Callable[..., Expr], int]:
-        """The inputs of a 1×1 expansion, and how many a step has."""
-        return lambda start, pixel, step, k: self._read(step * DEPTH + k, y, column(start + pixel)), DEPTH
+    def _within(self, x: Expr, width: int) -> Expr:
+        """A column for an epilogue to read at. Only in a strip can a tile pass the last."""
+        return x if self.patch.whole_rows else tirx.min(x, expression(width - 1))
 
-    def _picture(self, y: Expr, origin: Expr) -> tuple[Callable[..., Expr], int]:
-        """Likewise for a first layer, whose step is a kernel row. The lanes copy its rows, with their padding."""
-        code, first, lines, length = self.code, self.block.part("expansion"), self.local["lines"], self.patch.line
-        height, width = first.kernel
-        code.barrier()
-        with code.loop(first.data[1] * height, "line") as line, code.loop(length // BLOCK, "piece") as piece:
-            down = y * first.stride[0] + line % height - first.padding[0]
-            across = origin * first.stride[1] + piece * BLOCK + self.lane - first.padding[1]
-            value = self.data.guarded(self.image, line // height, down, across, fill=0, inside=(0, 1))
-            lines[line * length + piece * BLOCK + self.lane] = value
-        code.barrier()
-        return lambda start, pixel, step, k: lines[step * length + (start + pixel) * first.stride[1] + k], width
+    def _in_ring(self, chunk: Expr, block: Expr, row: Expr, column: Expr) -> Expr:
+        patch = self.patch
+        plane = chunk * self.config.blocks + block if patch.rings > 1 else block
+        return ((plane * patch.ring + row % patch.ring) * patch.pitch + column) * BLOCK + self.lane
 
-    def _column(self, at: Expr) -> Expr:
-        """Of the result; the last one for those that the last patch has past it."""
-        return tirx.min(self.left + at, expression(self.window.output[3] - 1)) if self._overhangs else self.left + at
+    def _clear_padding(self, at: Callable[[Expr], Expr]) -> None:
+        for start, end in ((0, self.skipped), (self.skipped + self.expanded, self.patch.pitch)):
+            with self.code.loop(end - start, "column") as column:
+                self.local["ring"][at(start + column)] = 0
 
-    @property
-    def _overhangs(self) -> bool:
-        return bool(self.window.output[3] % self.config.columns != 0)
+    def _copy_lines(self, row: Expr, number: Expr) -> None:
+        (count, length), y = self.patch.lines, row - self.window.padding[0]
+        with self.code.loop(count, "line") as line, self.code.loop(length // BLOCK, "piece") as piece:
+            index = self.image, line * BLOCK + self.lane, y, self.origin + piece
+            if reads_picture(self.block):
+                first = self.block.part("expansion")
+                down = y * first.stride[0] + line % first.kernel[0] - first.padding[0]
+                across = self.origin * first.stride[1] + piece * BLOCK + self.lane - first.padding[1]
+                index = self.image, line // first.kernel[0], down, across
+            at = (number * count + line) * length + piece * BLOCK + self.lane
+            self.local["lines"][at] = self.data.guarded(*index, fill=0, inside=[0])
 
-    def _store(self, total: Expr, block: Expr, y: Expr, at: Expr) -> None:
-        inside = [block < ceil_div(self.block.output[1], BLOCK)]
-        inside += [self.left + at < expression(self.window.output[3])] * self._overhangs
-        with self.code.when(tirx.all(*inside)):
-            self.chain.store(total, self.image, block, self.lane, y, self.left + at)
+    def _fill_row(self, chunk: Expr, row: Expr, number: Expr) -> None:
+        """One row of a chunk's ring: zeros in the padding, and else the expansion or the data."""
+        code, patch, ring, y = self.code, self.patch, self.local["ring"], row - self.window.padding[0]
+        height = expression(self.window.data[2])
+        with code.when(tirx.any(y < 0, y >= height)):
+            with code.loop(self.config.blocks, "block") as block, code.loop(patch.pitch, "column") as at:
+                ring[self._in_ring(chunk, block, row, at)] = 0
+        with code.when(tirx.all(y >= 0, y < height)):
+            if self.block.expansion:
+                self._expand(chunk, row, number)
+            else:
+                with code.loop(self.expanded, "column") as at:
+                    value = self._read(self._channel(chunk, 0), y, self.origin + at)
+                    ring[self._in_ring(chunk, 0, row, self.skipped + at)] = value
+            if not patch.whole_rows:  # A tile may have run on into the padding.
+                with code.loop(self.config.blocks, "block") as block:
+                    self._clear_padding(functools.partial(self._in_ring, chunk, block, row))
+
+    def _expand(self, chunk: Expr, row: Expr, number: Expr) -> None:
+        code, tile, y = self.code, self.config.expansion, row - self.window.padding[0]
+        first, (count, length) = self.block.part("expansion"), self.patch.lines
+        tiles, picture = ceil_div(self.patch.expanded, tile.pixels), reads_picture(self.block)
+        with tile_starts(code, self.expanded, tile.pixels, "tile") as (turn, start):
+
+            def inputs(pixel: Expr, step: Expr, k: Expr) -> Expr:
+                if picture:
+                    return self.local["lines"][(number * count + step) * length + (start + pixel) * first.stride[1] + k]
+                if count:
+                    return blocked(self.local["lines"], number * count, length // BLOCK, start + pixel, step, k)
+                return self._read(step * DEPTH + k, y, start + pixel)
+
+            ahead = Ahead(number * tiles + turn, self.config.step * self.window.stride[0] * tiles)
+            weights, depth = self.chain.inputs["expansion"], first.kernel[1] if picture else DEPTH
+            sums = multiply(code, tile, self.lane, inputs, weights, chunk, depth, ahead)
+            with each_sum(code, tile, sums) as (total, pixel, block):
+                x = self._within(self.origin + start + pixel, self.window.data[3])
+                value = self.chain.activated("expansion", total, (self.image, self._channel(chunk, block), y, x))
+                self.local["ring"][self._in_ring(chunk, block, row, self.skipped + start + pixel)] = value
 
     def _slide(self, chunk: Expr, block: Expr, top: Expr, row: Expr, start: Expr) -> None:
         """One tile of the depthwise or the elementwise layer."""
@@ -265,13 +280,13 @@ class _Writer:
         plane, channel = chunk * config.blocks + block, self._channel(chunk, block)
         sums = self._window_sums(chunk, block, y, start) if self.block.kernel else None
         with code.unrolled(config.window_pixels, "pixel") as pixel:
-            index = self.image, channel, y, self._column(start + pixel)
+            index = self.image, channel, y, self._within(self.left + start + pixel, self.window.output[3])
             layer, total = ("elementwise", self._read(*index[1:])) if sums is None else ("depthwise", sums[pixel])
             if self.block.outputs:
-                at = (plane * config.step + row) * config.columns + start + pixel
+                at = plane * config.step * config.columns + row * self.columns + start + pixel
                 self.local["hidden"][at * BLOCK + self.lane] = self.chain.activated(layer, total, index)
             else:
-                self._store(total, plane, y, start + pixel)
+                self._store(total, plane, y, self.left + start + pixel, start + pixel < self.columns)
 
     def _window_sums(self, chunk: Expr, block: Expr, y: Expr, start: Expr) -> Array:
         code, window, count = self.code, self.window, self.config.window_pixels
@@ -291,24 +306,30 @@ class _Writer:
 
     def _project(self, top: Expr, rows: Expr) -> None:
         """A tile runs on across the rows of a step."""
-        code, config, tile, weights = self.code, self.config, self.config.projection, self.chain.inputs["projection"]
-        area = config.step * config.columns
+        code, tile, weights = self.code, self.config.projection, self.chain.inputs["projection"]
+        area, pixels = self.config.step * self.config.columns, rows * self.columns
         with code.loop(weights.shape[0], "block_tile") as block_tile:
-            with tile_starts(code, rows * config.columns, tile.pixels, "tile") as (number, start):
+            with tile_starts(code, pixels, tile.pixels, "tile") as (turn, start):
 
                 def inputs(pixel: Expr, step: Expr, k: Expr) -> Expr:
-                    plane, piece = step // (BLOCK // DEPTH), step % (BLOCK // DEPTH)
-                    return self.local["hidden"][(plane * area + start + pixel) * BLOCK + piece * DEPTH + k]
+                    return blocked(self.local["hidden"], 0, area, start + pixel, step, k)
 
-                ahead = Ahead(number, ceil_div(area, tile.pixels))
+                ahead = Ahead(turn, ceil_div(area, tile.pixels))
                 sums = multiply(code, tile, self.lane, inputs, weights, block_tile, ahead=ahead)
                 with each_sum(code, tile, sums) as (total, pixel, block):
                     at = start + pixel
                     if self.patch.whole_rows:  # In this form the lowering joins the two again.
-                        y, x = unravel(top * config.columns + at, self.window.output[2:])
+                        y, x = unravel(top * self.columns + at, self.window.output[2:])
+                    elif self.config.step == 1:
+                        y, x = top, self.left + at
                     else:
-                        y, x = top + at // config.columns, at % config.columns
-                    self._store(total, block_tile * tile.blocks + block, y, x)
+                        y, x = top + tirx.truncdiv(at, self.columns), self.left + tirx.truncmod(at, self.columns)
+                    self._store(total, block_tile * tile.blocks + block, y, x, at < pixels)
+
+    def _store(self, total: Expr, block: Expr, y: Expr, x: Expr, in_strip: Expr) -> None:
+        real = block < ceil_div(self.block.output[1], BLOCK)
+        with self.code.when(real if self.patch.whole_rows else tirx.all(real, in_strip)):
+            self.chain.store(total, self.image, block, self.lane, y, x)
 
 
 @template
@@ -336,10 +357,10 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         _, hidden, height, width = hidden_layer(workload).output
         rows, columns = capped(config.rows, height), capped(config.columns, width)
         config = dataclasses.replace(config, rows=rows, columns=columns, step=min(config.step, rows))
-        patch = _Patch(workload, config)
+        patch = Patch(workload, config)
         # A tile must fit the step with the fewest rows: the last of a patch, or of the image.
         short = 1 if is_open(height) else min(n % config.step or config.step for n in (rows, height % rows))
-        most = patch.expanded if patch.whole_rows or reads_picture(workload) else min(patch.expanded, CLAMPED_PIXELS)
+        most = min(patch.expanded, patch.pitch - patch.window.padding[1])
         return dataclasses.replace(
             config,
             blocks=min(config.blocks, ceil_div(hidden, BLOCK)) if workload.expansion else 1,
@@ -350,7 +371,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         )
 
     def misfit(self, workload: InvertedResidual, config: InvertedConfig, family: Family) -> str | None:
-        if (memory := 4 * sum(_Patch(workload, config).arrays.values())) > family.local_memory:
+        if (memory := 4 * sum(Patch(workload, config).arrays.values())) > family.local_memory:
             return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
         registers = max(config.expansion.registers, config.projection.registers, config.window_pixels + 2)
         if registers > family.registers:
@@ -375,7 +396,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         """With the best few tiles of each product."""
         hidden, outputs = (ceil_div(count, BLOCK) for count in (hidden_layer(workload).data[1], workload.outputs))
         most = self.fit(workload, dataclasses.replace(patch, pixels=14, projection_pixels=14))
-        expansions = best_tiles(_Patch(workload, most).expanded, hidden, family, most.pixels)
+        expansions = best_tiles(Patch(workload, most).expanded, hidden, family, most.pixels)
         projections = best_tiles(most.step * most.columns, max(outputs, 1), family, most.projection_pixels)
         (window,) = best_tiles(most.columns, 1, family, min(10, family.registers // 2))
         for (pixels, blocks), (last_pixels, last_blocks) in itertools.product(
@@ -392,7 +413,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         return [each for patch in self._patches(workload, family) for each in self._tiled(workload, patch, family, 2)]
 
     def effort(self, workload: InvertedResidual, config: InvertedConfig) -> Effort:
-        patch = _Patch(workload, config)
+        patch = Patch(workload, config)
         window, (batch, bands, strips, _) = patch.window, patch.grid
         blocks, height = patch.chunks * config.blocks, window.output[2]
         steps = bands * ceil_div(config.rows, config.step)
@@ -424,6 +445,6 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         return pack_terms(weight, config.blocks, 1 if reads_picture(workload) else DEPTH)
 
     def write(self, code: Routine, chain: Chain, workload: InvertedResidual, config: InvertedConfig) -> None:
-        patch = _Patch(workload, config)
+        patch = Patch(workload, config)
         with code.sub_groups(math.prod(patch.grid)) as (group, _, lane):
             _Writer(code, chain, patch, group, lane).write()

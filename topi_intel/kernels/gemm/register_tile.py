@@ -62,10 +62,19 @@ def pack_terms(weight: Weights, blocks: int, depth: int = DEPTH) -> Weights:
 
 @contextlib.contextmanager
 def tile_starts(code: Routine, count: Expr, size: int, name: str) -> Iterator[tuple[Expr, Expr]]:
-    """A loop over the tiles that cover `count`: each one's number and start. The last starts early, to end with it."""
+    """A loop over the tiles that cover `count`: each one's number and start.
+
+    The last starts early, to end with the others. Only where `count` is not a number may it be less than one tile.
+    """
     with code.loop((count + (size - 1)) // size, name) as number:
-        start = number * size
-        yield number, start if isinstance(count, int) and count % size == 0 else tirx.min(start, count - size)
+        even = isinstance(count, int) and count % size == 0
+        yield number, number * size if even else tirx.min(number * size, tirx.max(count - size, 0))
+
+
+def blocked(array: Array, first: Expr, pixels: int, pixel: Expr, step: Expr, k: Expr) -> Expr:
+    """A step's input from local memory that holds blocks of channels, from the `first` on, of so many pixels each."""
+    steps = BLOCK // DEPTH
+    return array[((first + step // steps) * pixels + pixel) * BLOCK + step % steps * DEPTH + k]
 
 
 class Ahead(NamedTuple):
