@@ -120,7 +120,7 @@ _CPU = Family(
     local_memory=256 * 1024,
     gpu=False,
     flops_per_refetched_byte=3.5,
-    flops_per_launch=2e6,
+    flops_per_launch=3.5e6,
     flops_per_stored_byte=6,
 )
 FAMILIES = {

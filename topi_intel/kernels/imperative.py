@@ -84,9 +84,11 @@ class Routine:
             yield IRBuilder.name(name, index)
 
     def prefetch(self, element: Expr) -> None:
-        """On a CPU, draw the cache line of a tensor's element near."""
-        (load,) = (call for call in collect(tirx.convert(element), ir.Call) if op_name(call) == _TENSOR_LOAD)
-        T.evaluate(prefetch(load))
+        """On a CPU, draw the cache line of a tensor's element near. A view's, which is a formula, is left alone."""
+        element = tirx.convert(element)
+        element = element.value if isinstance(element, tirx.Cast) else element
+        if isinstance(element, ir.TensorLoad) or op_name(element) == _TENSOR_LOAD:
+            T.evaluate(prefetch(element))
 
     def barrier(self) -> None:
         """Wait for the group's threads. The lowering adds no barrier to a kernel that has one."""

@@ -27,8 +27,9 @@ from ..composite import Chain, Fused
 from ..gemm.register_tile import (
     DEPTH,
     EPILOGUE_TERMS,
-    Ahead,
+    MOST_PIXELS,
     RegisterTile,
+    Turn,
     best_tiles,
     blocked,
     each_sum,
@@ -44,8 +45,11 @@ from .match import is_first_layer
 
 _WINDOW_TAP = 1.3
 """What a tap of the depthwise window costs, in multiply-adds at the peak: most have a load of their own."""
+_COPY_FLOPS = 8
+_STRIPS = 1.15
+"""How much longer strips take than whole rows: their loops' counts vary, and their reads are short."""
 _FIRST_CACHE = 40 * 1024
-_SECOND_CACHE_FLOPS = 0.5
+_SECOND_CACHE_FLOPS = 0.2
 """Cost of a byte of local memory that has left a core's first cache by the time it is read."""
 
 
@@ -266,7 +270,7 @@ class _Writer:
                     return blocked(self.local["lines"], number * count, length // BLOCK, start + pixel, step, k)
                 return self._read(step * DEPTH + k, y, start + pixel)
 
-            ahead = Ahead(number * tiles + turn, self.config.step * self.window.stride[0] * tiles)
+            ahead = Turn(number * tiles + turn, self.config.step * self.window.stride[0] * tiles)
             weights, depth = self.chain.inputs["expansion"], first.kernel[1] if picture else DEPTH
             sums = multiply(code, tile, self.lane, inputs, weights, chunk, depth, ahead)
             with each_sum(code, tile, sums) as (total, pixel, block):
@@ -314,8 +318,8 @@ class _Writer:
                 def inputs(pixel: Expr, step: Expr, k: Expr) -> Expr:
                     return blocked(self.local["hidden"], 0, area, start + pixel, step, k)
 
-                ahead = Ahead(turn, ceil_div(area, tile.pixels))
-                sums = multiply(code, tile, self.lane, inputs, weights, block_tile, ahead=ahead)
+                ahead = Turn(turn, ceil_div(area, tile.pixels))
+                sums = multiply(code, tile, self.lane, inputs, weights, block_tile, turn=ahead)
                 with each_sum(code, tile, sums) as (total, pixel, block):
                     at = start + pixel
                     if self.patch.whole_rows:  # In this form the lowering joins the two again.
@@ -395,7 +399,9 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
     ) -> Iterator[InvertedConfig]:
         """With the best few tiles of each product."""
         hidden, outputs = (ceil_div(count, BLOCK) for count in (hidden_layer(workload).data[1], workload.outputs))
-        most = self.fit(workload, dataclasses.replace(patch, pixels=14, projection_pixels=14))
+        # A first layer's neighbouring pixels share inputs, which the compiler keeps in registers.
+        pixels = 10 if reads_picture(workload) else MOST_PIXELS
+        most = self.fit(workload, dataclasses.replace(patch, pixels=pixels, projection_pixels=MOST_PIXELS))
         expansions = best_tiles(Patch(workload, most).expanded, hidden, family, most.pixels)
         projections = best_tiles(most.step * most.columns, max(outputs, 1), family, most.projection_pixels)
         (window,) = best_tiles(most.columns, 1, family, min(10, family.registers // 2))
@@ -425,6 +431,8 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         if workload.outputs:
             outputs = ceil_div(workload.outputs, BLOCK)
             flops += steps * config.projection.flops(config.step * config.columns, outputs, window.data[1])
+        flops += _COPY_FLOPS * expanded * math.prod(patch.lines) * patch.grid[3]
+        flops *= 1 if patch.whole_rows else _STRIPS
         for name, passes in (("ring", expanded / patch.ring * patch.chunks / patch.rings), ("hidden", steps)):
             size = 4 * patch.arrays[name]
             flops += _SECOND_CACHE_FLOPS * passes * max(size - _FIRST_CACHE // 2, 0)

@@ -12,15 +12,17 @@ from tvm import tirx
 
 from ...target import Family
 from ..imperative import Array, Routine
-from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, zero_padded
+from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, unravel, zero_padded
 from .weights import pack_rows
 
 DEPTH = 8
 """Input channels in the body of the loop."""
+MOST_PIXELS = 14
 EPILOGUE_TERMS = 5
 """What a typical epilogue and its store cost, in multiply-adds."""
 _LOAD = 0.25
 """The share of a multiply-add's time that a load takes from the arithmetic."""
+_MOST_PREFETCHES = 16
 _PREFETCHED_TILES = 24
 """With more tiles on the same weights, fetching those is a small part of the work."""
 
@@ -33,8 +35,8 @@ class RegisterTile(NamedTuple):
 
     @property
     def registers(self) -> int:
-        """Sums, weights and one input."""
-        return (self.pixels + 1) * self.blocks + 1
+        """Sums, weights, and the inputs in flight, which the compiler reads the earlier the more blocks use them."""
+        return (self.pixels + 1) * self.blocks + self.blocks
 
     def flops(self, pixels: int, blocks: int, terms: int) -> float:
         """The time to cover so many, in operations at the peak. Fewer than 6 sums would wait for each other."""
@@ -44,7 +46,7 @@ class RegisterTile(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def best_tiles(pixels: int, blocks: int, family: Family, most_pixels: int = 14) -> list[RegisterTile]:
+def best_tiles(pixels: int, blocks: int, family: Family, most_pixels: int = MOST_PIXELS) -> list[RegisterTile]:
     """For each count of blocks, the tile that covers so many pixels and blocks soonest; the best first."""
     found = []
     for count in range(1, min(blocks, 4) + 1):
@@ -77,11 +79,17 @@ def blocked(array: Array, first: Expr, pixels: int, pixel: Expr, step: Expr, k: 
     return array[((first + step // steps) * pixels + pixel) * BLOCK + step % steps * DEPTH + k]
 
 
-class Ahead(NamedTuple):
-    """This is the `number`th of `tiles` on the same weights. Each prefetches its share of the next block tile's."""
+class Turn(NamedTuple):
+    """One of `count` iterations."""
 
     number: Expr
-    tiles: int
+    count: int
+
+    def prefetch(self, code: Routine, lines: int, element: Callable[[Expr], Expr]) -> None:
+        """Its share of so many cache lines, each given by an element. A burst would wait for the core's buffers."""
+        share = ceil_div(lines, self.count)
+        with code.unrolled(min(share, _MOST_PREFETCHES), "line") as line:
+            code.prefetch(element(tirx.min(self.number * share, lines - share) + line))
 
 
 def multiply(
@@ -92,19 +100,22 @@ def multiply(
     weights: Operand,
     block_tile: Expr,
     depth: int = DEPTH,
-    ahead: Ahead | None = None,
+    turn: Turn | None = None,
 ) -> Array:
-    """The sums, by pixel and then block, of `inputs(pixel, step, k)` times a block tile of `pack_terms`."""
+    """The sums, by pixel and then block, of `inputs(pixel, step, k)` times a block tile of `pack_terms`.
+
+    `turn` counts the tiles on the same weights, which prefetch those of the next block tile.
+    """
     block_tiles, terms = weights.shape[:2]
     sums, own = (code.array(n * tile.blocks, "float32", name) for n, name in ((tile.pixels, "sums"), (1, "weights")))
     with code.unrolled(tile.pixels * tile.blocks, "sum") as at:
         sums[at] = 0
     with code.loop(terms // depth, "step") as step:
-        if ahead is not None and ahead.tiles <= _PREFETCHED_TILES and block_tiles > 1:
-            share = ceil_div(depth, ahead.tiles)
-            first = tirx.min((ahead.number * (terms // depth) + step) * share, terms - share)
-            with code.unrolled(share, "term") as term, code.unrolled(tile.blocks, "block") as block:
-                code.prefetch(weights.read(tirx.min(block_tile + 1, block_tiles - 1), first + term, block, 0))
+        if turn is not None and turn.count <= _PREFETCHED_TILES and block_tiles > 1:
+            following, steps = tirx.min(block_tile + 1, block_tiles - 1), terms // depth
+            Turn(turn.number * steps + step, turn.count * steps).prefetch(
+                code, terms * tile.blocks, lambda line: weights.read(following, *unravel(line, weights.shape[1:3]), 0)
+            )
         with code.unrolled(depth, "k") as k:
             with code.unrolled(tile.blocks, "block") as block:
                 own[block] = weights.read(block_tile, step * depth + k, block, lane)
