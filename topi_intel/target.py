@@ -59,7 +59,7 @@ class Family:
     flops_per_refetched_byte: float = 0
     """As `flops_per_byte`, from a last cache that is too slow for arithmetic to hide it."""
     flops_per_launch: float = 0
-    """Peak operations in the time between two launches. A GPU's follow from its clock."""
+    """Peak operations in the time between two launches. Those of a GPU in `GPUS` follow from its clock."""
     flops_per_stored_byte: float = 0
     """As `flops_per_byte`, for what one launch stores and the next reads, beyond what their own costs count."""
     gpu_name: str = ""
@@ -126,7 +126,7 @@ _CPU = Family(
 FAMILIES = {
     family.name: family
     for family in (
-        Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30),
+        Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30, flops_per_launch=5e6),
         Family("intel/gen9", "gen9", registers=64, threads=24 * 7, flops_per_byte=15),
         Family("intel/xe-lp", "xe-lp", registers=64, threads=96 * 7, flops_per_byte=30),
         Family("intel/xe-lpg", "xe-lpg", registers=64, threads=128 * 8, flops_per_byte=40, message=256),

@@ -14,7 +14,7 @@ from ..workloads import Composite
 from .base import C, Config, Template
 from .imperative import Array, Routine, extern
 from .matching import template
-from .operand import BLOCK, Expr, Operand, packed_shape
+from .operand import BLOCK, Expr, Operand, let, packed_shape
 from .output import OUTPUT, Epilogues, Finish, masked, unchanged
 
 K = TypeVar("K", bound=Composite)
@@ -50,6 +50,7 @@ def _coordinates(index: Sequence[Expr]) -> list[Expr]:
 class Chain:
     """A composite's inputs, its epilogues and its result, as its routine uses them."""
 
+    code: Routine
     workload: Composite
     inputs: dict[str, Operand]
     finish: Finish
@@ -58,16 +59,20 @@ class Chain:
     def activated(self, layer: str, total: Expr, index: Sequence[Expr]) -> Expr:
         """An inner layer's float32 sum after its epilogue, in the workload's type; zero past its channels."""
         number, part = [*self.workload.layers()].index(layer), self.workload.part(layer)
-        inner = self.finish.inner if isinstance(self.finish, Epilogues) else ()
-        return masked(
-            total.astype(part.dtype), _coordinates(index), part.output[1], inner[number] if inner else unchanged
-        )
+        inner, index = self.finish.inner if isinstance(self.finish, Epilogues) else (), _coordinates(index)
+        value = (inner[number] if inner else unchanged)(total.astype(part.dtype), index)
+        # The lowering drops this test where whole tiles of channels make it hold.
+        return let(value, lambda known: tirx.Select(index[1] < part.output[1], known, tirx.const(0, part.dtype)))
 
-    def store(self, total: Expr, image: Expr, block: Expr, lane: Expr, y: Expr = 0, x: Expr = 0) -> None:
-        """Store one of the last layer's sums as NCHW16c. `lane` is its channel in the block."""
-        index = _coordinates((image, block * BLOCK + lane, y, x))
-        value = masked(total.astype(self.workload.dtype), index, self.workload.output[1], self.finish)
-        self.result[image, block, y, x, lane] = value
+    def store(self, total: Expr, image: Expr, block: Expr, lane: Expr, *pixel: Expr) -> None:
+        """Store one of the last layer's sums: an image's as NCHW16c, a matrix's as it is."""
+        index, channels = _coordinates((image, block * BLOCK + lane, *pixel)), self.workload.output[1]
+        if pixel:
+            value = masked(total.astype(self.workload.dtype), index, channels, self.finish)
+            self.result[(image, block, *pixel, lane)] = value
+            return
+        with self.code.when(index[1] < channels):
+            self.result[tuple(index)] = self.finish(total.astype(self.workload.dtype), index)
 
 
 class Fused(Template[K, C]):
@@ -88,6 +93,14 @@ class Fused(Template[K, C]):
         """The search space. Tiles must suit several layers' sizes at once, which no list of knobs' values does."""
         raise NotImplementedError
 
+    def declines_resources(self, family: Family, local_memory: int, registers: float) -> str | None:
+        """Which of the family's limits a kernel would pass that needs so many bytes, and registers a lane."""
+        if local_memory > family.local_memory:
+            return f"it needs {local_memory} bytes of local memory, and {family.name} has {family.local_memory}"
+        if registers > family.registers:
+            return f"it needs {registers:g} registers a lane, and {family.name} has {family.registers}"
+        return None
+
     def space(self, workload: K, family: Family) -> list[C]:
         listed = (config for config, _ in self.entries(workload, family))
         fitted = dict.fromkeys(self.fit(workload, each) for each in (*listed, *self.candidates(workload, family)))
@@ -99,7 +112,7 @@ class Fused(Template[K, C]):
         shape = packed_shape(workload.output) if self.writes_packed(workload) else workload.output
 
         def write(code: Routine, result: Array) -> None:
-            self.write(code, Chain(workload, named, finish, result), workload, config)
+            self.write(code, Chain(code, workload, named, finish, result), workload, config)
 
         return extern(write, shape, dtype, OUTPUT)
 

@@ -117,6 +117,13 @@ class Routine:
                 yield group, member, lane
 
     @contextlib.contextmanager
+    def shared_out(self, count: int, member: Expr, members: int, name: str) -> Iterator[Expr]:
+        """A loop whose iterations the members of a group take in turn."""
+        with self.loop(ceil_div(count, members), name) as turn:
+            with self.when(turn * members + member < count) if count % members else contextlib.nullcontext():
+                yield turn * members + member
+
+    @contextlib.contextmanager
     def items(self, *shape: int) -> Iterator[list[Expr]]:
         """A work-item for each index of a shape."""
         count = math.prod(shape)

@@ -47,15 +47,17 @@ def _LowerAllreduce() -> Pass:
     return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.LowerAllreduce")
 
 
-def _InsertBarriers() -> Pass:
-    """A function that has barriers of its own gets no more. TVM's pass would take every lane's own slot for shared."""
+def _unless_synchronised(step: Pass) -> Pass:
+    """A pass that skips a function with barriers of its own.
+
+    Arrays that TVM lays over each other would need more barriers, and it would add them for each lane's own slots too.
+    """
 
     def transform(func: tirx.PrimFunc, _module: tvm.IRModule, _context: object) -> tirx.PrimFunc:
-        if any(is_call(each.value, "tvm_storage_sync") for each in collect(func.body, tirx.Evaluate)):
-            return func
-        return s_tir.transform.ThreadSync("shared")(tvm.IRModule({"main": func}))["main"]
+        own = any(is_call(each.value, "tvm_storage_sync") for each in collect(func.body, tirx.Evaluate))
+        return func if own else step(tvm.IRModule({"main": func}))["main"]
 
-    return tirx.transform.prim_func_pass(transform, opt_level=0, name="topi_intel.InsertBarriers")
+    return tirx.transform.prim_func_pass(transform, opt_level=0, name=step.info.name)
 
 
 def _for_device(step: Pass) -> Pass:
@@ -98,13 +100,13 @@ def to_kernels(block_io: bool = True) -> Pass:
         blocks.InjectDoubleBuffer(),
         _for_device(LowerLaneSharing()),
         _for_device(ShrinkPrivateArrays()),
-        flat.StorageRewrite(),
+        _unless_synchronised(flat.StorageRewrite()),
         _for_device(LowerWords()),
         _for_device(FuseHalfSums()),
         blocks.HoistIfThenElse(),
         flat.VerifyMemory(),
         flat.AnnotateEntryFunc(),
-        _InsertBarriers(),
+        _unless_synchronised(blocks.ThreadSync("shared")),
         _for_device(_LowerAllreduce()),
         StartAtInfinity(),
         _for_device(SubGroupBarriers()),

@@ -71,11 +71,14 @@ def with_composites(
 
     for first in groups:
         run = list(itertools.islice(chain(first), _LONGEST))
-        for piece in cut(run):
+        pieces = cut(run)
+        for number, piece in enumerate(pieces, 1):
             count = len(piece.parts()) if isinstance(piece, Composite) else 1
             own, run = run[:count], run[count:]
-            whole = _joined(piece, own, [layers[each] for each in own]) if isinstance(piece, Composite) else own[0]
-            replaced |= {**dict.fromkeys(own), own[-1]: whole}
+            if isinstance(piece, Composite):
+                replaced |= {**dict.fromkeys(own), own[-1]: _joined(piece, own, [layers[each] for each in own])}
+            elif number < len(pieces):  # The last layer may start the next chain.
+                replaced[own[0]] = own[0]
     return [kept for group in groups if (kept := replaced.get(group, group)) is not None]
 
 

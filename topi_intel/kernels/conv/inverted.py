@@ -38,6 +38,7 @@ from ..gemm.register_tile import (
     tile_starts,
 )
 from ..gemm.simd import START_FLOPS, refetched
+from ..gemm.tiling import largest_divisor
 from ..imperative import Array, Routine
 from ..matching import template
 from ..operand import BLOCK, Expr, Weights, ceil_div, round_up, unravel, zero_padded
@@ -70,6 +71,8 @@ class InvertedConfig(Config):
     """Pixels in a tile of the depthwise layer."""
     projection_blocks: int = 1
     projection_pixels: int = 1
+    split: int = 1
+    """Work-groups that share out a patch's output channels. Each redoes the layers before the projection."""
 
     @property
     def expansion(self) -> RegisterTile:
@@ -117,10 +120,10 @@ class Patch:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """Work-groups by image, rows, columns and chunk. Without a projection, nothing joins the chunks."""
+        """Work-groups by image, rows, columns and channels. Without a projection, nothing joins the chunks."""
         batch, _, height, width = self.window.output
         patches = ceil_div(height, self.config.rows), ceil_div(width, self.config.columns)
-        return batch, *patches, 1 if self.block.outputs else self.chunks
+        return batch, *patches, self.config.split if self.block.outputs else self.chunks
 
     @property
     def lines(self) -> tuple[int, int]:
@@ -154,7 +157,7 @@ class _Writer:
         self.code, self.chain, self.patch, self.lane = code, chain, patch, lane
         self.block, self.config, self.window, self.data = patch.block, patch.config, patch.window, chain.inputs["data"]
         self.local = {name: code.array(size, "float32", name, "shared") for name, size in patch.arrays.items() if size}
-        self.image, band, strip, self.own_chunk = unravel(group, patch.grid)
+        self.image, band, strip, self.share = unravel(group, patch.grid)
         self.first_row, padding = band * self.config.rows, self.window.padding[1]
         # The patch's first column and its count of them; and the same of the expansion, which starts so far into a row
         # of the ring.
@@ -205,7 +208,7 @@ class _Writer:
     def _chunks(self) -> contextlib.AbstractContextManager[Expr]:
         if self.block.outputs:
             return self.code.loop(self.patch.chunks, "chunk")
-        return contextlib.nullcontext(self.own_chunk)
+        return contextlib.nullcontext(self.share)
 
     def _channel(self, chunk: Expr, block: Expr) -> Expr:
         return (chunk * self.config.blocks + block) * BLOCK + self.lane
@@ -312,7 +315,8 @@ class _Writer:
         """A tile runs on across the rows of a step."""
         code, tile, weights = self.code, self.config.projection, self.chain.inputs["projection"]
         area, pixels = self.config.step * self.config.columns, rows * self.columns
-        with code.loop(weights.shape[0], "block_tile") as block_tile:
+        with code.loop(weights.shape[0] // self.config.split, "block_tile") as own:
+            block_tile = self.share * (weights.shape[0] // self.config.split) + own if self.config.split > 1 else own
             with tile_starts(code, pixels, tile.pixels, "tile") as (turn, start):
 
                 def inputs(pixel: Expr, step: Expr, k: Expr) -> Expr:
@@ -365,22 +369,20 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         # A tile must fit the step with the fewest rows: the last of a patch, or of the image.
         short = 1 if is_open(height) else min(n % config.step or config.step for n in (rows, height % rows))
         most = min(patch.expanded, patch.pitch - patch.window.padding[1])
+        last_blocks = min(config.projection_blocks, max(1, ceil_div(workload.outputs, BLOCK)))
         return dataclasses.replace(
             config,
+            split=largest_divisor(max(1, ceil_div(workload.outputs, last_blocks * BLOCK)), config.split),
             blocks=min(config.blocks, ceil_div(hidden, BLOCK)) if workload.expansion else 1,
             pixels=min(config.pixels, most) if workload.expansion else 1,
             window_pixels=min(config.window_pixels, columns),
-            projection_blocks=min(config.projection_blocks, max(1, ceil_div(workload.outputs, BLOCK))),
+            projection_blocks=last_blocks,
             projection_pixels=min(config.projection_pixels, short * columns) if workload.outputs else 1,
         )
 
     def misfit(self, workload: InvertedResidual, config: InvertedConfig, family: Family) -> str | None:
-        if (memory := 4 * sum(Patch(workload, config).arrays.values())) > family.local_memory:
-            return f"it needs {memory} bytes of local memory, and {family.name} has {family.local_memory}"
         registers = max(config.expansion.registers, config.projection.registers, config.window_pixels + 2)
-        if registers > family.registers:
-            return f"it needs {registers} registers a lane, and {family.name} has {family.registers}"
-        return None
+        return self.declines_resources(family, 4 * sum(Patch(workload, config).arrays.values()), registers)
 
     def _patches(self, workload: InvertedResidual, family: Family) -> Iterator[InvertedConfig]:
         """Bands for each core to have one or a few, cut into steps and strips that local memory can hold."""
@@ -409,7 +411,8 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
             expansions[:choices], projections[:choices]
         ):
             knobs = blocks, pixels, window.pixels, last_blocks, last_pixels
-            yield InvertedConfig(most.rows, most.columns, most.step, *knobs)
+            for split in (1,) if workload.expansion else (1, family.threads, 2 * family.threads):
+                yield InvertedConfig(most.rows, most.columns, most.step, *knobs, split)
 
     def entries(self, workload: InvertedResidual, family: Family) -> Sequence[tuple[InvertedConfig, float]]:
         patches = self._patches(workload, family)
@@ -429,19 +432,23 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         if workload.expansion:
             flops += expanded * config.expansion.flops(patch.expanded, blocks, math.prod(workload.expansion[1:]))
         if workload.outputs:
-            outputs = ceil_div(workload.outputs, BLOCK)
+            outputs = ceil_div(workload.outputs, BLOCK * config.split)
             flops += steps * config.projection.flops(config.step * config.columns, outputs, window.data[1])
-        flops += _COPY_FLOPS * expanded * math.prod(patch.lines) * patch.grid[3]
+        flops += _COPY_FLOPS * expanded * math.prod(patch.lines) * (1 if workload.outputs else patch.chunks)
         flops *= 1 if patch.whole_rows else _STRIPS
         for name, passes in (("ring", expanded / patch.ring * patch.chunks / patch.rings), ("hidden", steps)):
             size = 4 * patch.arrays[name]
             flops += _SECOND_CACHE_FLOPS * passes * max(size - _FIRST_CACHE // 2, 0)
         weights = 4 * sum(math.prod(slot.shape) for slot in workload.slots[1:])
-        flops += _SECOND_CACHE_FLOPS * steps * weights * (weights > _FIRST_CACHE)
+        flops += _SECOND_CACHE_FLOPS * steps * weights / config.split * (weights > _FIRST_CACHE)
         threads, patches = math.prod(patch.grid), batch * bands * strips
-        again = weights * (min(patches, 2) - 1) + refetched(weights, batch * strips * steps - 1)
+        again = weights * (min(patches, 2) - 1) / 2 + refetched(weights / config.split, batch * strips * steps - 1)
         return Effort(
-            batch * strips * flops + START_FLOPS * threads, threads, weights, config.expansion.registers, again
+            batch * strips * config.split * flops + START_FLOPS * threads,
+            threads,
+            weights,
+            config.expansion.registers,
+            again,
         )
 
     def pack(self, workload: InvertedResidual, config: InvertedConfig, slot: str, weight: Weights) -> Weights:

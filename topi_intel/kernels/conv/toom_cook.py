@@ -10,14 +10,20 @@ from dataclasses import dataclass
 import numpy as np
 from tvm import tirx
 
-from ..operand import Expr, choose
+from ..operand import Expr
 
 SIZES = (2, 4)
 """Outputs from one patch."""
 
 # By their count. Points whose magnitudes straddle 1 keep the transforms well scaled: the five give a quarter of the
 # rounding error of the usual 0, ±1, ±2, and are exact in binary.
-_POINTS = {2: (0, 1), 3: (0, 1, -1), 4: (0, 1, -1, 0.5), 5: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS = {
+    2: (0, 1),
+    3: (0, 1, -1),
+    4: (0, 1, -1, 0.5),
+    5: (0, 0.625, -0.625, 1.5, -1.5),
+    6: (1, -1, 0.5, -0.5, 2, -2),
+}
 
 
 def _combine(coefficients: Sequence[float], values: Sequence[Expr]) -> Expr:
@@ -34,32 +40,38 @@ class Transforms:
     weights: np.ndarray
     back: np.ndarray
     paired: bool
-    """Whether the points between the first and the last are pairs ±p."""
+    """Whether the points other than zero and infinity are pairs ±p."""
 
     @property
     def span(self) -> int:
         """Inputs in a patch, and multiplications for them."""
         return len(self.data)
 
-    def forward(self, position: Expr, values: Sequence[Expr]) -> Expr:
-        """One row of the data transform. The rows of ±p share their even and their odd terms."""
-        if not self.paired:
-            return choose(position, [_combine(row, values) for row in self.data])
-        rows = [_combine(self.data[0], values)]
-        for row in self.data[1:-1:2]:
-            even, odd = _combine(row[0::2], values[0::2]), _combine(row[1::2], values[1::2])
-            rows += [even + odd, even - odd]
-        return choose(position, [*rows, _combine(self.data[-1], values)])
+    @property
+    def _unpaired(self) -> int:
+        """The points ahead of the pairs: zero, or none."""
+        return 1 - self.span % 2
 
-    def backward(self, position: Expr, values: Sequence[Expr]) -> Expr:
-        """One row of the output transform. Even rows need only the sums over ±p, and odd rows the differences."""
+    def forwards(self, values: Sequence[Expr]) -> list[Expr]:
+        """The data transform. The rows of ±p share their even and their odd terms."""
         if not self.paired:
-            return choose(position, [_combine(row, values) for row in self.back])
-        rows = []
+            return [_combine(row, values) for row in self.data]
+        rows = [_combine(row, values) for row in self.data[: self._unpaired]]
+        for row in self.data[self._unpaired : -1 : 2]:
+            even, odd = _combine(row[0::2], values[0::2]), _combine(row[1::2], values[1::2])
+            rows += [even + odd, even - odd if self._unpaired else odd - even]
+        return [*rows, _combine(self.data[-1], values)]
+
+    def backwards(self, values: Sequence[Expr]) -> list[Expr]:
+        """The output transform. Even rows need only the sums over ±p, and odd rows the differences."""
+        if not self.paired:
+            return [_combine(row, values) for row in self.back]
+        rows, first = [], self._unpaired
         for power, row in enumerate(self.back):
-            pairs = [a - b if power % 2 else a + b for a, b in zip(values[1:-1:2], values[2:-1:2], strict=True)]
-            rows.append(_combine([row[0], *row[1:-1:2], row[-1]], [values[0], *pairs, values[-1]]))
-        return choose(position, rows)
+            both = zip(values[first:-1:2], values[first + 1 : -1 : 2], strict=True)
+            terms = [*values[:first], *(a - b if power % 2 else a + b for a, b in both), values[-1]]
+            rows.append(_combine([*row[:first], *row[first:-1:2], row[-1]], terms))
+        return rows
 
 
 @functools.cache
@@ -79,4 +91,6 @@ def transforms(size: int, taps: int, stride: int = 1) -> Transforms:
 
     data = np.array([*(np.append(np.poly(roots)[::-1], 0) for roots in others), np.poly(points)[::-1]])
     scales = [*(np.prod(point - roots) for point, roots in zip(points, others, strict=True)), 1]
-    return Transforms(data, evaluation(taps) / np.array(scales)[:, None], evaluation(size).T, len(points) % 2 == 1)
+    return Transforms(
+        data, evaluation(taps) / np.array(scales)[:, None], evaluation(size).T, set(points) == set(-points)
+    )

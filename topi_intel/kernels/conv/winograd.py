@@ -93,13 +93,13 @@ def _transform_input(conv: Conv2d, size: int, product: SimdProduct, data: Operan
     patches = te.compute((*outer, span, span, BLOCK), patch, name="patch")
     across = te.compute(
         patches.shape,
-        lambda *i: own.forward(i[4], [patches(*i[:4], x, i[5]) for x in range(span)]),
+        lambda *i: choose(i[4], own.forwards([patches(*i[:4], x, i[5]) for x in range(span)])),
         name="across",
     )
 
     def down(patch_tile: Expr, y: Expr, x: Expr, step: Expr, pixel: Expr, lane: Expr) -> Expr:
         column = [across(patch_tile, step, pixel, row, x, lane) for row in range(span)]
-        return own.forward(y, column).astype(data.dtype)
+        return choose(y, own.forwards(column)).astype(data.dtype)
 
     return te.compute((outer[0], span, span, *outer[1:], BLOCK), down, name="transformed")
 
@@ -150,13 +150,14 @@ def winograd(
     fetched = te.compute((*outer, span, span, BLOCK), fetch, name="fetched")
     half_transformed = te.compute(
         (*outer, span, size, BLOCK),
-        lambda *i: own.backward(i[4], [fetched(*i[:4], x, i[5]) for x in range(span)]),
+        lambda *i: choose(i[4], own.backwards([fetched(*i[:4], x, i[5]) for x in range(span)])),
         name="half_transformed",
     )
 
     def value(*index: Expr) -> Expr:
         *patch, y, x, lane = index
-        return own.backward(y, [half_transformed(*patch, row, x, lane) for row in range(span)]).astype(data.dtype)
+        column = [half_transformed(*patch, row, x, lane) for row in range(span)]
+        return choose(y, own.backwards(column)).astype(data.dtype)
 
     coordinates = functools.partial(output_coordinates, conv, size, tile)
     return tiled_output((*outer, size, size, BLOCK), conv.output[1], coordinates, value, finish)

@@ -22,8 +22,8 @@ _IN_FLIGHT = 24
 
 # In clocks.
 _DPAS = 16
-_L2, _MEMORY = 200, 650
-_START = 900
+L2_CLOCKS, MEMORY_CLOCKS = 200, 650
+START_CLOCKS = 900
 """Reading the kernel's arguments, working out addresses, and the epilogue's one wait."""
 _MESSAGE, _MESSAGE_2D = 12, 24
 """A read of one operand, with its address; and one by a 2-D block read, which describes its surface too."""
@@ -70,10 +70,10 @@ def thread_cost(product: XmxProduct, config: XmxConfig, before: float) -> Thread
     issue = dpas + decoding + messages
     # Without a pipeline, the compiler moves each read down to its use, and so waits about once for each tap.
     waits = 1 if config.pipeline else product.taps
-    wait = max(_L2, _MEMORY - config.prefetch * (issue + _L2))
+    wait = max(L2_CLOCKS, MEMORY_CLOCKS - config.prefetch * (issue + L2_CLOCKS))
     sums = product.slices * product.lines * product.pixels
     results, joining = sums / product.split, _PARTIAL_SUM * sums * (product.split > 1)
-    clocks = _START + _MEMORY + turns * (issue + waits * wait) + joining + _RESULT * results
+    clocks = START_CLOCKS + MEMORY_CLOCKS + turns * (issue + waits * wait) + joining + _RESULT * results
     busy = turns * (max(dpas, decoding) + messages / 2) + _RESULT_BUSY * results + joining / 4
 
     weight_bytes, input_bytes = turns * weights * lanes * product.bits * 2, turns * inputs * ROWS * STEP_BYTES
