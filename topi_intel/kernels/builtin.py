@@ -11,7 +11,7 @@ _MODULES = """
     matmul.match matmul.xmx matmul.simd matmul.low_bit matmul.low_bit_xmx
     reduce.match reduce.match_norm reduce.plain reduce.norm reduce.norm_bands reduce.pool reduce.softmax
     elementwise ragged attention.decoding
-    composite conv.inverted conv.stem conv.excitation
+    composite conv.inverted conv.stem conv.excitation conv.xmx_inverted
 """
 
 for _name in _MODULES.split():

@@ -15,6 +15,7 @@ from tvm.script.ir_builder import IRBuilder
 from tvm.script.ir_builder import tirx as T
 
 from ..ir import BOUNDS, IN_PLACE, ROUTINE, Bounds, bounds_attr, check_size, collect, dtype_of, op_name, static_shape
+from ..lowering.dpas import LARGE_REGISTERS
 from ..lowering.prefetch import prefetch
 from ..shapes.sizes import is_open
 from ..shapes.symbolic import defining, expression, size_arguments, with_size_params
@@ -89,6 +90,14 @@ class Routine:
         element = element.value if isinstance(element, tirx.Cast) else element
         if isinstance(element, ir.TensorLoad) or op_name(element) == _TENSOR_LOAD:
             T.evaluate(prefetch(element))
+
+    def run(self, call: Expr) -> None:
+        """Make a call for its effect."""
+        T.evaluate(call)
+
+    def large_registers(self) -> contextlib.AbstractContextManager[None]:
+        """Around a GPU kernel that takes twice the registers."""
+        return T.attr(0, LARGE_REGISTERS, 1)
 
     def barrier(self) -> None:
         """Wait for the group's threads. The lowering adds no barrier to a kernel that has one."""

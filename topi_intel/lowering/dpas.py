@@ -120,6 +120,10 @@ class Dpas:
         weight = self._part(column, part, self.column_dtype)
         return self._part(item(owner), element, self.dtype) * weight
 
+    def call(self, *elements: ir.Expr) -> ir.Expr:
+        """The instruction on a lane's eight items, its eight words and its eight sums, each from a private array."""
+        return tirx.call_extern("void", self.name, *elements)
+
     def wrapper(self) -> str:
         """The builtin where the device has it, else the same sums from broadcasts."""
         row, column, total = (ELEMENTS[each].name for each in (self.dtype, self.column_dtype, self.sum_dtype))
@@ -146,7 +150,7 @@ class Dpas:
 
 
 def _call(dpas: Dpas, lane: ir.Expr, *buffers: Any) -> ir.Expr:
-    return tirx.call_extern("void", dpas.name, *(buffer[index, lane] for buffer in buffers for index in range(8)))
+    return dpas.call(*(buffer[index, lane] for buffer in buffers for index in range(8)))
 
 
 def _term(dpas: Dpas, rows: Any, columns: Any, row: Any, lane: Any, word: Any, part: Any) -> ir.Expr:

@@ -95,11 +95,17 @@ def reads_picture(block: InvertedResidual) -> bool:
     return bool(block.expansion) and is_first_layer(block.part("expansion"))
 
 
-def is_pointwise(conv: Conv2d) -> bool:
-    return conv.kernel == conv.stride == (1, 1) and not any(conv.padding)
+def declines_layers(block: InvertedResidual) -> str | None:
+    """Why no template runs these layers in one kernel."""
+    first, window = block.part("expansion"), hidden_layer(block)
+    if first and not reads_picture(block) and ((*first.kernel, *first.stride) != (1, 1, 1, 1) or any(first.padding)):
+        return "its expansion is neither 1×1 nor a first layer"
+    if window.padding[1] >= span(window.kernel[1], window.dilation[1]):
+        return "its padding is wider than its window"
+    return None
 
 
-class Patch:
+class _Patch:
     """The extents of a work-group's share."""
 
     def __init__(self, block: InvertedResidual, config: InvertedConfig) -> None:
@@ -153,7 +159,7 @@ class Patch:
 class _Writer:
     """The statements of one work-group. Rows of the ring count from the top of the padding."""
 
-    def __init__(self, code: Routine, chain: Chain, patch: Patch, group: Expr, lane: Expr) -> None:
+    def __init__(self, code: Routine, chain: Chain, patch: _Patch, group: Expr, lane: Expr) -> None:
         self.code, self.chain, self.patch, self.lane = code, chain, patch, lane
         self.block, self.config, self.window, self.data = patch.block, patch.config, patch.window, chain.inputs["data"]
         self.local = {name: code.array(size, "float32", name, "shared") for name, size in patch.arrays.items() if size}
@@ -351,12 +357,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         return f"{family.name} has too little local memory for one sub-group's rows" if family.gpu else None
 
     def declines(self, workload: InvertedResidual) -> str | None:
-        if workload.expansion and not (reads_picture(workload) or is_pointwise(workload.part("expansion"))):
-            return "its expansion is neither 1×1 nor a first layer"
-        window = hidden_layer(workload)
-        if window.padding[1] >= span(window.kernel[1], window.dilation[1]):
-            return "its padding is wider than its window"
-        return None if workload.dtype == "float32" else "it takes only float32"
+        return declines_layers(workload) if workload.dtype == "float32" else "it takes only float32"
 
     def reads_packed(self, workload: InvertedResidual) -> bool:
         return not reads_picture(workload)
@@ -365,7 +366,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         _, hidden, height, width = hidden_layer(workload).output
         rows, columns = capped(config.rows, height), capped(config.columns, width)
         config = dataclasses.replace(config, rows=rows, columns=columns, step=min(config.step, rows))
-        patch = Patch(workload, config)
+        patch = _Patch(workload, config)
         # A tile must fit the step with the fewest rows: the last of a patch, or of the image.
         short = 1 if is_open(height) else min(n % config.step or config.step for n in (rows, height % rows))
         most = min(patch.expanded, patch.pitch - patch.window.padding[1])
@@ -382,7 +383,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
 
     def misfit(self, workload: InvertedResidual, config: InvertedConfig, family: Family) -> str | None:
         registers = max(config.expansion.registers, config.projection.registers, config.window_pixels + 2)
-        return self.declines_resources(family, 4 * sum(Patch(workload, config).arrays.values()), registers)
+        return self.declines_resources(family, 4 * sum(_Patch(workload, config).arrays.values()), registers)
 
     def _patches(self, workload: InvertedResidual, family: Family) -> Iterator[InvertedConfig]:
         """Bands for each core to have one or a few, cut into steps and strips that local memory can hold."""
@@ -404,7 +405,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         # A first layer's neighbouring pixels share inputs, which the compiler keeps in registers.
         pixels = 10 if reads_picture(workload) else MOST_PIXELS
         most = self.fit(workload, dataclasses.replace(patch, pixels=pixels, projection_pixels=MOST_PIXELS))
-        expansions = best_tiles(Patch(workload, most).expanded, hidden, family, most.pixels)
+        expansions = best_tiles(_Patch(workload, most).expanded, hidden, family, most.pixels)
         projections = best_tiles(most.step * most.columns, max(outputs, 1), family, most.projection_pixels)
         (window,) = best_tiles(most.columns, 1, family, min(10, family.registers // 2))
         for (pixels, blocks), (last_pixels, last_blocks) in itertools.product(
@@ -422,7 +423,7 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         return [each for patch in self._patches(workload, family) for each in self._tiled(workload, patch, family, 2)]
 
     def effort(self, workload: InvertedResidual, config: InvertedConfig) -> Effort:
-        patch = Patch(workload, config)
+        patch = _Patch(workload, config)
         window, (batch, bands, strips, _) = patch.window, patch.grid
         blocks, height = patch.chunks * config.blocks, window.output[2]
         steps = bands * ceil_div(config.rows, config.step)
@@ -460,6 +461,6 @@ class Inverted(Fused[InvertedResidual, InvertedConfig]):
         return pack_terms(weight, config.blocks, 1 if reads_picture(workload) else DEPTH)
 
     def write(self, code: Routine, chain: Chain, workload: InvertedResidual, config: InvertedConfig) -> None:
-        patch = Patch(workload, config)
+        patch = _Patch(workload, config)
         with code.sub_groups(math.prod(patch.grid)) as (group, _, lane):
             _Writer(code, chain, patch, group, lane).write()

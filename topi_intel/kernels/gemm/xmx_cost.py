@@ -21,7 +21,7 @@ _IN_FLIGHT = 24
 """Further registers that a pipeline needs, for the addresses of all its reads and for its prefetches."""
 
 # In clocks.
-_DPAS = 16
+DPAS_CLOCKS = 16
 L2_CLOCKS, MEMORY_CLOCKS = 200, 650
 START_CLOCKS = 900
 """Reading the kernel's arguments, working out addresses, and the epilogue's one wait."""
@@ -61,7 +61,7 @@ def thread_cost(product: XmxProduct, config: XmxConfig, before: float) -> Thread
     """Weights are taken to come from memory, and data from L2."""
     lanes, turns = product.dpas.lanes, product.steps // product.split * product.rows
     weights, inputs = product.taps * product.slices, product.read_lines * product.fragments
-    dpas = _DPAS * weights * product.lines * product.fragments
+    dpas = DPAS_CLOCKS * weights * product.lines * product.fragments
     if lanes == FUSED_LANES:
         dpas = round(dpas * _DUMMIES[registers(product, config.pipeline) > REGISTERS])
     decoding = _DECODING * weights * (product.bits < 16)
