@@ -46,6 +46,14 @@ def _coordinates(index: Sequence[Expr]) -> list[Expr]:
     return [tirx.const(at, "int32") if isinstance(at, int) else at for at in index]
 
 
+def _unrounded(value: Expr) -> Expr:
+    """As a float32. What is not stored need not be rounded, so a last cast from that type is left out."""
+    if isinstance(value, tirx.Let):
+        return tirx.Let(value.var, value.value, _unrounded(value.body))
+    wide = isinstance(value, tirx.Cast) and str(value.value.ty.dtype) == "float32"
+    return value.value if wide else value.astype("float32")
+
+
 @dataclass(frozen=True)
 class Chain:
     """A composite's inputs, its epilogues and its result, as its routine uses them."""
@@ -57,12 +65,12 @@ class Chain:
     result: Array
 
     def activated(self, layer: str, total: Expr, index: Sequence[Expr]) -> Expr:
-        """An inner layer's float32 sum after its epilogue, in the workload's type; zero past its channels."""
+        """An inner layer's sum after its epilogue, in float32; zero past its channels."""
         number, part = [*self.workload.layers()].index(layer), self.workload.part(layer)
         inner, index = self.finish.inner if isinstance(self.finish, Epilogues) else (), _coordinates(index)
-        value = (inner[number] if inner else unchanged)(total.astype(part.dtype), index)
+        value = _unrounded((inner[number] if inner else unchanged)(total.astype(part.dtype), index))
         # The lowering drops this test where whole tiles of channels make it hold.
-        return let(value, lambda known: tirx.Select(index[1] < part.output[1], known, tirx.const(0, part.dtype)))
+        return let(value, lambda known: tirx.Select(index[1] < part.output[1], known, 0.0))
 
     def store(self, total: Expr, image: Expr, block: Expr, lane: Expr, *pixel: Expr) -> None:
         """Store one of the last layer's sums: an image's as NCHW16c, a matrix's as it is."""

@@ -149,6 +149,53 @@ class Block2dRead:
         return _READ_2D.format(name=self.name, bits=8 * self.size, carrier=carrier, **vars(self))
 
 
+# The macro gives the kernel's arrays the alignment that the extension asks for, which TVM cannot print.
+_LOCAL = """\
+#define __local __local __attribute__((aligned(16)))
+#ifdef cl_intel_subgroup_local_block_io
+typedef {carrier}8 __attribute__((aligned({size}), may_alias)) {name}_t;
+#define {name}(own, first) {builtin}
+#else
+#define {name}(own, first) do {{ int l = get_sub_group_local_id(); {plain} }} while (0)
+#endif"""
+
+
+@dataclass(frozen=True)
+class LocalBlockAccess:
+    """Eight values a lane between a private array and local memory, where they lie as in a `BlockAccess`."""
+
+    action: str
+    """`read` or `write`."""
+    dtype: str
+    lanes: int
+
+    @property
+    def name(self) -> str:
+        return f"{PREFIX}local_{self.action}_{self.dtype}_{self.lanes}"
+
+    @staticmethod
+    def of(node: Any) -> LocalBlockAccess | None:
+        """The access that a node calls, if it calls one."""
+        if not (is_call(node, "call_extern") and node.args[0].value.startswith(PREFIX + "local_")):
+            return None
+        action, dtype, lanes = node.args[0].value.split("_")[-3:]
+        return LocalBlockAccess(action, dtype, int(lanes))
+
+    def call(self, own: ir.Expr, first: ir.Expr) -> ir.Expr:
+        """On the first element of each array. All lanes must give the same `first`, on a multiple of 16 bytes."""
+        return tirx.call_extern("void", self.name, own, first)
+
+    def wrapper(self) -> str:
+        """One message where the device has the extension, else plain accesses."""
+        element, vector = ELEMENTS[self.dtype], f"*({self.name}_t*)&(own)"
+        call = f"intel_sub_group_block_{self.action}{element.suffix}8((local {element.carrier}*)&(first)"
+        pairs = [(f"(&(own))[{n}]", f"(&(first))[{n * self.lanes} + l]") for n in range(8)]
+        reads = self.action == "read"
+        plain = " ".join(f"{own} = {shared};" if reads else f"{shared} = {own};" for own, shared in pairs)
+        builtin = f"{vector} = {call})" if reads else f"{call}, {vector})"
+        return _LOCAL.format(name=self.name, carrier=element.carrier, size=element.size, builtin=builtin, plain=plain)
+
+
 @dataclass(frozen=True)
 class VectorStore:
     """A vector, stored whole into a private array, so that the compiler keeps it in neighbouring registers."""

@@ -17,7 +17,13 @@ from .lanes import GENERIC, is_call, lanes_of, threads_of
 
 WRAPPERS = addresses.WRAPPERS | bfloat16.WRAPPERS | functions.WRAPPERS | prefetch.WRAPPERS | words.WRAPPERS
 
-_WRAPPED: tuple[Any, ...] = intrinsics.Blend, intrinsics.Block2dRead, intrinsics.VectorStore, dpas.Dpas
+_WRAPPED: tuple[Any, ...] = (
+    intrinsics.Blend,
+    intrinsics.Block2dRead,
+    intrinsics.LocalBlockAccess,
+    intrinsics.VectorStore,
+    dpas.Dpas,
+)
 EXTENSIONS = "topi_intel.extensions"
 """Function attribute: the OpenCL extensions that a kernel needs."""
 # TVM has no OpenCL rule for these, and prints the names that they have in C.

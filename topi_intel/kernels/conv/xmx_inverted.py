@@ -19,6 +19,7 @@ from tvm import tirx
 from ...dtypes import HALVES
 from ...lowering.dpas import ROWS, WORDS, Dpas
 from ...lowering.even_threads import FUSED_LANES
+from ...lowering.intrinsics import LocalBlockAccess
 from ...shapes.sizes import capped, is_open
 from ...shapes.symbolic import expression
 from ...target import MATRIX_ENGINES, Family
@@ -37,8 +38,6 @@ from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, round_up, unravel
 from .inverted import declines_layers, hidden_layer, reads_picture
 from .xmx_halo import divided
 
-_IN_FLIGHT = 6
-"""Operands of weights that are read together."""
 _MOST_FRAGMENTS = 4
 """Of a tile of the projection."""
 
@@ -47,6 +46,8 @@ _ACTIVATION = 7
 """A value's bias, activation and mask."""
 _MESSAGE = 8
 """A read or write of one pixel, with its address and its guard."""
+_WEIGHTS_CLOCKS = 500
+"""A wait for weights, which come from L2 or from memory."""
 _STALLS = 2
 """How much longer than its instructions a thread takes alone."""
 
@@ -94,6 +95,11 @@ class _Patch:
         values = self.fragments * ROWS + config.rows * config.columns * self.slices
         self.registers = values + WORDS * min(self.steps, 2) + math.prod(block.kernel) + 2 * SPARE
 
+    def depth(self, steps: int, fragments: int) -> int:
+        """How many steps' weights are read together, beside so many fragments of sums and of inputs."""
+        room = REGISTERS * (1 + (self.registers > REGISTERS)) - 2 * SPARE - fragments * (ROWS + ROWS * self.slices // 2)
+        return largest_divisor(steps, room // (WORDS + 2 * fragments))
+
 
 class _Writer:
     """The statements of one sub-group."""
@@ -128,10 +134,12 @@ class _Writer:
                     else:
                         self._store(total, block, lane, y, x)
             if self.block.outputs:
-                with code.unrolled(patch.output_fragments, "fragment") as fragment, code.unrolled(ROWS, "pixel") as at:
-                    pixel = tirx.min(fragment * ROWS + at, area - 1)
-                    item = joined([results[piece * area + pixel] for piece in range(patch.slices)])
-                    self.local["hidden"][self._operand(block * patch.output_fragments + fragment) + at] = item
+                with code.unrolled(patch.output_fragments, "fragment") as fragment:
+                    items = code.array(ROWS, self.dpas.item_dtype, "items")
+                    with code.unrolled(ROWS, "pixel") as at:
+                        pixel = tirx.min(fragment * ROWS + at, area - 1)
+                        items[at] = joined([results[piece * area + pixel] for piece in range(patch.slices)])
+                    self._move("write", items[0], "hidden", block * patch.output_fragments + fragment)
         if self.block.outputs:
             code.barrier()
             self._project()
@@ -147,9 +155,10 @@ class _Writer:
             with self.code.when(self.share * gang + self.member < count):
                 yield self.share * gang + self.member
 
-    def _operand(self, number: Expr) -> Expr:
-        """Where a lane's eight items of an operand lie, side by side."""
-        return (number * self.config.lanes + self.lane) * ROWS
+    def _move(self, action: str, own: Expr, name: str, operand: Expr) -> None:
+        """Read or write one operand of local memory."""
+        access = LocalBlockAccess(action, self.dpas.item_dtype, self.config.lanes)
+        self.code.run(access.call(own, self.local[name][operand * ROWS * self.config.lanes]))
 
     def _input_pixel(self, row: Expr, column: Expr) -> tuple[Expr, Expr]:
         """The coordinates of a pixel of the expanded patch."""
@@ -170,25 +179,25 @@ class _Writer:
             at = (position * stride + tap - padding for position, stride, tap, padding in sides)
             return self.data.guarded(self.image, channel, *at, fill=0, inside=[0])
 
-        with code.shared_out(patch.operands["inputs"], self.member, self.config.gang, "operand") as operand:
-            items, (step, fragment) = code.array(ROWS, self.dpas.item_dtype, "items"), divided(operand, patch.fragments)
-            with code.unrolled(ROWS, "pixel") as at:
-                item = step * self.config.lanes + self.lane
-                pixel = self._input_pixel(*divided(fragment * ROWS + at, patch.width))
+        with code.shared_out(patch.steps * patch.height, self.member, self.config.gang, "line") as line:
+            items, (step, row) = code.array(patch.width, self.dpas.item_dtype, "items"), divided(line, patch.height)
+            with code.unrolled(patch.width, "column") as column:
+                item, pixel = step * self.config.lanes + self.lane, self._input_pixel(row, column)
                 if reads_picture(self.block):
-                    items[at] = joined([term(item * count + part, *pixel) for part in range(count)])
+                    items[column] = joined([term(item * count + part, *pixel) for part in range(count)])
                 else:
                     index = self.image, item, *self._clamped(*pixel, self.window.data)
-                    items[at] = read_item(self.dpas, self.data, 1, index)
-            with code.unrolled(ROWS, "pixel") as at:
-                self.local["inputs"][self._operand(operand) + at] = items[at]
+                    items[column] = read_item(self.dpas, self.data, 1, index)
+            with code.unrolled(patch.width, "column") as column:
+                at = step * patch.fragments * ROWS + row * patch.width + column
+                self.local["inputs"][at * self.config.lanes + self.lane] = items[column]
 
     def _multiply(
         self, source: str, first: Callable[[Expr], Expr], fragments: int, weights: Operand, *at: Expr
     ) -> Array:
         """Sums of so many fragments, from operand `first(step)` on, and the slice of weights `at` a block."""
         code, steps, (block, piece) = self.code, weights.shape[1], at
-        depth = largest_divisor(steps, _IN_FLIGHT if fragments <= _MOST_FRAGMENTS else _IN_FLIGHT // 2)
+        depth = self.patch.depth(steps, fragments)
         sums, columns = code.array(fragments * ROWS, "float32", "sums"), code.array(depth * WORDS, "int32", "columns")
         rows = code.array(fragments * ROWS, self.dpas.item_dtype, "rows")
         with code.unrolled(fragments * ROWS, "sum") as number:
@@ -197,9 +206,7 @@ class _Writer:
             with code.unrolled(depth, "step") as step, code.unrolled(WORDS, "word") as word:
                 columns[step * WORDS + word] = weights.read(block, turn * depth + step, 0, 0, piece, word, self.lane)
             with code.unrolled(depth, "step") as step, code.unrolled(fragments, "fragment") as fragment:
-                with code.unrolled(ROWS, "pixel") as pixel:
-                    start = self._operand(first(turn * depth + step) + fragment)
-                    rows[fragment * ROWS + pixel] = self.local[source][start + pixel]
+                self._move("read", rows[fragment * ROWS], source, first(turn * depth + step) + fragment)
                 operands = (rows, fragment * ROWS), (columns, step * WORDS), (sums, fragment * ROWS)
                 code.run(self.dpas.call(*(array[start + n] for array, start in operands for n in range(ROWS))))
         return sums
@@ -317,20 +324,23 @@ class XmxInverted(Fused[InvertedResidual, XmxInvertedConfig]):
 
     def effort(self, workload: InvertedResidual, config: XmxInvertedConfig) -> Effort:
         patch, area = _Patch(workload, config), config.rows * config.columns
-        copies = ceil_div(patch.operands["inputs"], config.gang)
+        copies = ceil_div(patch.steps * patch.height, config.gang)
         slices = patch.slices * (ceil_div(patch.blocks, config.gang) if workload.outputs else 1)
         tasks = ceil_div(patch.output_slices * patch.output_fragments // patch.tile, config.gang)
         expanded = patch.height * patch.width * bool(workload.kernel)
         each = expanded * _ACTIVATION + area * (math.prod(workload.kernel) + _ACTIVATION)
         each += _MESSAGE * (0 if workload.expansion else expanded or area) + _MESSAGE * area * (not workload.outputs)
-        copying = ROWS * _MESSAGE * (1 + 2 * patch.slices * reads_picture(workload))
+        copying = patch.width * _MESSAGE * (1 + 2 * patch.slices * reads_picture(workload))
         instructions = copies * copying + slices * each + tasks * patch.tile * ROWS * (_ACTIVATION + _MESSAGE)
         dpas = slices * patch.steps * patch.fragments + tasks * patch.blocks * patch.tile
-        turns = [count // largest_divisor(count, _IN_FLIGHT) if count else 0 for count in (patch.steps, patch.blocks)]
-        waits = copies + slices * (1 + turns[0]) + tasks * (1 + turns[1])
-        clocks = START_CLOCKS + waits * L2_CLOCKS + _STALLS * (instructions + dpas * DPAS_CLOCKS)
+        products = (max(patch.steps, 1), patch.fragments), (patch.blocks, patch.tile)
+        turns = [steps // patch.depth(steps, fragments) for steps, fragments in products]
+        waits = copies * L2_CLOCKS + (slices * (1 + turns[0]) + tasks * (1 + turns[1])) * _WEIGHTS_CLOCKS
+        clocks = START_CLOCKS + waits + _STALLS * (instructions + dpas * DPAS_CLOCKS)
         weights = (slices * patch.steps + tasks * patch.blocks) * config.lanes * STEP_BYTES
-        pixels = copies * ROWS + slices * (0 if workload.expansion else expanded or area) + tasks * patch.tile * ROWS
+        pixels = (
+            copies * patch.width + slices * (0 if workload.expansion else expanded or area) + tasks * patch.tile * ROWS
+        )
         moved = weights + pixels * STEP_BYTES
         thread = ThreadCost(config.gang, clocks, instructions + dpas * DPAS_CLOCKS / 4, moved, moved)
         traffic = 2 * sum(math.prod(slot.shape) for slot in workload.slots[1:])
