@@ -79,6 +79,13 @@ def _with_config(chooser: Chooser, workload: Workload, config: Config | Mapping[
     return dataclasses.replace(chooser, given={workload: lookup.template_of(config).fit(workload, config)})
 
 
+def _for_one_kernel(chooser: Chooser, workload: Workload, config: Config | Mapping[str, Any] | None) -> Chooser:
+    chooser = _with_config(chooser, workload, config)
+    if chooser.cut(workload) != [workload]:
+        raise Error(f"{workload} runs as its parts() here; schedule each of those, or give a config of one kernel")
+    return chooser
+
+
 def build_plan(
     network: frontend.Network,
     chooser: Chooser,
@@ -217,7 +224,7 @@ def schedule(
     if 0 in (*workload.slots[0].shape, *workload.output):
         raise Error(f"{workload} has no data to move, so there is nothing to schedule; topi_intel.compile runs it")
     family, device = _library_family(target)
-    module = single_module(workload, _with_config(_chooser(family, device, None, False), workload, config), epilogue)
+    module = single_module(workload, _for_one_kernel(_chooser(family, device, None, False), workload, config), epilogue)
     choices = ((func, Choice.of(func)) for func in module.functions.values() if isinstance(func, tirx.PrimFunc))
     func, choice = next((func, choice) for func, choice in choices if choice is not None and not choice.copies)
     func = apply_schedule(func, choice, family)
@@ -236,6 +243,6 @@ def pack_weights(
     if array.shape != shape or kind_of(array.dtype) not in "fiu":
         raise Error(f"the weights must be real numbers of shape {shape}, not {array.dtype} of shape {array.shape}")
     family, device = _library_family(target)
-    chosen = _with_config(_chooser(family, device, None, False), workload, config).choose(workload).config
+    chosen = _for_one_kernel(_chooser(family, device, None, False), workload, config).choose(workload).config
     array = array.astype(workload.input_dtype("weight"))
     return np.ascontiguousarray(lookup.template_of(chosen).pack(workload, chosen, "weight", array))

@@ -26,7 +26,7 @@ class Chooser:
     """Legal configs that go before all others."""
     packs_ahead: bool = False
     """Whether to choose as if all weights were constants, because packing them is no part of a run."""
-    cuts: dict[Workload, list[Workload]] = field(default_factory=dict, init=False, compare=False, repr=False)
+    cuts: dict[Workload, list[Workload]] = field(default_factory=dict, compare=False, repr=False)
     """What `cut` has answered for composites."""
     _decided: dict[tuple[Workload, bool], Choice] = field(default_factory=dict, init=False, compare=False, repr=False)
 

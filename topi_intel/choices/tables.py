@@ -11,7 +11,7 @@ from ..dtypes import DTYPES
 from ..errors import Error
 from ..kernels import lookup
 from ..kernels.base import Config, Effort, ThreadCost
-from ..kernels.composite import PartsConfig
+from ..kernels.composite import FUSED_RATE, PartsConfig
 from ..kernels.gemm.xmx_cost import LAUNCH_MICROSECONDS
 from ..target import L1_BYTES, L2_BYTES, Family, Gpu, gpu_of
 from ..workloads import Composite, Workload
@@ -19,6 +19,8 @@ from ..workloads.composites import composite_of
 
 _UNHIDDEN = 0.1
 """The share of each bound that the longest one does not hide."""
+_OFF_PEAK = 3
+"""How much longer than its arithmetic and its traffic with L2 a small kernel takes on a GPU."""
 _START_CLOCKS = 2000
 """What any thread of a GPU waits for its arguments, first operands and epilogue. `ThreadCost` counts it too."""
 
@@ -86,7 +88,21 @@ def cheapest_cut(composite: Composite, family: Family) -> tuple[float, list[Work
 
 @functools.lru_cache(1024)
 def _least_cost(workload: Workload, family: Family, _revision: int) -> float:
-    return min(cost(workload, entry.config, entry.rate, family) for entry in entries(workload, family))
+    """A GPU table's rates only rank the configs of one operator. So a time there is taken without them."""
+    best, gpu, typical = best_entry(workload, family), gpu_of(family), workload.typical()
+    if gpu is None or isinstance(workload, Composite):
+        return cost(workload, best.config, best.rate, family)
+    if lookup.template_of(best.config).effort(typical, best.config).thread is not None:
+        return cost(workload, best.config, FUSED_RATE, family)
+    moved = sum(math.prod(slot.shape) * DTYPES[slot.dtype].size for slot in (*typical.slots, *typical.results))
+    clocks = _START_CLOCKS + _OFF_PEAK * moved / (gpu.cores * L2_BYTES)
+    return clocks * _flops_a_clock(gpu, family) + _OFF_PEAK * typical.flops
+
+
+def best_fused(composite: Composite, family: Family) -> Config:
+    """The listed config with the least cost that runs it in one kernel; `parts` only if there is none."""
+    fused = [entry for entry in entries(composite, family) if entry.config != PartsConfig()]
+    return min(fused, key=lambda e: cost(composite, e.config, e.rate, family)).config if fused else PartsConfig()
 
 
 def hand_written(workload: Workload, family: Family, constant_weights: bool = True, only: str | None = None) -> Config:

@@ -19,6 +19,9 @@ from .output import OUTPUT, Epilogues, Finish, masked, unchanged
 
 K = TypeVar("K", bound=Composite)
 
+FUSED_RATE = 0.9
+"""The share of the peak that a fused kernel is taken to reach, after all that its `effort` counts."""
+
 
 @dataclass(frozen=True)
 class PartsConfig(Config):
@@ -100,6 +103,9 @@ class Fused(Template[K, C]):
     def candidates(self, workload: K, family: Family) -> Sequence[C]:
         """The search space. Tiles must suit several layers' sizes at once, which no list of knobs' values does."""
         raise NotImplementedError
+
+    def entries(self, workload: K, family: Family) -> Sequence[tuple[C, float]]:
+        return [(config, FUSED_RATE) for config in self.candidates(workload, family)]
 
     def declines_resources(self, family: Family, local_memory: int, registers: float) -> str | None:
         """Which of the family's limits a kernel would pass that needs so many bytes, and registers a lane."""

@@ -21,7 +21,7 @@ from ..runtime import Plan
 from ..support.processes import Failure
 from ..workloads import Workload
 from .bench import Bench
-from .subject import Subject
+from .subject import Layer, Subject, in_pieces
 
 _MARGIN = 0.02
 """Two copies of one plan differ by about this much however long they are timed, as their buffers lie elsewhere."""
@@ -74,7 +74,7 @@ class Finals:
     bench: Bench
     baseline: Plan
     standing: Mapping[Workload, Config]
-    """Configs that the baseline holds in place of hand-written ones that gave wrong results."""
+    """Configs that every plan holds: for hand-written ones that gave wrong results, and for composites' parts."""
     seconds: float
     """For each contest's timing."""
     proven: Mapping[Workload, Collection[Config]]
@@ -146,4 +146,10 @@ class Finals:
                 won = (_faster if verdict.config in self.proven[workload] else wins)(new, old)
                 if won and (workload not in winners or verdict.seconds < winners[workload].seconds):
                     winners[workload] = verdict
-        return winners
+
+        def best(piece: Workload, layer: Layer) -> float:
+            return winners[piece].seconds if piece in winners else float(np.median(layer.seconds(base)))
+
+        # A composite that ran in pieces must beat those pieces' own winners too.
+        bars = {w: in_pieces([*itertools.starmap(best, own.pieces.items())]) for w, own in before.items() if own.pieces}
+        return {w: verdict for w, verdict in winners.items() if verdict.seconds < bars.get(w, math.inf)}

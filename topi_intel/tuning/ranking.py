@@ -15,6 +15,7 @@ from ..support.processes import Failure
 from ..target import Family, gpu_of
 from ..workloads import Workload
 from . import building
+from .running import computes
 
 
 def by_estimate(workload: Workload, configs: Sequence[Config], family: Family) -> list[Config]:
@@ -35,7 +36,7 @@ def estimated_times(workload: Workload, configs: Sequence[Config], family: Famil
         for config in configs:
             with contextlib.suppress(Failure):
                 plan = building.lower(workload, config, family)
-                launches[config] = [each for each in launches_of(plan, {}) if each.workload == workload.to_json()]
+                launches[config] = [each for each in launches_of(plan, {}) if computes(workload, each)]
         binaries = ocloc.binaries((each.source for own in launches.values() for each in own), compiler)
         for config, own in launches.items():
             if not any(binaries[each.source].spilled for each in own):

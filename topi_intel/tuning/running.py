@@ -12,11 +12,14 @@ import numpy as np
 
 from ..dtypes import kind_of
 from ..runtime import Device, Executor, Kernel, Plan, find_device, ports
+from ..runtime.launches import Launch
 from ..runtime.plan import View
 from ..support.processes import Failure
 from ..target import Family, family_of
-from ..workloads import Workload
+from ..workloads import Composite, Elementwise, Workload
 
+GAP_SECONDS = 2e-6
+"""Between two launches, at least. Their own times leave it out, and a composite in one kernel saves it."""
 _HOPELESS = 1.5
 """A candidate this many times slower than the best is not timed further."""
 _PASSES = 15
@@ -116,6 +119,13 @@ def _check(executor: Executor, outputs: Sequence[np.ndarray], expected: Sequence
             raise Failure("wrong", f"{off} of {wanted.size} results are off by more than {allowed:.2g}")
 
 
+def computes(workload: Workload, kernel: Kernel | Launch) -> bool:
+    """Whether a launch of a workload's plan is its own, or a piece's if it is a composite, and no copy around it."""
+    if not isinstance(workload, Composite) or kernel.workload is None:
+        return kernel.workload == workload.to_json()
+    return kernel.workload["operator"] != Elementwise.operator or kernel.flops > 0
+
+
 def trial(index: int, workload: Workload, plan: Plan, best: float | None, evict: int) -> float:
     """Check a candidate, and return the seconds of the workload's own launches, with `evict` bytes read before each."""
     plan = _for_trial(plan, warmed=evict > 0)
@@ -123,13 +133,14 @@ def trial(index: int, workload: Workload, plan: Plan, best: float | None, evict:
     outputs = executor.run({port.name: inputs_of(workload)[port.name] for port in plan.inputs})
     _check(executor, outputs, _expected(workload), workload.tolerance)
 
-    own = [kernel.workload == workload.to_json() for kernel in plan.kernels]
+    own = [computes(workload, kernel) for kernel in plan.kernels]
+    pieces = {str(kernel.workload) for kernel in plan.kernels if computes(workload, kernel)}
     samples: list[float] = []
     start = time.monotonic()
     while len(samples) < _PASSES:
         if evict:
             _evictor(index, evict).times()
-        samples.append(float(executor.times()[0, own].sum()))
+        samples.append(float(executor.times()[0, own].sum()) + GAP_SECONDS * (len(pieces) - 1))
         hopeless = best is not None and min(samples) > _HOPELESS * best
         if len(samples) >= 3 and (hopeless or time.monotonic() - start > _TRIAL_SECONDS):
             break

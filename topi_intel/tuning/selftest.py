@@ -23,6 +23,7 @@ from ..analysis.estimate import estimate_on
 from ..analysis.roofline import Roofline, measure_roofline
 from ..errors import Error
 from ..kernels.base import Config
+from ..kernels.composite import PartsConfig
 from ..runtime import Device, Kernel, Plan, find_device
 from ..runtime.launches import launches_of
 from ..runtime.programs import build_programs
@@ -124,7 +125,7 @@ def _rows(device: Device, family: Family, names: Sequence[str] | None) -> Iterat
     if unknown := [name for name in names or () if name not in known]:
         raise Error(f"unknown template {unknown[0]!r}; there are {', '.join(known)}")
     dtypes = ["float32", *["float16"] * ("cl_khr_fp16" in device.extensions), "int8"]
-    for name in dict.fromkeys(names or known):
+    for name in dict.fromkeys(names or (name for name in known if name != PartsConfig.template)):
         if (reason := known[name].declines_family(family)) and names:
             raise Error(f"{name} cannot run here: {reason}; give a target that has them")
         for dtype in () if reason else dtypes:
@@ -143,7 +144,7 @@ def _build(index: int, workload: Workload, config: Config, family: Family) -> tu
 
 def _estimate(index: int, workload: Workload, plan: Plan) -> dict[str, Any]:
     """A builder's job. A trial repeats its launches on the same buffers, so all of them are in the cache."""
-    timed = [launch for launch in launches_of(plan, {}) if launch.workload == workload.to_json()]
+    timed = [launch for launch in launches_of(plan, {}) if running.computes(workload, launch)]
     return estimate_on(find_device(index), timed, cached=("input", "output", "weight", "temporary")).to_json()
 
 

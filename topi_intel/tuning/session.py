@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 
@@ -17,11 +17,13 @@ from ..choices.history import Log
 from ..choices.log import append
 from ..choices.predictions import Predictor
 from ..choices.records import WRONG, Record
+from ..choices.tables import best_fused
 from ..kernels import lookup
 from ..kernels.base import Config
+from ..kernels.composite import PartsConfig
 from ..support.files import PathLike
 from ..support.processes import Failure
-from ..workloads import Workload
+from ..workloads import Composite, Workload
 from .bench import Batch, Bench
 from .budget import Clock, Task
 from .finals import Finals, far_ahead, finalists
@@ -29,7 +31,7 @@ from .order import Order
 from .ranking import by_estimate
 from .report import Report, Result, title
 from .search import BATCH, Search
-from .subject import Subject
+from .subject import Layer, Subject
 
 _MOST_EVICTED = 96 << 20
 """Bytes; past the last-level cache of any device that we target."""
@@ -68,6 +70,8 @@ class Session:
         for workload, layer in layers.items():
             history = self._log.history(workload, self._key)
             chosen = [*(record.config for record in history.decisions()[:1]), *self._shipped.shipped(workload)[:1]]
+            if isinstance(workload, Composite):  # The other way to run it is the first thing to try.
+                chosen += [PartsConfig(), best_fused(workload, self._family)]
             seeds = list(dict.fromkeys([*layer.configs, *self._usable(workload, chosen)]))
             space = list(dict.fromkeys([*seeds, *lookup.space(workload, self._family)]))
             self._tasks.append(Task(workload, layer, float(np.median(layer.seconds(table))), history, seeds, space))
@@ -161,10 +165,12 @@ class Session:
             contenders[task.workload] = rivals[: self._heats]
         if not contenders:
             return
+        self._keep_untried_composites()
         logger.info("Timing the finalists in turn with the hand-written configs")
         baseline = self._subject.plan(self._family, standing) if standing else self._baseline
         proven = {task.workload: far_ahead(task.history, task.layer.configs[0]) for task in tasks}
-        finals = Finals(self._subject, self._bench, baseline, standing, self._clock.timing, proven)
+        held = self._logged_parts() | standing
+        finals = Finals(self._subject, self._bench, baseline, held, self._clock.timing, proven)
         present = self._subject.layers(baseline)
         contenders = {workload: rivals for workload, rivals in contenders.items() if workload in present}
         share = len(contenders) / len(self._tasks)
@@ -178,6 +184,27 @@ class Session:
                 records.append(dataclasses.replace(record, final=True, baseline=before, trials=known))
         self._write(records)
 
+    def _logged_parts(self) -> dict[Workload, Config]:
+        """What the log holds for the layers that the baseline runs inside composites."""
+        own, histories = {task.workload for task in self._tasks}, self._log.of_device(self._key)
+        parts = {part for each in own if isinstance(each, Composite) for part in each.parts()} & histories.keys() - own
+        return {part: config for part in parts for config in self._usable(part, histories[part].ranking())[:1]}
+
+    def _keep_untried_composites(self) -> None:
+        """A part's records make a composite with none run apart, even if they were made for an equal layer."""
+        tried, records = {task.workload for task in self._tasks if task.history.records}, []
+        for task in self._tasks:
+            whole, seconds = task.workload, float(f"{task.seconds:.5g}")
+            if (
+                isinstance(whole, Composite)
+                and not task.layer.pieces
+                and whole not in tried
+                and tried & {*whole.parts()}
+            ):
+                record = Record(*self._key, whole, task.layer.configs[0], seconds, date=self._date(whole))
+                records.append(dataclasses.replace(record, final=True, baseline=seconds))
+        self._write(records)
+
     def report(self, trials: int, elapsed: float) -> Report:
         results = []
         for task in self._tasks:
@@ -188,9 +215,20 @@ class Session:
             tried = tuple(record.seconds for record in sorted(task.history.trials().values(), key=lambda r: r.date))
             changed, measured = config not in task.layer.configs, bool(task.history.records)
             results.append(Result(task.workload, task.layer.count, tried, config, changed, before, after, measured))
+        results = _in_use(results, {task.workload: task.layer for task in self._tasks})
         where = self._bench.site.label, self._family.name, os.fspath(self._path)
         left = sum(task.left(trials) for task in self._tasks)
         return Report(*where, tuple(results), self._other, self._new_trials, left, elapsed)
+
+
+def _in_use(results: list[Result], layers: Mapping[Workload, Layer]) -> list[Result]:
+    """Of a composite that ran in pieces and those pieces, only what runs now, so that no time counts twice."""
+    counts = {result.workload: result.count for result in results}
+    for result in results:
+        for unused in layers[result.workload].pieces if result.changed else ():
+            counts[unused] -= result.count
+        counts[result.workload] *= result.changed or not layers[result.workload].pieces
+    return [dataclasses.replace(r, count=counts[r.workload]) for r in results if counts[r.workload] > 0]
 
 
 def _show(task: Task, record: Record, done: int, total: int) -> None:

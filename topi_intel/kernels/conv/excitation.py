@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tvm import tirx
 
 from ...dtypes import DTYPES
+from ...shapes.sizes import is_open
 from ...shapes.symbolic import expression
 from ...target import Family
 from ...workloads import Excitation
@@ -24,7 +25,10 @@ from ..operand import BLOCK, Expr, Weights, ceil_div, round_up, unravel
 
 _CHAINS = 4
 """Partial sums, so that an addition need not wait for the one before."""
-_TERM_CLOCKS = 4
+_TERM_FLOPS = 9
+"""Cost of one term for a lane of a CPU, which has a load or two, in operations at the peak."""
+_TERM_CLOCKS, _PIXEL_CLOCKS = 4, 40
+"""On a GPU: a term's instructions; and a pixel of the pool with its wait, as few of those are read together."""
 
 
 @dataclass(frozen=True)
@@ -73,9 +77,6 @@ class ExcitationTemplate(Fused[Excitation, ExcitationConfig]):
         splits, unrolls = ((4, 8, 16), (16, 32)) if family.gpu else ((1,), (4,))
         return [ExcitationConfig(split, unroll) for split in splits for unroll in unrolls]
 
-    def entries(self, workload: Excitation, family: Family) -> Sequence[tuple[ExcitationConfig, float]]:
-        return [(config, 0.9 if family.gpu else 0.2) for config in self.candidates(workload, family)]
-
     def fit(self, workload: Excitation, config: ExcitationConfig) -> ExcitationConfig:
         return dataclasses.replace(config, split=min(config.split, ceil_div(workload.data[1], BLOCK)))
 
@@ -97,13 +98,14 @@ class ExcitationTemplate(Fused[Excitation, ExcitationConfig]):
     def effort(self, workload: Excitation, config: ExcitationConfig) -> Effort:
         (share, depth), size = _depths(workload, config), DTYPES[workload.dtype].size
         pooled, excited = (ceil_div(count, BLOCK * config.split) for count in (workload.data[1], workload.outputs))
-        pixels = round_up(math.prod(workload.data[2:]), config.unroll)
+        pixels = math.prod(workload.data[2:])
         terms = pooled * pixels + share * ceil_div(workload.hidden, BLOCK) + excited * depth
         threads, busy = workload.data[0] * config.split, terms * _TERM_CLOCKS
-        clocks = 2 * START_CLOCKS + busy + terms // config.unroll * MEMORY_CLOCKS / 2
+        clocks = 2 * START_CLOCKS + busy + _PIXEL_CLOCKS * pooled * pixels
+        clocks += (terms - pooled * pixels) // config.unroll * MEMORY_CLOCKS // 2
         thread = ThreadCost(config.split, clocks, busy, terms * BLOCK * size, terms * BLOCK * size)
         weights = size * workload.hidden * (workload.data[1] + workload.outputs)
-        return Effort(2 * BLOCK * terms * threads, threads, weights, config.unroll + _CHAINS, thread=thread)
+        return Effort(_TERM_FLOPS * BLOCK * terms * threads, threads, weights, config.unroll + _CHAINS, thread=thread)
 
     def pack(self, workload: Excitation, config: ExcitationConfig, slot: str, weight: Weights) -> Weights:
         share, depth = _depths(workload, config)
@@ -119,13 +121,13 @@ class ExcitationTemplate(Fused[Excitation, ExcitationConfig]):
                 return data.guarded(image, channel, *pixel, fill=0)
 
             def read(at: Expr) -> Expr:
-                return data.clamped(
-                    image, channel, *unravel(tirx.min(at, area - 1), workload.data[2:]), inside=(0, 2, 3)
-                )
+                return data.clamped(image, channel, *unravel(at, workload.data[2:]), inside=(0, 2, 3))
 
-            runs = expression(ceil_div(area, unroll))
-            total = _added(code, runs, unroll, read, lambda at, x: tirx.Select(at < expression(area), x, 0.0))
-            return chain.activated("pool", quotient(total, expression(area)), (image, channel, *pixel))
+            runs = expression(area // unroll)
+            total = code.variable(_added(code, runs, unroll, read, lambda _, value: value), "total")
+            with (code.loop if is_open(area) else code.unrolled)(expression(area % unroll), "rest") as rest:
+                total.value += read(runs * unroll + rest).astype("float32")
+            return chain.activated("pool", quotient(total.value, expression(area)), (image, channel, *pixel))
 
         with code.sub_groups(workload.data[0], config.split) as (image, member, lane):
             pooled, partial, hidden = (code.array(size, "float32", name, "shared") for name, size in sizes.items())

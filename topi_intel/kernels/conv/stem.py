@@ -281,9 +281,6 @@ class Stem(Fused[PooledConv2d, StemConfig]):
             )
         ]
 
-    def entries(self, workload: PooledConv2d, family: Family) -> Sequence[tuple[StemConfig, float]]:
-        return [(config, 0.9) for config in self.candidates(workload, family)]
-
     def effort(self, workload: PooledConv2d, config: StemConfig) -> Effort:
         extents, (_, _, height, width) = _Extents(workload, config), workload.part("weight").output
         (batch, bands, strips), span = extents.grid, extents.span

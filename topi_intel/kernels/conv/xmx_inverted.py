@@ -97,8 +97,8 @@ class _Patch:
 
     def depth(self, steps: int, fragments: int) -> int:
         """How many steps' weights are read together, beside so many fragments of sums and of inputs."""
-        room = REGISTERS * (1 + (self.registers > REGISTERS)) - 2 * SPARE - fragments * (ROWS + ROWS * self.slices // 2)
-        return largest_divisor(steps, room // (WORDS + 2 * fragments))
+        room = REGISTERS * (1 + (self.registers > REGISTERS)) - 2 * SPARE - fragments * ROWS
+        return largest_divisor(steps, room // (WORDS + fragments * ROWS * self.slices // 2))
 
 
 class _Writer:
@@ -117,32 +117,37 @@ class _Writer:
         self.top, self.left = band * config.rows, 0 if self.patch.whole_rows else strip * config.columns
 
     def write(self) -> None:
-        code, patch, area = self.code, self.patch, self.config.rows * self.config.columns
+        code, patch, (rows, columns) = self.code, self.patch, (self.config.rows, self.config.columns)
         if self.block.expansion:
             self._copy_inputs()
         code.barrier()
         with self._blocks() as block:
-            results = code.array(patch.slices * area, self.block.dtype, "results")
+            results = code.array(patch.slices * rows * columns, self.block.dtype, "results")
             for piece in range(patch.slices):
-                with self._hidden(block, piece) as (total, row, column):
-                    y, x, lane = self.top + row, self.left + column, piece * self.config.lanes + self.lane
+                sums, lane = self._window_sums(block, piece), piece * self.config.lanes + self.lane
+                with code.unrolled(rows, "row") as row, code.unrolled(columns, "column") as column:
+                    total, y, x = sums[row * columns + column], self.top + row, self.left + column
                     if self.block.outputs:
                         layer = "depthwise" if self.block.kernel else "elementwise"
                         index = self.image, block * BLOCK + lane, *self._clamped(y, x, self.window.output)
-                        at = piece * area + row * self.config.columns + column
-                        results[at] = self.chain.activated(layer, total, index)
+                        results[(piece * rows + row) * columns + column] = self.chain.activated(layer, total, index)
                     else:
                         self._store(total, block, lane, y, x)
             if self.block.outputs:
-                with code.unrolled(patch.output_fragments, "fragment") as fragment:
-                    items = code.array(ROWS, self.dpas.item_dtype, "items")
-                    with code.unrolled(ROWS, "pixel") as at:
-                        pixel = tirx.min(fragment * ROWS + at, area - 1)
-                        items[at] = joined([results[piece * area + pixel] for piece in range(patch.slices)])
-                    self._move("write", items[0], "hidden", block * patch.output_fragments + fragment)
+                self._share(block, results)
         if self.block.outputs:
             code.barrier()
             self._project()
+
+    def _share(self, block: Expr, results: Array) -> None:
+        """Put a block's results in local memory. A lane's item holds its own channel of each slice."""
+        code, patch, area = self.code, self.patch, self.config.rows * self.config.columns
+        with code.unrolled(patch.output_fragments, "fragment") as fragment:
+            items = code.array(ROWS, self.dpas.item_dtype, "items")
+            with code.unrolled(ROWS, "pixel") as at:
+                pixel = tirx.min(fragment * ROWS + at, area - 1)
+                items[at] = joined([results[piece * area + pixel] for piece in range(patch.slices)])
+            self._move("write", items[0], "hidden", block * patch.output_fragments + fragment)
 
     @contextlib.contextmanager
     def _blocks(self) -> Iterator[Expr]:
@@ -235,28 +240,34 @@ class _Writer:
     def _channel(self, block: Expr, piece: int) -> Expr:
         return block * BLOCK + piece * self.config.lanes + self.lane
 
-    @contextlib.contextmanager
-    def _hidden(self, block: Expr, piece: int) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """Each value of a slice of the depthwise or the elementwise layer, with its row and its column."""
-        code, window, taps = self.code, self.window, math.prod(self.window.kernel)
-        if self.block.kernel:
-            weights = code.array(taps, "float32", "taps")
-            with code.unrolled(taps, "tap") as tap:
-                weights[tap] = self.chain.inputs["depthwise"].read(block, tap, 0, piece * self.config.lanes + self.lane)
-            values = self._expanded(block, piece)
-        with code.unrolled(self.config.rows, "row") as row, code.unrolled(self.config.columns, "column") as column:
-            if not self.block.kernel:
-                pixel = self._clamped(self.top + row, self.left + column, window.data)
-                yield self.data.clamped(self.image, self._channel(block, piece), *pixel, inside=(0, 2, 3)), row, column
-                return
-            total = code.variable(tirx.const(0, "float32"), "total")
-            with code.unrolled(window.kernel[0], "kernel_row") as down, code.unrolled(window.kernel[1], "tap") as tap:
-                y, x = (
-                    at * window.stride[n] + k * window.dilation[n]
-                    for n, (at, k) in enumerate([(row, down), (column, tap)])
+    def _window_sums(self, block: Expr, piece: int) -> Array:
+        """A slice of the depthwise layer, ahead of its epilogue. An elementwise layer's is its data."""
+        code, window, (rows, columns) = self.code, self.window, (self.config.rows, self.config.columns)
+        weights, sums = (
+            code.array(math.prod(window.kernel), "float32", "taps"),
+            code.array(rows * columns, "float32", "window"),
+        )
+        if not self.block.kernel:
+            with code.unrolled(rows, "row") as row, code.unrolled(columns, "column") as column:
+                index = (
+                    self.image,
+                    self._channel(block, piece),
+                    *self._clamped(self.top + row, self.left + column, window.data),
                 )
-                total.value += values[y * self.patch.pitch + x] * weights[down * window.kernel[1] + tap]
-            yield total.value, row, column
+                sums[row * columns + column] = self.data.clamped(*index, inside=(0, 2, 3))
+            return sums
+        with code.unrolled(math.prod(window.kernel), "tap") as tap:
+            weights[tap] = self.chain.inputs["depthwise"].read(block, tap, 0, piece * self.config.lanes + self.lane)
+        values = self._expanded(block, piece)
+        with code.unrolled(rows, "row") as row, code.unrolled(columns, "column") as column:
+            sums[row * columns + column] = 0
+            with code.unrolled(window.kernel[0], "kernel_row") as down, code.unrolled(window.kernel[1], "tap") as tap:
+                y = row * window.stride[0] + down * window.dilation[0]
+                x = column * window.stride[1] + tap * window.dilation[1]
+                sums[row * columns + column] += (
+                    values[y * self.patch.pitch + x] * weights[down * window.kernel[1] + tap]
+                )
+        return sums
 
     def _project(self) -> None:
         code, patch, config = self.code, self.patch, self.config
@@ -319,9 +330,6 @@ class XmxInverted(Fused[InvertedResidual, XmxInvertedConfig]):
         gangs = (family.work_group // lanes,) if workload.outputs else (4, 8, 16)
         return [XmxInvertedConfig(lanes, *knobs) for knobs in itertools.product((1, 2, 4, 7), columns, gangs)]
 
-    def entries(self, workload: InvertedResidual, family: Family) -> Sequence[tuple[XmxInvertedConfig, float]]:
-        return [(config, 0.9) for config in self.candidates(workload, family)]
-
     def effort(self, workload: InvertedResidual, config: XmxInvertedConfig) -> Effort:
         patch, area = _Patch(workload, config), config.rows * config.columns
         copies = ceil_div(patch.steps * patch.height, config.gang)
@@ -351,7 +359,7 @@ class XmxInverted(Fused[InvertedResidual, XmxInvertedConfig]):
             return pack_terms(weight, 1, 1)
         outputs, terms, slices = weight.shape[0], math.prod(weight.shape[1:]), BLOCK // config.lanes
         weight = zero_padded(weight.reshape((outputs, terms)), (outputs, terms := round_up(terms, BLOCK)))
-        if slot == "projection":  # A lane's item holds its own channel of each slice.
+        if slot == "projection":  # In the order of the items that `_share` makes.
             weight = weight.reshape((outputs, terms // BLOCK, slices, config.lanes)).transpose((0, 1, 3, 2))
         return pack_for_dpas(weight.reshape((outputs, terms, 1, 1)), Dpas(workload.dtype, config.lanes), 1, False)
 

@@ -22,7 +22,6 @@ EPILOGUE_TERMS = 5
 """What a typical epilogue and its store cost, in multiply-adds."""
 _LOAD = 0.25
 """The share of a multiply-add's time that a load takes from the arithmetic."""
-_MOST_PREFETCHES = 16
 _PREFETCHED_TILES = 24
 """With more tiles on the same weights, fetching those is a small part of the work."""
 
@@ -80,16 +79,10 @@ def blocked(array: Array, first: Expr, pixels: int, pixel: Expr, step: Expr, k: 
 
 
 class Turn(NamedTuple):
-    """One of `count` iterations."""
+    """The `number`th of so many `tiles` on the same weights."""
 
     number: Expr
-    count: int
-
-    def prefetch(self, code: Routine, lines: int, element: Callable[[Expr], Expr]) -> None:
-        """Its share of so many cache lines, each given by an element. A burst would wait for the core's buffers."""
-        share = ceil_div(lines, self.count)
-        with code.unrolled(min(share, _MOST_PREFETCHES), "line") as line:
-            code.prefetch(element(tirx.min(self.number * share, lines - share) + line))
+    tiles: int
 
 
 def multiply(
@@ -104,18 +97,19 @@ def multiply(
 ) -> Array:
     """The sums, by pixel and then block, of `inputs(pixel, step, k)` times a block tile of `pack_terms`.
 
-    `turn` counts the tiles on the same weights, which prefetch those of the next block tile.
+    With a `turn`, it prefetches its share of the next block tile's weights, a few at each step.
     """
     block_tiles, terms = weights.shape[:2]
     sums, own = (code.array(n * tile.blocks, "float32", name) for n, name in ((tile.pixels, "sums"), (1, "weights")))
     with code.unrolled(tile.pixels * tile.blocks, "sum") as at:
         sums[at] = 0
     with code.loop(terms // depth, "step") as step:
-        if turn is not None and turn.count <= _PREFETCHED_TILES and block_tiles > 1:
-            following, steps = tirx.min(block_tile + 1, block_tiles - 1), terms // depth
-            Turn(turn.number * steps + step, turn.count * steps).prefetch(
-                code, terms * tile.blocks, lambda line: weights.read(following, *unravel(line, weights.shape[1:3]), 0)
-            )
+        if turn is not None and turn.tiles <= _PREFETCHED_TILES and block_tiles > 1:
+            share = ceil_div(depth * tile.blocks, turn.tiles)
+            first = tirx.min((turn.number * (terms // depth) + step) * share, terms * tile.blocks - share)
+            with code.unrolled(share, "line") as line:
+                at = unravel(first + line, weights.shape[1:3])
+                code.prefetch(weights.read(tirx.min(block_tile + 1, block_tiles - 1), *at, 0))
         with code.unrolled(depth, "k") as k:
             with code.unrolled(tile.blocks, "block") as block:
                 own[block] = weights.read(block_tile, step * depth + k, block, lane)
