@@ -39,6 +39,11 @@ MOVES = RESHAPES | {"concat", "flip", "nn.pad", "permute_dims", "strided_slice"}
 BOUNDS = "topi_intel.bounds"
 """The attribute of a PrimFunc that holds its `bounds_attr`."""
 
+OVERWRITES = "topi_intel.overwrites"
+"""Function attribute [position]: that operand is read only where, and just before, the result is stored.
+
+So a plan may give both the same memory."""
+
 JOINS_CHANNELS = "topi_intel.joins_channels"
 """Function attribute: the result is its inputs one after another along the channels."""
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import topi_intel
-from tests.support.draws import NAMES, draw_workload
+from tests.support.draws import CPU_NAMES, NAMES, draw_workload
 from tests.support.open_sizes import KINDS
 from tests.support.samples import reference
 from topi_intel import registry
@@ -35,7 +35,10 @@ def draw_config(name, workload, family, draw):
 
 def check(name, seed, device):
     number = NAMES.index(name)
-    draw, family = Draw(seed, number), KINDS[(seed + number) % len(KINDS)]
+    check_on(name, Draw(seed, number), KINDS[(seed + number) % len(KINDS)], seed, device)
+
+
+def check_on(name, draw, family, seed, device):
     workload = draw_workload(name, draw)
     config = draw_config(name, workload, family, draw)
     # The epilogue is not zero at zero, so it shows a lane or a pixel that should have been left alone.
@@ -66,6 +69,12 @@ def test_a_few_draws(name, seed, intel_device):
 @pytest.mark.parametrize("name", NAMES)
 def test_many_draws(name, seed, intel_device):
     check(name, seed, intel_device)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 10))])
+@pytest.mark.parametrize("name", CPU_NAMES)
+def test_draws_of_the_templates_for_the_cpu_runtime(name, seed, intel_device):
+    check_on(name, Draw(seed, *name.encode()), cpu_family((16, 16, 8)[seed % 3]), seed, intel_device)
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY, ids=lambda family: family.table)

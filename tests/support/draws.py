@@ -2,11 +2,17 @@
 
 import topi_intel
 from topi_intel import registry
-from topi_intel.target import FAMILIES
+from topi_intel.target import FAMILIES, cpu_family
 
-_PORTABLE = FAMILIES["intel/portable"]
-NAMES = [name for name, template in registry.templates().items() if not template.declines_family(_PORTABLE)]
+
+def _templates_on(family):
+    return [name for name, each in registry.templates().items() if name != "parts" and not each.declines_family(family)]
+
+
+NAMES = _templates_on(FAMILIES["intel/portable"])
 """Those that every family has. The rest have tests of their own."""
+CPU_NAMES = [name for name in _templates_on(cpu_family(16)) if name not in _templates_on(FAMILIES["intel/xe2"])]
+"""Those that no GPU has."""
 
 
 def draw_workload(name, draw):

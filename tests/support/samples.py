@@ -46,6 +46,7 @@ _SAMPLES = [
     (workloads.Elementwise((1, 20, 2, 5), packed=True), "elementwise", {"repeat": 2}),
     (workloads.FlattenAndUnpad((2, 3, 37), 4), "flatten_and_unpad", {"blocks": 2}),
     (workloads.PadAndUnflatten((4, 37), (2, 3)), "pad_and_unflatten", {"blocks": 2, "owners": 2}),
+    (workloads.Excitation((2, 40, 3, 2), 20, 40), "excitation", {"split": 2, "unroll": 4}),
 ]
 
 

@@ -208,6 +208,10 @@ class Template(Generic[W, C]):
         """Where an element goes, if the definition's result has axes of its own. One past the end is dropped."""
         return None
 
+    def stores_once(self, config: C) -> bool:
+        """Whether each element is stored once, by the work-item that ran its epilogue; so it may replace a residual."""
+        return False
+
     def stored_shape(self, workload: W, config: C) -> Shape | None:
         """The shape that `stored_at` counts in, if it is not the result's own."""
         return None

@@ -1,6 +1,7 @@
-"""TVM's compaction of buffers, kept away from workspaces of open sizes.
+"""TVM's compaction of buffers, kept away from workspaces of open sizes and from routines.
 
-It would work out their extents anew from each access, as formulas with conditions, which a plan cannot hold.
+It would work out a workspace's extents anew from each access, as formulas with conditions, which a plan cannot hold.
+A routine sizes its arrays itself, and may pass one to an intrinsic by its first element, which hides the rest.
 """
 
 from __future__ import annotations
@@ -10,6 +11,8 @@ from typing import Any
 
 import tvm
 from tvm import s_tir, tirx
+
+from ..ir import collect
 
 
 def _allocating(root: s_tir.SBlockRealize, buffers: Sequence[tirx.Var]) -> tirx.Stmt:
@@ -24,6 +27,8 @@ def _is_open_workspace(buffer: tirx.Var) -> bool:
 
 
 def _compact(func: tirx.PrimFunc, _mod: Any, _context: Any) -> tirx.PrimFunc:
+    if not any(block.alloc_buffers for block in collect(func.body, s_tir.SBlock)):
+        return func
     own = list(func.body.block.alloc_buffers) if isinstance(func.body, s_tir.SBlockRealize) else []
     if kept := [buffer for buffer in own if _is_open_workspace(buffer)]:
         func = func.with_body(_allocating(func.body, [buffer for buffer in own if not _is_open_workspace(buffer)]))

@@ -18,6 +18,7 @@ import tvm_ffi
 from tvm import ir, sym, tirx
 
 from ..errors import Error
+from ..ir import OVERWRITES
 from ..shapes.sizes import is_open, symbol, to_json
 from ..shapes.symbolic import extents_of, is_buffer, size_of, size_variables
 from ..support.cache import bypassed
@@ -133,6 +134,19 @@ def _checked(
     return add_checks(kernel, known)
 
 
+def _aliasing(launch: Launch, slots: set[int]) -> Launch:
+    """The launch without `restrict` on these arguments, if it has them all: they may be the same memory."""
+    if not slots <= set(launch.args):
+        return launch
+    shared = {position for position, slot in enumerate(launch.args) if slot in slots}
+
+    def signature(match: re.Match[str]) -> str:
+        params = enumerate(match[2].split(", "))
+        return match[1] + ", ".join(each.replace(" restrict ", " ") if n in shared else each for n, each in params)
+
+    return dataclasses.replace(launch, source=re.sub(rf"(void {launch.name}\()([^)]*)", signature, launch.source))
+
+
 def _tagged(launch: Launch) -> Launch:
     """Equal kernels get one name in every model, and so share the driver's binary; others get different ones."""
     name = f"{launch.name}_{hashlib.sha256(launch.source.encode()).hexdigest()[:6]}"
@@ -184,6 +198,8 @@ def lower(
             kernel, faults = _checked(kernel, {var: lengths[slot] for var, slot in buffers.items()}, scalars)
         launch, finished = _launch(_sizes_last(kernel, list(scalars)), title, list(buffers.values()), extents, faults)
         launch = dataclasses.replace(launch, sizes=tuple(map(to_json, scalars.values())))
+        if OVERWRITES in func.attrs:
+            launch = _aliasing(launch, {int(func.attrs[OVERWRITES][0]), given - 1})
         launches.append(_tagged(launch) if tagged else launch)
         if (recorded := _recorded.get()) is not None:
             recorded.append(Recorded(launches[-1].name, finished))

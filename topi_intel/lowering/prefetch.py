@@ -20,6 +20,10 @@ PREFETCH = "topi_intel.prefetch"
 """Loop annotation [ahead, passes]: `passes` consecutive work-groups copy the same global data into registers in this
 loop, and the next ones will copy what lies `ahead` elements on. Each of the passes prefetches its share of that."""
 
+INPUTS = "topi_intel.prefetch_inputs"
+"""Annotation [ahead] of the loop over the pieces of a step, in which all lanes read the same cache lines, one for each
+pixel of a tile. Each piece prefetches its share of those `ahead` steps on; after the last step, of the next tile."""
+
 STREAM = "topi_intel.stream"
 """Annotation [ahead, stream] of the innermost loop of a copy from global memory: see `kernels.steps.prefetch`."""
 
@@ -71,6 +75,25 @@ def _prefetches(loop: tirx.For, threads: dict[str, tuple[tirx.Var, int]]) -> lis
     first = start + ahead + threads["blockIdx.x"][0] % passes * (share * line)
     first = tirx.min(first, tirx.max(buffer.shape[0].astype("int32") - share * line, 0))
     return [tirx.Evaluate(prefetch(tirx.BufferLoad(buffer, [first + n * line]))) for n in range(share)]
+
+
+def _input_prefetches(loop: tirx.For, steps: tirx.For, lane: tirx.Var) -> list[tirx.Stmt]:
+    loads = [load for load in collect(loop, ir.TensorLoad) if load.source.scope() == "global"]
+    loads = [load for load in loads if lane not in set(collect(load.indices[0], tirx.Var))]
+    inner = collect(loop, tirx.For)
+    variables = [steps.loop_var, *(each.loop_var for each in inner)]
+    terms = sym.detect_linear_equation(loads[0].indices[0], variables) if len(loads) == 1 else []
+    if not terms or not all(isinstance(each, tirx.IntImm) for each in (*terms[:-1], steps.extent)):
+        return []
+    (plane, *strides), buffer, (ahead,) = map(int, terms[:-1]), loads[0].source, map(int, loop.annotations[INPUTS])
+    stride, pixels = max(zip(strides, (int(each.extent) for each in inner), strict=True))
+    step, count, share = steps.loop_var + ahead, int(steps.extent), -(-pixels // int(loop.extent))
+    if stride * buffer.ty.dtype.dtype.bits < CACHE_LINE * 8 or count < ahead:
+        return []
+    onward = tirx.Select(step < count, step * plane, (step - count) * plane + pixels * stride)
+    first = terms[-1] + onward + tirx.min(loop.loop_var * share, pixels - share) * stride
+    first = tirx.min(first, buffer.shape[0].astype("int32") - (share - 1) * stride - 1)
+    return [tirx.Evaluate(prefetch(tirx.BufferLoad(buffer, [first + n * stride]), 1)) for n in range(share)]
 
 
 def _nest(loop: tirx.For) -> list[tirx.For]:
@@ -129,16 +152,21 @@ def InsertPrefetches() -> tvm.transform.Pass:
     """Start each loop that is annotated for it with its prefetches."""
 
     def rewrite(kernel: tirx.Stmt) -> tirx.Stmt:
-        around: list[tirx.Var] = []
+        around: list[tirx.For] = []
 
         def visit(loop: tirx.For, mutator: Any) -> tirx.Stmt:
             if loop.kind == tirx.ForKind.UNROLLED and STREAM in (nest := _nest(loop))[-1].annotations:
-                return sequence([*_stream(nest, around, *threads_of(kernel)["threadIdx.x"]), loop])
+                return sequence(
+                    [*_stream(nest, [each.loop_var for each in around], *threads_of(kernel)["threadIdx.x"]), loop]
+                )
             depth = len(around)
-            around.extend([loop.loop_var] * (loop.kind == tirx.ForKind.SERIAL))
+            around.extend([loop] * (loop.kind == tirx.ForKind.SERIAL))
             loop = mutator.default_mutate(loop)
             del around[depth:]
-            if not (first := _prefetches(loop, threads_of(kernel)) if PREFETCH in loop.annotations else []):
+            first = _prefetches(loop, threads_of(kernel)) if PREFETCH in loop.annotations else []
+            if INPUTS in loop.annotations and around:
+                first += _input_prefetches(loop, around[-1], threads_of(kernel)["threadIdx.x"][0])
+            if not first:
                 return loop
             return tirx.For(loop.loop_var, loop.min, loop.extent, loop.kind, sequence([*first, *flat(loop.body)]))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,6 +51,16 @@ def cut_in_place(part: Value, whole: Value, offset: int) -> bool:
         return False
     part.within = (whole, offset)
     return True
+
+
+def overwrite_in_place(calls: Sequence[Sequence[Value]], offers: Mapping[int, Value]) -> None:
+    """Let calls store their last value over an operand that they offer, by their index, where that is its last use."""
+    last = {value.home()[0]: index for index, values in enumerate(calls) for value in values}
+    for index, operand in offers.items():
+        result, homes = calls[index][-1], [value.home()[0] for value in calls[index]]
+        dead = last.get(operand) == index and homes.count(operand) == 1
+        if dead and not operand.pinned and not result.home()[0].pinned and operand.size == result.size:
+            operand.within = (result, 0)
 
 
 class Placement:

@@ -19,6 +19,7 @@ from ..ir import (
     IN_PLACE,
     JOINS_CHANNELS,
     LARGEST_TENSOR,
+    OVERWRITES,
     PADS,
     dtype_of,
     leaf_types,
@@ -33,7 +34,7 @@ from ..shapes.sizes import Need
 from ..shapes.symbolic import sizes_in_call
 from .index_checks import IndexChecks
 from .lowering import Lowered, Lowerer
-from .memory import Placement, Value, cut_in_place, join_in_place
+from .memory import Placement, Value, cut_in_place, join_in_place, overwrite_in_place
 from .tracing import Call, Trace
 
 logger = logging.getLogger("topi_intel")
@@ -142,6 +143,9 @@ def make_plan(
     padded = [call.results[0] for call in calls if PADS in module[call.symbol].attrs]
     for value in padded:
         value.pinned = True
+    offered = ((n, call, module[call.symbol].attrs.get(OVERWRITES, ())) for n, call in enumerate(calls))
+    offers = {n: call.values[int(position)] for n, call, positions in offered for position in positions}
+    overwrite_in_place([call.values for call in calls], offers)
     placement = Placement([step.values for step in steps])
 
     def ports(named: Sequence[tuple[str, str]], types: Sequence[Any], values: Sequence[Value]) -> tuple[Port, ...]:

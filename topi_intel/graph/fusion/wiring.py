@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from ...ir import (
     GUARD,
     IN_PLACE,
     JOINS_CHANNELS,
+    OVERWRITES,
     PADS,
     array_of,
     collect,
@@ -148,6 +149,8 @@ class _Kernel:
         self.arguments = Arguments()
         self.guard: dict[str, str] = {}
         """The attribute of a kernel that runs only at some sizes."""
+        self.overwrites: list[int] = []
+        """The argument, if any, whose memory the result may take."""
 
     def emit_formulas(self) -> None:
         """A group without an anchor stays packed if it reads packed data channel by channel."""
@@ -214,8 +217,24 @@ class _Kernel:
             stored, _ = self.layouts.laid_out[anchor.inputs[0]]
             inputs[0] = dataclasses.replace(inputs[0], laid_out=self.arguments.operand(stored))
         inner = [self._epilogue(group, static_shape(group.nodes[-1].var), True) for group in self.group.inner]
+        read = len(self.arguments.values)
         finish = self._epilogue(self.group, workload.output, template.writes_packed(workload))
+        if template.stores_once(choice.config) and not self.guard and not anchor.others:
+            self.overwrites = [n for n in self._residuals(template.writes_packed(workload)) if n >= read][:1]
         return self._call(choice, inputs, Epilogues(inner, finish), {}, anchor.others, earlier, last)
+
+    def _residuals(self, packed: bool) -> Iterator[int]:
+        """The arguments that lie in memory as the result will, and that the epilogue reads only at its own index."""
+        nodes = [(node, node.formula) for node in self.group.nodes if node.formula is not None]
+        reads = [pair for node, formula in nodes for pair in zip(node.inputs, formula.pointwise, strict=True)]
+        others = {value for value, pointwise in reads if not pointwise} | {*self.layouts.laid_out, *self.group.views}
+        others |= {value for view in self.group.views.values() for value in view.inputs}
+        others |= {node.var for node in self.group.nodes}
+        for value in dict.fromkeys(value for value, _ in reads if isinstance(value, relax.Var) and value not in others):
+            alike = (static_shape(value), dtype_of(value)) == (self.shape, dtype_of(self.var))
+            if alike and (self.layouts.has_packed(value) if packed else not self.layouts.is_packed(value)):
+                stored = self.layouts.packed(value) if packed else self.layouts.stored(value)
+                yield from (n for n, each in enumerate(self.arguments.values) if each.same_as(stored))
 
     def _epilogue(self, group: Group, shape: Shape, packed: bool) -> Finish:
         """The formulas after an anchor whose result has `shape`."""
@@ -262,12 +281,12 @@ class _Kernel:
             )
             result = call(shape, [None, *others], marks | ranged, (wanted.layout.shape, index))
             self.layouts.laid_out[self.var] = result, wanted
-        elif packed:
-            self.layouts.born_packed(
-                self.var, result := call(choice.output_shape, [None, *others], {**attrs, **ranged})
-            )
+            return result
+        attrs = {**attrs, **ranged, **({OVERWRITES: self.overwrites} if self.overwrites else {})}
+        if packed:
+            self.layouts.born_packed(self.var, result := call(choice.output_shape, [None, *others], attrs))
         else:
-            result = call(self.shape, [self.var if last else None, *others], {**attrs, **ranged})
+            result = call(self.shape, [self.var if last else None, *others], attrs)
         return result
 
     def _signature(self) -> Hashable | None:

@@ -282,6 +282,9 @@ class Pixels(_Direct[PixelsConfig]):
     def clamps(self, workload: Conv2d, config: PixelsConfig) -> bool:
         return is_open(*workload.output[2:])
 
+    def inputs_ahead(self, workload: Conv2d) -> int:
+        return 2 if workload.kernel == (1, 1) else 0
+
     def product(self, workload: Conv2d, config: PixelsConfig) -> SimdProduct:
         return pixels_product(workload, config.tile)
 

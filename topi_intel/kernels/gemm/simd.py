@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from tvm import s_tir, te
 
 from ...lowering.dpas import LARGE_REGISTERS
-from ...lowering.prefetch import PREFETCH
+from ...lowering.prefetch import INPUTS, PREFETCH
 from ...lowering.rolling import ROLLED
 from ...shapes.sizes import below, capped, is_open
 from ...target import Family
@@ -213,6 +213,13 @@ class Tiled(Template[W, T]):
         """Whether each pixel of a tile has an address of its own, because their axis may end inside the tile."""
         return False
 
+    def stores_once(self, config: T) -> bool:
+        return True
+
+    def inputs_ahead(self, workload: W) -> int:
+        """Steps by which a CPU prefetches a tile's inputs, where each step's lie too far on for it to guess them."""
+        return 0
+
     def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:
         """Schedule any stages that the weights of a step are computed from."""
 
@@ -311,7 +318,8 @@ class Tiled(Template[W, T]):
         waits = config.in_turn and not family.gpu and not is_open(passes, ahead)
         prefetch = (ahead, passes) if waits and 1 < passes <= PREFETCH_PASSES else None
         streams = self.streams if waits and passes == 1 and config.share == "direct" else 1
-        reductions = multiply(sch, block_tile, config, family, outer[-1], prefetch, streams)
+        inputs_ahead = self.inputs_ahead(workload) * (waits and config.share == "direct")
+        reductions = multiply(sch, block_tile, config, family, outer[-1], prefetch, streams, inputs_ahead)
         self.stage_weights(sch, reductions[0][1])
 
         bind_lanes(sch, nest.lane)
@@ -335,6 +343,7 @@ def multiply(
     patch: Loop = None,
     prefetch: tuple[int, int] | None = None,
     streams: int = 1,
+    inputs_ahead: int = 0,
 ) -> list[tuple[Block, Loop]]:
     """Compute one tile in each iteration of a loop. Returns the reductions, to be decomposed when all else is done."""
     reductions, (step, row, tap, k, pixel, block) = _accumulate(sch, tile)
@@ -344,6 +353,8 @@ def multiply(
         sch.annotate(next((loop for loop in (tap, row) if extent(sch, loop) > 1), step), PREFETCH, list(prefetch))
     _share_inputs(sch, config, patch if config.share == "patch" else row)
     outer_k, read, inner = _split_depth(sch, config, family, k)
+    if inputs_ahead and extent(sch, outer_k) > 1:
+        sch.annotate(outer_k, INPUTS, [inputs_ahead])
     if streams > 1:
         stream, step = sch.split(step, [largest_divisor(extent(sch, step), streams), None])
         sch.reorder(step, row, tap, outer_k, stream)

@@ -290,6 +290,9 @@ class XmxTemplate(Template[W, E]):
     def reads_stored(self, config: E) -> bool:
         return not self.stages(config)
 
+    def stores_once(self, config: E) -> bool:
+        return config.lanes != FUSED_LANES  # Those may run their last work-group twice.
+
     def teams(self, workload: W, config: E) -> list[int]:
         """A work-group's tiles along each of the loops `XmxNest.tiles`."""
         return [config.team]
