@@ -121,7 +121,7 @@ _CPU = Family(
     gpu=False,
     flops_per_refetched_byte=3.5,
     flops_per_launch=3.5e6,
-    flops_per_stored_byte=6,
+    flops_per_stored_byte=22,
 )
 FAMILIES = {
     family.name: family

@@ -100,6 +100,15 @@ def test_an_inner_layer_may_add_a_tensor(intel_device):
     assert fused(net.model(shape, y), intel_device, shape) == ["inverted_residual"]
 
 
+def test_only_a_bias_that_nothing_goes_before_starts_a_sum(intel_device):
+    net, shape = Net(), (1, 24, 5, 6)
+    bare = net.op("Conv", "x", net.constant(24, 24, 1, 1, scale=0.2))
+    expanded = net.op("Mul", net.op("Add", bare, net.constant(24, 1, 1)), bare)
+    window = net.op("Conv", expanded, net.constant(24, 1, 3, 3), pads=[1] * 4, group=24)
+    y = net.conv(net.op("Add", window, net.constant(24, 5, 6)), 10, 24)
+    assert fused(net.model(shape, y), intel_device, shape) == ["inverted_residual"]
+
+
 def test_a_log_of_the_parts_applies_until_the_whole_has_a_record(tmp_path, intel_device):
     shape, family, log = (1, 16, 56, 56), intel_device.family, tmp_path / "log.jsonl"
     whole, model = InvertedResidual(shape, (40, 16, 1, 1), 3, 16, padding=1), block(shape)

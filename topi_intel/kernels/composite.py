@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import tvm_ffi
 from tvm import s_tir, te, tirx
 
 from ..errors import Error
+from ..ir import collect
 from ..target import Family
 from ..workloads import Composite
 from .base import C, Config, Template
@@ -57,6 +59,19 @@ def _unrounded(value: Expr) -> Expr:
     return value.value if wide else value.astype("float32")
 
 
+def _apart(epilogue: Expr, total: tirx.Var) -> tuple[Expr, Expr] | None:
+    """If all that an epilogue does with `total` is to add something first: that, and the epilogue without the sum."""
+    for outer in collect(epilogue, tirx.Let):
+        if isinstance(inner := outer.body, tirx.Let) and isinstance(inner.body, tirx.Add):
+            terms = {outer.var: outer.value, inner.var: inner.value}
+            added = [term for term in terms.values() if not term.same_as(total)]
+            if {inner.body.a, inner.body.b} == terms.keys() and len(added) == 1:
+                reads = [var for var in collect(epilogue, tirx.Var) if var.same_as(total)]
+                drop = tirx.Let, lambda each, own=outer: total if each.var.same_as(own.var) else each
+                return (added[0], tvm_ffi.structural_map(epilogue, [drop])) if len(reads) == 1 else None
+    return None
+
+
 @dataclass(frozen=True)
 class Chain:
     """A composite's inputs, its epilogues and its result, as its routine uses them."""
@@ -67,11 +82,29 @@ class Chain:
     finish: Finish
     result: Array
 
-    def activated(self, layer: str, total: Expr, index: Sequence[Expr]) -> Expr:
-        """An inner layer's sum after its epilogue, in float32; zero past its channels."""
-        number, part = [*self.workload.layers()].index(layer), self.workload.part(layer)
-        inner, index = self.finish.inner if isinstance(self.finish, Epilogues) else (), _coordinates(index)
-        value = _unrounded((inner[number] if inner else unchanged)(total.astype(part.dtype), index))
+    def _epilogue(self, layer: str) -> Finish:
+        inner = self.finish.inner if isinstance(self.finish, Epilogues) else ()
+        return inner[[*self.workload.layers()].index(layer)] if inner else unchanged
+
+    def bias(self, layer: str, image: Expr, channel: Expr) -> Expr | None:
+        """What an inner layer's epilogue first adds to all of a channel. A sum that starts from it saves that step."""
+        total, pixel = tirx.Var("total", self.workload.dtype), [tirx.Var(axis, "int32") for axis in "yx"]
+        index = _coordinates((image, channel))
+        found = _apart(self._epilogue(layer)(total, [*index, *pixel]), total)
+        known = {var for at in index for var in collect(at, tirx.Var)}
+        return found[0] if found and known.issuperset(collect(found[0], tirx.Var)) else None
+
+    def activated(self, layer: str, total: Expr, index: Sequence[Expr], biased: bool = False) -> Expr:
+        """An inner layer's sum after its epilogue, in float32; zero past its channels. `biased`: it has its `bias`."""
+        part, index, epilogue = self.workload.part(layer), _coordinates(index), self._epilogue(layer)
+
+        def onward(known: tirx.Var) -> Expr:
+            found = _apart(epilogue(known, index), known)
+            assert found is not None
+            return found[1]
+
+        total = total.astype(part.dtype)
+        value = _unrounded(let(total, onward) if biased else epilogue(total, index))
         # The lowering drops this test where whole tiles of channels make it hold.
         return let(value, lambda known: tirx.Select(index[1] < part.output[1], known, 0.0))
 

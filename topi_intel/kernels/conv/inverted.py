@@ -281,32 +281,38 @@ class _Writer:
 
             ahead = Turn(number * tiles + turn, self.config.step * self.window.stride[0] * tiles)
             weights, depth = self.chain.inputs["expansion"], first.kernel[1] if picture else DEPTH
-            sums = multiply(code, tile, self.lane, inputs, weights, chunk, depth, ahead)
+            biases = [self.chain.bias("expansion", self.image, self._channel(chunk, n)) for n in range(tile.blocks)]
+            biased = all(bias is not None for bias in biases)
+            sums = multiply(code, tile, self.lane, inputs, weights, chunk, depth, ahead, biases * biased)
             with each_sum(code, tile, sums) as (total, pixel, block):
                 x = self._within(self.origin + start + pixel, self.window.data[3])
-                value = self.chain.activated("expansion", total, (self.image, self._channel(chunk, block), y, x))
+                index = self.image, self._channel(chunk, block), y, x
+                value = self.chain.activated("expansion", total, index, biased)
                 self.local["ring"][self._in_ring(chunk, block, row, self.skipped + start + pixel)] = value
 
     def _slide(self, chunk: Expr, block: Expr, top: Expr, row: Expr, start: Expr) -> None:
         """One tile of the depthwise or the elementwise layer."""
         code, config, y = self.code, self.config, top + row
         plane, channel = chunk * config.blocks + block, self._channel(chunk, block)
-        sums = self._window_sums(chunk, block, y, start) if self.block.kernel else None
+        bias = self.chain.bias("depthwise", self.image, channel) if self.block.kernel and self.block.outputs else None
+        sums = self._window_sums(chunk, block, y, start, bias) if self.block.kernel else None
         with code.unrolled(config.window_pixels, "pixel") as pixel:
             index = self.image, channel, y, self._within(self.left + start + pixel, self.window.output[3])
             layer, total = ("elementwise", self._read(*index[1:])) if sums is None else ("depthwise", sums[pixel])
             if self.block.outputs:
                 at = plane * config.step * config.columns + row * self.columns + start + pixel
-                self.local["hidden"][at * BLOCK + self.lane] = self.chain.activated(layer, total, index)
+                self.local["hidden"][at * BLOCK + self.lane] = self.chain.activated(
+                    layer, total, index, bias is not None
+                )
             else:
                 self._store(total, plane, y, self.left + start + pixel, start + pixel < self.columns)
 
-    def _window_sums(self, chunk: Expr, block: Expr, y: Expr, start: Expr) -> Array:
+    def _window_sums(self, chunk: Expr, block: Expr, y: Expr, start: Expr, bias: Expr | None) -> Array:
         code, window, count = self.code, self.window, self.config.window_pixels
         (height, width), weights = window.kernel, self.chain.inputs["depthwise"]
-        sums = code.array(count, "float32", "window")
+        sums, first = code.array(count, "float32", "window"), 0 if bias is None else code.let(bias, "bias")
         with code.unrolled(count, "pixel") as pixel:
-            sums[pixel] = 0
+            sums[pixel] = first
         with (code.unrolled if height <= 3 else code.loop)(height, "kernel_row") as kernel_row:
             row = y * window.stride[0] + kernel_row * window.dilation[0]
             with code.unrolled(width, "tap") as tap:

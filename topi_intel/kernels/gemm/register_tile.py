@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from tvm import tirx
@@ -94,15 +94,18 @@ def multiply(
     block_tile: Expr,
     depth: int = DEPTH,
     turn: Turn | None = None,
+    biases: Sequence[Expr] = (),
 ) -> Array:
     """The sums, by pixel and then block, of `inputs(pixel, step, k)` times a block tile of `pack_terms`.
 
     With a `turn`, it prefetches its share of the next block tile's weights, a few at each step.
+    Each block's sums start from its bias, if it has one.
     """
     block_tiles, terms = weights.shape[:2]
     sums, own = (code.array(n * tile.blocks, "float32", name) for n, name in ((tile.pixels, "sums"), (1, "weights")))
-    with code.unrolled(tile.pixels * tile.blocks, "sum") as at:
-        sums[at] = 0
+    for block, start in enumerate([code.let(bias, "bias") for bias in biases] or [0] * tile.blocks):
+        with code.unrolled(tile.pixels, "pixel") as pixel:
+            sums[pixel * tile.blocks + block] = start
     with code.loop(terms // depth, "step") as step:
         if turn is not None and turn.tiles <= _PREFETCHED_TILES and block_tiles > 1:
             share = ceil_div(depth * tile.blocks, turn.tiles)
