@@ -268,9 +268,9 @@ class Stem(Fused[PooledConv2d, StemConfig]):
 
     def candidates(self, workload: PooledConv2d, family: Family) -> Sequence[StemConfig]:
         batch, _, height, width = workload.typical().output
-        heights = {ceil_div(height, ceil_div(n * family.threads, batch)) for n in (1, 2, 4)}
+        heights = {ceil_div(height, ceil_div(n * family.threads, batch)) for n in (1, 2)}
         heights = {7, 15} if is_open(workload.output[2]) else heights | {rows | 1 for rows in heights}
-        tiles = [(1, 4), (1, 5), (1, 6), (2, 4), (2, 6), (2, 7), (2, 8), (4, 4)]
+        tiles = [(1, 4), (1, 5), (1, 6), (2, 4), (2, 6), (2, 7), (2, 8)]
         return [
             StemConfig(rows, columns, blocks, pixels)
             for rows, (blocks, pixels) in itertools.product(sorted(heights), tiles)
