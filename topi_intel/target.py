@@ -126,7 +126,7 @@ _CPU = Family(
 FAMILIES = {
     family.name: family
     for family in (
-        Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30, flops_per_launch=5e6),
+        Family(KEY, "generic", registers=64, threads=96 * 7, flops_per_byte=30),
         Family("intel/gen9", "gen9", registers=64, threads=24 * 7, flops_per_byte=15),
         Family("intel/xe-lp", "xe-lp", registers=64, threads=96 * 7, flops_per_byte=30),
         Family("intel/xe-lpg", "xe-lpg", registers=64, threads=128 * 8, flops_per_byte=40, message=256),
@@ -202,7 +202,7 @@ TARGETS = FAMILIES | {
 
 def gpu_of(family: Family) -> Gpu | None:
     """The GPU that a target names, else its family's with as many threads, else its family's first, if it has one."""
-    own = [gpu for gpu in GPUS.values() if gpu.family == family.name]
+    own = [gpu for gpu in GPUS.values() if gpu.family == ("intel/xe-lp" if family.name == KEY else family.name)]
     return min(own, key=lambda gpu: (gpu.name != family.gpu_name, gpu.threads != family.threads), default=None)
 
 

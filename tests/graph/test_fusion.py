@@ -112,7 +112,8 @@ def test_a_residual_block_with_squeeze_and_excite_stays_packed(intel_device):
         node("Softmax", ["u"], ["y"], axis=1),
     ]
     *inner, unpack = run(make_model(nodes, feeds, weights), feeds, intel_device).kernels
-    assert [kernel.workload.get("packed", True) for kernel in inner] == [True] * 7
+    assert [kernel.workload.get("packed", True) for kernel in inner] == [True] * 5
+    assert inner[1].workload["operator"] == "excitation"
     assert unpack.flops == 0
 
 

@@ -21,9 +21,9 @@ from .tuned import Tuned
 
 FEW_ROWS = ((64, 32), (8, 4), (1, 1))
 """The ranges below the general one: the most rows in each, and the rows that its config is chosen for."""
-_GAIN, _GPU_GAIN = 1.3, 1.05
-"""How much faster a range's own config must be to be worth compiling. With few rows, memory bounds a GPU's estimate for
-any config, and hides what a tall tile wastes."""
+_GAIN, _BOUND_GAIN = 1.3, 1.05
+"""How much faster a range's own config must be to be worth compiling. With few rows on a GPU, or one on a processor,
+memory bounds the estimate for any config, and hides what a tall tile wastes."""
 _LAUNCH_FLOPS = 4e5
 """Cost of any launch, which makes a small layer's configs all alike."""
 _GENERAL_WEIGHT = 3
@@ -113,7 +113,7 @@ def choose_by_size(chooser: Chooser, workload: Workload) -> list[Ranged]:
         if own.config == other.config:
             chosen[-1] = chosen[-1]._replace(choice=own if own.origin == "tuned" else other)
         elif own.origin == "tuned" or each.gain(own, other, above) > (
-            _GPU_GAIN if chooser.family.gpu and (each.most or 0) <= 8 else _GAIN
+            _BOUND_GAIN if (each.most or 0) <= (8 if chooser.family.gpu else 1) else _GAIN
         ):
             above, chosen[-1] = each, chosen[-1]._replace(least=(each.most or 0) + 1)
             chosen.append(Ranged(own, most=each.most))

@@ -15,7 +15,7 @@ from tvm import ir, sym, tirx
 
 from ..target import family_of
 from .intrinsics import ELEMENTS, PREFIX, BlockAccess
-from .lanes import GENERIC, lanes_of
+from .lanes import GENERIC, is_call, lanes_of
 from .unrolling import unrolled_variables
 
 _ADVANCE, _LOAD, _STORE = (PREFIX + name for name in ("advance", "load", "store"))
@@ -25,6 +25,11 @@ WRAPPERS = {
     _LOAD: f"#define {_LOAD}(p, i) (p)[i]",
     _STORE: f"#define {_STORE}(p, i, v) (p)[i] = (v)",
 }
+
+
+def is_load(node: ir.Expr) -> bool:
+    """Whether a call stands for an element in memory, whose address may be taken."""
+    return is_call(node, "call_extern") and node.args[0].value == _LOAD
 
 
 def _constant_apart(data: ir.Expr, index: ir.Expr, unrolled: Collection[tirx.Var]) -> tuple[ir.Expr, ir.Expr]:

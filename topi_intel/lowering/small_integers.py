@@ -9,6 +9,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ..dtypes import DTYPES, INTEGERS
+from .addresses import is_load
 
 _SMALL = frozenset(name for name in INTEGERS if DTYPES[name].bits < 32)
 _BITWISE = (tirx.BitwiseAnd, tirx.BitwiseNot, tirx.BitwiseOr, tirx.BitwiseXor, tirx.LShift, tirx.RShift)
@@ -17,7 +18,7 @@ _OPERATORS = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Mod, *_BITWISE, ir.Ca
 
 def _cast_back(node: ir.Expr) -> ir.Expr:
     dtype = str(getattr(node.ty, "dtype", ""))
-    return tirx.Cast(dtype, tirx.Cast("int32", node)) if dtype in _SMALL else node
+    return tirx.Cast(dtype, tirx.Cast("int32", node)) if dtype in _SMALL and not is_load(node) else node
 
 
 def _literal(node: tirx.IntImm) -> ir.Expr:

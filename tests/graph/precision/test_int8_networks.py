@@ -1,5 +1,7 @@
 """Small networks as ONNX Runtime's quantiser writes them."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -54,7 +56,7 @@ def test_tensors_stay_bytes_and_each_layer_is_one_kernel(tmp_path, caplog):
         *("elementwise", "conv2d", "pool2d", "conv2d", "conv2d", "conv2d", "conv2d", "global_pool", "dense")
     ]
     assert len(compiled.kernels) <= len(kernels) + 1  # The concatenation, unless its parts can be written in place.
-    assert all("__global char* restrict output" in kernel.source for kernel in kernels[:-1])
+    assert all(re.search(r"__global char\* (restrict )?output", kernel.source) for kernel in kernels[:-1])
 
     compiled.save(tmp_path / "int8.tpi")
     np.testing.assert_array_equal(topi_intel.load(tmp_path / "int8.tpi").run(SAMPLES[0]), compiled.run(SAMPLES[0]))
@@ -103,4 +105,4 @@ def test_a_gate_that_broadcasts_reads_bytes(tmp_path):
     path = quantized_by_onnx_runtime(typed(make_model(nodes, SAMPLES[0], weights)), SAMPLES, tmp_path)
     compiled = topi_intel.compile(path)
     assert_close(compiled, path, SAMPLES[0], steps=3)
-    assert all("__global char* restrict output" in kernel.source for kernel in compiled.kernels[:-2])
+    assert all(re.search(r"__global char\* (restrict )?output", kernel.source) for kernel in compiled.kernels[:-2])

@@ -217,10 +217,10 @@ class _Kernel:
             stored, _ = self.layouts.laid_out[anchor.inputs[0]]
             inputs[0] = dataclasses.replace(inputs[0], laid_out=self.arguments.operand(stored))
         inner = [self._epilogue(group, static_shape(group.nodes[-1].var), True) for group in self.group.inner]
-        read = len(self.arguments.values)
+        taken = len(self.arguments.values)
         finish = self._epilogue(self.group, workload.output, template.writes_packed(workload))
         if template.stores_once(choice.config) and not self.guard and not anchor.others:
-            self.overwrites = [n for n in self._residuals(template.writes_packed(workload)) if n >= read][:1]
+            self.overwrites = [n for n in self._residuals(template.writes_packed(workload)) if n >= taken][:1]
         return self._call(choice, inputs, Epilogues(inner, finish), {}, anchor.others, earlier, last)
 
     def _residuals(self, packed: bool) -> Iterator[int]:
