@@ -33,6 +33,7 @@ from .planning.plan import make_plan, with_state
 from .runtime import Device, Model, Plan, check_limits, find_device
 from .runtime.plan import Port
 from .runtime.programs import Builders
+from .support.mapped import detached, mapping
 from .support.processes import cores
 from .target import KEY, MATRIX_ENGINES, Family, family_of
 from .workloads import FLOATS, Workload
@@ -114,6 +115,10 @@ def build_plan(
         return make_plan(module, lowerer, inputs, outputs, part.needs, on_host)
 
     def whole_plan(form: frontend.Network) -> Plan:
+        plan = linked_plan(form)
+        return dataclasses.replace(plan, constants={index: detached(each) for index, each in plan.constants.items()})
+
+    def linked_plan(form: frontend.Network) -> Plan:
         if form.program is not None:
             # A program's state may hold indices too, so with state the device tests them all.
             compile_part = (lambda part, _: part_plan(part, [])) if form.state else part_plan
@@ -188,8 +193,9 @@ def compile(
     elif config is not None or epilogue is not None:
         raise Error("config and epilogue apply to a single workload, not to a network")
     else:
-        network = frontend.load(source, input_shapes, dimensions, params, state)
-        plan = build_plan(network, chooser, precision, check=check, builders=builders)
+        with mapping():
+            network = frontend.load(source, input_shapes, dimensions, params, state)
+            plan = build_plan(network, chooser, precision, check=check, builders=builders)
     origins = [(Workload.from_json(kernel.workload), kernel.origin) for kernel in plan.kernels if kernel.workload]
     # The copies around a single workload are not what its user tuned.
     chooser.report(pair for pair in origins if not isinstance(source, Workload) or (pair[0] == source and not config))

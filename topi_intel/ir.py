@@ -17,6 +17,7 @@ from tvm import ir, relax, te, tirx
 from .errors import Error
 from .shapes import sizes
 from .shapes.symbolic import defining, extents_of, relax_shape, size_arguments, size_of, with_size_params
+from .support.mapped import drop_pages, is_mapped
 
 Shape = tuple[int, ...]
 
@@ -148,7 +149,10 @@ def array_of(value: relax.Expr) -> np.ndarray | None:
 
 def constant(array: np.ndarray) -> relax.Expr:
     """An array as a constant. `relax.const` alone would copy it twice, and narrow int64."""
-    return relax.const(tvm.runtime.tensor(np.asarray(array, order="C")), str(array.dtype))
+    array = np.asarray(array, order="C")
+    stays = is_mapped(array) and array.dtype.isbuiltin == 1
+    drop_pages()
+    return relax.const(tvm_ffi.from_dlpack(array) if stays else tvm.runtime.tensor(array), str(array.dtype))
 
 
 class Cut(NamedTuple):

@@ -11,7 +11,7 @@ from ..kernels.composite import PartsConfig
 from ..kernels.function import Choice
 from ..target import Family
 from ..workloads import Composite, Workload
-from .tables import cheapest_cut, entries, hand_written
+from .tables import cheapest_cut, entries, gate_pays, hand_written
 from .tuned import Tuned
 
 
@@ -52,6 +52,14 @@ class Chooser:
     def _has_tuned_parts(self, composite: Composite) -> bool:
         """Records that the user made of its parts hold until the tuner has compared them with the whole."""
         return isinstance(self.tuned, Tuned) and any(map(self.tuned.has_own, composite.parts()))
+
+    def joins_gate(self, gated: Workload, layer: Workload) -> bool:
+        """Whether two of `layer` are to run as one. The user's records of it hold until the pair has one."""
+        if isinstance(self.tuned, Tuned):
+            for workload in (gated, layer):
+                if any(map(self.tuned.has_own, [workload, *self.tuned.covered(workload)])):
+                    return workload is gated
+        return layer not in self.given and gate_pays(gated, layer, self.family)
 
     def can_fuse(self, composite: Composite) -> bool:
         """Whether one kernel could run it."""

@@ -71,10 +71,22 @@ def cost(workload: Workload, config: Config, rate: float, family: Family) -> flo
     return effort.flops / (rate * filled) + waits + (_START_CLOCKS * _flops_a_clock(gpu, family) if gpu else 0)
 
 
+def _launch_cost(family: Family) -> float:
+    gpu = gpu_of(family)
+    return LAUNCH_MICROSECONDS * gpu.ghz * 1e3 * _flops_a_clock(gpu, family) if gpu else family.flops_per_launch
+
+
+def gate_pays(gated: Workload, layer: Workload, family: Family) -> bool:
+    """Whether a gated layer costs no more than two of `layer`. Its tiles need twice the blocks, which may not fit."""
+    own, apart = (
+        min((cost(w, e.config, e.rate, family) for e in entries(w, family)), default=math.inf) for w in (gated, layer)
+    )
+    return own <= 2 * apart + _launch_cost(family)
+
+
 def cheapest_cut(composite: Composite, family: Family) -> tuple[float, list[Workload]]:
     """The cost of running a composite in two pieces, at best, and those pieces."""
-    parts, gpu, cuts = composite.parts(), gpu_of(family), []
-    launch = LAUNCH_MICROSECONDS * gpu.ghz * 1e3 * _flops_a_clock(gpu, family) if gpu else family.flops_per_launch
+    parts, launch, cuts = composite.parts(), _launch_cost(family), []
     for at in range(1, len(parts)):
         found = (run[0] if len(run) == 1 else composite_of(run) for run in (parts[:at], parts[at:]))
         if len(pieces := [each for each in found if each is not None]) == 2:

@@ -102,6 +102,8 @@ class Template(Generic[W, C]):
     """Whether packing its weights on every run would cost more than the template saves."""
     takes_open_sizes: ClassVar[bool] = False
     """Whether its workloads may hold a `Size`. Only `effort` is then asked about a workload of fixed sizes."""
+    takes_gates: ClassVar[bool] = False
+    """Whether its dense layers may be `gated`."""
 
     @property
     def name(self) -> str:

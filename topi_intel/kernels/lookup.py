@@ -8,7 +8,7 @@ from typing import Any
 from .. import registry
 from ..errors import Error
 from ..target import Family
-from ..workloads import Workload
+from ..workloads import Dense, NarrowDense, Workload
 from .base import Config, Template
 
 
@@ -18,6 +18,8 @@ def template_of(config: Config) -> Template[Any, Any]:
 
 
 def _refusal(template: Template[Any, Any], workload: Workload) -> str | None:
+    if isinstance(workload, Dense | NarrowDense) and workload.gated and not template.takes_gates:
+        return "it takes no gated layer"
     return "it needs fixed sizes" if not template.takes_open_sizes and workload.symbols else template.declines(workload)
 
 

@@ -23,13 +23,20 @@ def unchanged(value: Expr, _index: Sequence[Expr]) -> Expr:
 
 @dataclass(frozen=True)
 class Epilogues:
-    """A `Finish` that also holds the epilogues of a composite's layers before the last."""
+    """A `Finish` that also holds the epilogues of the kernel's other layers: a composite's first ones, or a gate."""
 
     inner: Sequence[Finish]
     last: Finish
 
     def __call__(self, value: Expr, index: Sequence[Expr]) -> Expr:
         return self.last(value, index)
+
+
+def finished(sums: Sequence[Expr], index: Sequence[Expr], finish: Finish) -> Expr:
+    """A sum after its epilogue; or a gated layer's two. In a network, the epilogue says what becomes of them."""
+    if len(sums) == 1:
+        return finish(sums[0], index)
+    return finish(tuple(sums) if isinstance(finish, Epilogues) and finish.inner else sums[0] * sums[1], index)
 
 
 def masked(value: Expr, index: Sequence[Expr], channels: int, finish: Finish) -> Expr:

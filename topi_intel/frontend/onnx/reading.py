@@ -11,6 +11,7 @@ from onnx import external_data_helper, numpy_helper
 from ... import notices
 from ...errors import Error
 from ...ir import check_size
+from ...support import mapped
 
 _LFS_POINTER = b"version https://git-lfs"
 _LARGEST_MESSAGE = 2**31  # Protocol Buffers' own limit.
@@ -50,7 +51,10 @@ def read_tensor(tensor: onnx.TensorProto, origin: Path | None) -> np.ndarray:
     try:
         if external_data_helper.uses_external_data(tensor):
             data = _read_external(tensor, origin, what)
-            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            if dtype.isbuiltin == 1 and dtype.kind in "iuf":
+                return np.require(data.view(dtype).reshape(tuple(tensor.dims)), requirements="A")
+            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data.tobytes())
         return numpy_helper.to_array(tensor)
     except (ValueError, TypeError, KeyError) as error:
         raise Error(f"{what} is damaged ({error}); export or download the model again") from error
@@ -80,7 +84,7 @@ def external_path(origin: Path, location: str) -> Path | None:
     return path if path and any(map(path.is_relative_to, folders)) else None
 
 
-def _read_external(tensor: onnx.TensorProto, origin: Path | None, what: str) -> bytes:
+def _read_external(tensor: onnx.TensorProto, origin: Path | None, what: str) -> np.ndarray:
     info = external_data_helper.ExternalDataInfo(tensor)
     where = f"{what} is stored in the external data file {info.location!r}"
     if origin is None:
@@ -102,7 +106,6 @@ def _read_external(tensor: onnx.TensorProto, origin: Path | None, what: str) -> 
                 raise Error(f"{where}, which is a Git LFS pointer; fetch the data with `git lfs pull`")
             if not 0 <= length <= available:
                 raise Error(f"{where}, which is cut off; export or download it again")
-            file.seek(start)
-            return file.read(length)
+            return mapped.read(file, start, length)
     except OSError as error:
         raise Error(f"{where}, which cannot be read: {error.strerror}") from error

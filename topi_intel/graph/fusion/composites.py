@@ -83,7 +83,7 @@ def with_composites(
 
 
 def rejoined(nodes: Sequence[Node], groups: Iterable[Group]) -> list[Node]:
-    """The nodes, with each composite's anchor in the place of its parts' anchors."""
+    """The nodes, with each composite's or gated anchor in the place of its layers' anchors."""
     joined = [group for group in groups if group.inner and group.anchor is not None]
     gone = {inner.anchor for group in joined for inner in group.inner}
     anchors = {group.anchor.var: group.anchor for group in joined if group.anchor is not None}

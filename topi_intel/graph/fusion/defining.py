@@ -16,6 +16,7 @@ from ...kernels.anchor import NAME
 from ...target import KEY, family_of
 from ..rewriter import with_bodies, with_body
 from .composites import rejoined, with_composites
+from .gates import with_gates
 from .groups import Group, group_nodes
 from .nodes import Node, anchor_node, read_nodes
 from .wanted import wanted_layouts
@@ -54,7 +55,8 @@ class _Definer:
 
     def _run(self, nodes: Sequence[Node], outputs: Sequence[relax.Var]) -> list[relax.Binding]:
         groups = group_nodes(nodes, outputs, self.fuse)
-        groups = with_composites(groups, outputs, self.chooser, self.lifted) if self.fuse else groups
+        if self.fuse:
+            groups = with_gates(with_composites(groups, outputs, self.chooser, self.lifted), outputs, self.chooser)
         nodes = rejoined(nodes, groups)
         wiring = Wiring(self.builder, self.chooser, nodes, self.lifted, self.planned)
         wiring.layouts.wanted = wanted_layouts(nodes, outputs, wiring.choose, self.planned) if self.fuse else {}

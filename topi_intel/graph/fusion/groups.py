@@ -33,7 +33,16 @@ class Group:
     views: dict[relax.Var, Node] = field(default_factory=dict)
     """Pads, other moves and formulas that are computed as they are read, so that they are never stored."""
     inner: list[Group] = field(default_factory=list)
-    """If the anchor is a composite, the groups of its layers before the last."""
+    """If the anchor is a composite, the groups of its layers before the last. If it is gated, that of its gate."""
+
+    @property
+    def gate(self) -> Node | None:
+        """The layer whose weights and sums a gated anchor has beside its own."""
+        return (
+            self.inner[0].anchor
+            if self.inner and self.anchor and getattr(self.anchor.workload, "gated", False)
+            else None
+        )
 
     @property
     def members(self) -> list[Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Hashable, Iterable
@@ -15,6 +16,7 @@ from ...kernels.function import Choice
 from ...kernels.lookup import template_of
 from ...kernels.operand import Operand, Shape, Weights
 from ...workloads import Slot
+from ...workloads.matrices import gated_weights
 from .arguments import Arguments
 from .bfloat16 import narrowed, widened
 from .nodes import Node
@@ -41,6 +43,13 @@ def _without_subnormals(weight: np.ndarray) -> np.ndarray:
     return np.where(tiny, np.float32(0), weight)
 
 
+def _plain(slot: Slot, value: relax.Expr, swapped: Collection[str], gate: relax.Expr | None) -> np.ndarray:
+    if gate is None:
+        return arranged(_without_subnormals(np.asarray(array_of(value))), slot, swapped)
+    half = dataclasses.replace(slot, shape=(slot.shape[0] // 2, *slot.shape[1:]))
+    return gated_weights(*(_plain(half, each, swapped, None) for each in (gate, value)))
+
+
 def has_constant_weights(node: Node, lifted: Collection[relax.Var] = ()) -> bool:
     """Whether all that an anchor's template packs is known at compile time, or is among the `lifted` values."""
     assert node.workload is not None
@@ -60,18 +69,19 @@ class PackedWeights:
         self._packed: dict[Hashable, relax.Expr] = {}
         self._uses: dict[Shape, list[tuple[Node, Slot, relax.Expr]]] = collections.defaultdict(list)
         for node in nodes:
-            for slot, arg in zip(node.workload.slots, node.inputs, strict=True) if node.workload else ():
+            whole = node.workload is not None and not getattr(node.workload, "gated", False)
+            for slot, arg in zip(node.workload.slots, node.inputs, strict=True) if node.workload and whole else ():
                 if slot.role == "weight" and has_constant_weights(node) and math.prod(slot.shape) >= _WORTH_SHARING:
                     self._uses[slot.shape].append((node, slot, arg))
 
-    def constant(self, choice: Choice, slot: Slot, value: relax.Expr, swapped: Collection[str]) -> relax.Expr:
-        """A constant, packed for a slot."""
-        key = value, slot.name, slot.name in swapped, choice.workload, template_of(choice.config).layout(choice.config)
-        if key not in self._packed:
-            plain = arranged(_without_subnormals(np.asarray(array_of(value))), slot, swapped)
-            self._packed[key] = constant(
-                narrowed(template_of(choice.config).pack(choice.workload, choice.config, slot.name, plain))
-            )
+    def constant(
+        self, choice: Choice, slot: Slot, value: relax.Expr, swapped: Collection[str], gate: relax.Expr | None = None
+    ) -> relax.Expr:
+        """A constant, packed for a slot; with that of its `gate`, if it is half of a gated layer's."""
+        layout = template_of(choice.config).layout(choice.config)
+        if (key := (value, gate, slot.name, slot.name in swapped, choice.workload, layout)) not in self._packed:
+            pack = functools.partial(template_of(choice.config).pack, choice.workload, choice.config, slot.name)
+            self._packed[key] = constant(narrowed(pack(_plain(slot, value, swapped, gate))))
         return self._packed[key]
 
     def borrowed(self, array: np.ndarray, arguments: Arguments) -> Operand | None:

@@ -35,7 +35,7 @@ from ...kernels.operand import BLOCK, Expr, Operand, Shape, let, reshaped, round
 from ...kernels.output import Epilogues, Finish, unchanged
 from ...shapes.sizes import is_open, larger, to_json
 from ...shapes.symbolic import defining
-from ...workloads import Elementwise, Slot
+from ...workloads import Elementwise
 from .arguments import Arguments
 from .emitter import Emitter
 from .groups import Group
@@ -208,7 +208,7 @@ class _Kernel:
         inputs = []
         for position, (slot, value) in enumerate(zip(workload.slots, anchor.inputs, strict=True)):
             if slot.role == "weight":
-                inputs.append(self.arguments.operand(self._packed(choice, slot, value, anchor), name=slot.name))
+                inputs.append(self.arguments.operand(self._packed(choice, position, anchor), name=slot.name))
             else:
                 packed = position == 0 and as_given and template.reads_packed(workload)
                 read = self._stored if position == 0 and template.reads_stored(choice.config) else self._input
@@ -246,7 +246,18 @@ class _Kernel:
             evaluate = functools.partial(_evaluate, group, operands, index=index)
             return evaluate(value) if group.anchor in (None, result) else _unrounded(value, evaluate)
 
-        return finish
+        if (gate := group.gate) is None:
+            return finish
+
+        def gated(sums: Expr, index: Sequence[Expr]) -> Expr:
+            def onward(known: Expr) -> Expr:
+                own = static_shape(gate.var)
+                operands[gate.var] = Operand(own, dtype_of(gate.var), lambda *_: known, own)
+                return finish(sums[1], index)
+
+            return _unrounded(sums[0], lambda value: let(value, onward))
+
+        return gated
 
     def _call(
         self,
@@ -340,10 +351,11 @@ class _Kernel:
     def _constant(self, array: np.ndarray, channels: int | None) -> Operand:
         return self.weights.borrowed(array, self.arguments) or self.arguments.constant(array, channels)
 
-    def _packed(self, choice: Choice, slot: Slot, value: relax.Expr, anchor: Node) -> relax.Expr:
+    def _packed(self, choice: Choice, position: int, anchor: Node) -> relax.Expr:
         """Constant weights are packed now, and others by a kernel."""
+        slot, value, gate = choice.workload.slots[position], anchor.inputs[position], self.group.gate
         if array_of(value) is not None:
-            return self.weights.constant(choice, slot, value, anchor.swapped)
+            return self.weights.constant(choice, slot, value, anchor.swapped, gate and gate.inputs[position])
         arguments = Arguments()
         plain = arranged(self._input(arguments, value, "weight"), slot, anchor.swapped)
         packed = template_of(choice.config).pack(choice.workload, choice.config, slot.name, plain)
@@ -351,7 +363,7 @@ class _Kernel:
 
     def _operands(self, group: Group, packed: bool) -> dict[relax.Expr, Operand]:
         """What the formulas read from outside the group."""
-        inside = {node.var for node in group.nodes}
+        inside = {node.var for node in (*group.nodes, group.gate) if node}
         operands = {}
         for value in (arg for node in group.nodes if node.formula is not None for arg in node.inputs):
             if value in inside or value in operands:

@@ -30,8 +30,9 @@ class Tile:
 
     def extents(self, workload: Any, grid: Sequence[int]) -> dict[str, Any]:
         """The fields of a `Product` that follow from the tile and the workload."""
-        channels = workload.output[1 if hasattr(workload, "groups") else -1]
-        own = dict(groups=getattr(workload, "groups", 1), asymmetric=getattr(workload, "asymmetric", False))
+        own: dict[str, Any] = {name: getattr(workload, name, False) for name in ("asymmetric", "gated")}
+        channels = workload.output[1 if hasattr(workload, "groups") else -1] * (1 + own["gated"])
+        own["groups"] = getattr(workload, "groups", 1)
         return dict(own, grid=tuple(grid), channels=channels, blocks=self.blocks, pixels=self.pixels, split=self.split)
 
 
@@ -47,6 +48,8 @@ class Product:
     groups: int
     asymmetric: bool
     """Whether int8 weights have zero points. A tile's weights then end in ones, which yield the sum of its inputs."""
+    gated: bool
+    """Whether each two neighbouring blocks of sums make one of the result."""
     steps: int
     rows: int = 1
     taps: int = 1
@@ -56,9 +59,22 @@ class Product:
         """Tiles along the output channels."""
         return ceil_div(self.channels, self.blocks * BLOCK)
 
+    @property
+    def stored_blocks(self) -> int:
+        """Blocks of the result in a tile."""
+        return self.blocks // (1 + self.gated)
+
+    def find(self, stored_block: Expr, second: int) -> tuple[Expr, Expr]:
+        """The tile and the block in it of the sums for a block of the result; `second` is 1 for a gate's partner."""
+        block = stored_block % self.stored_blocks
+        return stored_block // self.stored_blocks, 2 * block + second if self.gated else block
+
     def fitting_blocks(self, wanted: int) -> int:
-        """The most blocks, up to `wanted`, that a tile can have. None may straddle two groups."""
-        blocks = ceil_div(self.channels // self.groups, BLOCK)
+        """The most blocks, up to `wanted`, that a tile can have. None may straddle two groups, or part a gated pair."""
+        blocks, wanted = (
+            ceil_div(self.channels // self.groups, BLOCK),
+            max(wanted // 2, 1) * 2 if self.gated else wanted,
+        )
         return capped(wanted, blocks) if self.groups == 1 else largest_divisor(blocks, wanted)
 
     def group_of(self, block_tile: Expr) -> Expr:

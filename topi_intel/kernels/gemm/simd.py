@@ -72,8 +72,8 @@ class SimdProduct(Product):
         pick: Callable[..., Expr],
         weight: Callable[..., Expr],
         zero_points: Operand | None = None,
-    ) -> Callable[[Sequence[Expr], Expr, Expr, Expr], Expr]:
-        """The stages, and a reader `(tile_index, channel_block, pixel, lane)` of their result.
+    ) -> Callable[..., Expr]:
+        """The stages, and a reader `(tile_index, channel_block, pixel, lane, second=0)` of their result.
 
         Takes `line(tile_index, group, step, row, position)`, `pick(pixel, tap, k)` and
         `weight(tile_index, block_tile, step, row, tap, k, block, lane)`; and asymmetric weights' zero points.
@@ -114,9 +114,10 @@ class SimdProduct(Product):
         totals = te.compute((*outer, *inner), total, name="totals") if segments != 1 else only
         joined = self.joined(totals, inner, dtype, zero_points)
 
-        def result(tile_index: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr) -> Expr:
-            own, ones = ((pixel, block, lane) for block in (channel_block % self.blocks, self.blocks))
-            return joined(tile_index, channel_block // self.blocks, channel_block * BLOCK + lane, own, ones)
+        def result(tile_index: Sequence[Expr], channel_block: Expr, pixel: Expr, lane: Expr, second: int = 0) -> Expr:
+            block_tile, block = self.find(channel_block, second)
+            own, ones = (pixel, block, lane), (pixel, self.blocks, lane)
+            return joined(tile_index, block_tile, channel_block * BLOCK + lane, own, ones)
 
         return result
 
@@ -309,7 +310,7 @@ class Tiled(Template[W, T]):
         """Tile, accumulate, share the inputs, load the weights, bind."""
         product = self.product(workload, config)
         gang = gang_of(product, config, workload.dtype)
-        gangs, block_tile, block = sch.split(nest.channel_block, [None, gang, config.blocks])
+        gangs, block_tile, block = sch.split(nest.channel_block, [None, gang, product.stored_blocks])
         outer = [*nest.leading, gangs, *nest.grid]
         sch.reorder(*outer, block_tile, nest.lane, block, nest.pixel)
 
@@ -326,10 +327,10 @@ class Tiled(Template[W, T]):
         store, part = sch.split(nest.pixel, [None, config.split])
         sch.reorder(part, block, store)
         bind_parts(sch, part)
-        if family.gpu or below(product.terms, LONG_SUM) or config.blocks * config.pixels == 1:
+        if family.gpu or below(product.terms, LONG_SUM) or product.stored_blocks * config.pixels == 1:
             unroll(sch, block, store)
         else:
-            sch.annotate(block if config.blocks > 1 else store, ROLLED, 1)
+            sch.annotate(block if product.stored_blocks > 1 else store, ROLLED, 1)
         launch(sch, outer if config.in_turn else [*outer, block_tile], config.repeat)
         for reduction, loop in reductions:
             sch.decompose_reduction(reduction, loop)

@@ -80,8 +80,8 @@ class XmxProduct(Product):
         pick: Callable[[Expr, Expr], Expr],
         weight: Callable[..., Expr],
         zero_points: Operand | None = None,
-    ) -> Callable[[Sequence[Expr], Expr, Expr, Expr], Expr]:
-        """The stages, and a reader `(tile_index, channel, line, pixel)` of their result.
+    ) -> Callable[..., Expr]:
+        """The stages, and a reader `(tile_index, channel, line, pixel, second=0)` of their result.
 
         Takes `item(tile_index, group, row, step, line, pixel, lane)`, `pick(line, tap)` and
         `weight(tile_index, block_tile, step, row, tap, slice, word, lane)`; and asymmetric weights' zero points.
@@ -105,10 +105,11 @@ class XmxProduct(Product):
         sums = te.compute((*self.grid, self.block_tiles, self.split, *shape), add_up, name="sums")
         joined = self.joined(sums, shape, dpas.dtype if dpas.dtype in HALVES else "int32", zero_points)
 
-        def result(tile_index: Sequence[Expr], channel: Expr, line: Expr, pixel: Expr) -> Expr:
-            block_tile, within = channel // (self.blocks * BLOCK), channel % (self.blocks * BLOCK)
+        def result(tile_index: Sequence[Expr], channel: Expr, line: Expr, pixel: Expr, second: int = 0) -> Expr:
+            block_tile, block = self.find(channel // BLOCK, second)
+            piece = block * (BLOCK // lanes) + channel % BLOCK // lanes
             index = line, pixel // ROWS, pixel % ROWS, channel % lanes
-            return joined(tile_index, block_tile, channel, (within // lanes, *index), (self.slices - 1, *index))
+            return joined(tile_index, block_tile, channel, (piece, *index), (self.slices - 1, *index))
 
         return result
 
@@ -346,7 +347,7 @@ class XmxTemplate(Template[W, E]):
     def schedule_tiles(self, sch: s_tir.Schedule, nest: XmxNest, workload: W, config: E, family: Family) -> None:
         """Tile, accumulate, store, bind; and give each copy its launch."""
         product = self.product(workload, config)
-        gangs, member, block = sch.split(nest.channel_block, [None, config.gang, config.blocks])
+        gangs, member, block = sch.split(nest.channel_block, [None, config.gang, product.stored_blocks])
         pairs = zip(nest.tiles, self.teams(workload, config), strict=True)
         teams, mates = zip(*(sch.split(loop, [None, size]) for loop, size in pairs), strict=True)
         piece, lane = sch.split(nest.channel, [None, config.lanes])
@@ -363,7 +364,7 @@ class XmxTemplate(Template[W, E]):
         if large_data:
             prefetch(sch, "inputs", 2)
 
-        parts.append(_share_stores(sch, block, nest.pixels, config))
+        parts.append(_share_stores(sch, block, nest.pixels, config.split))
         bind_lanes(sch, lane)
         unroll(sch, piece)
         tiles = sch.fuse(member, *mates)
@@ -381,11 +382,11 @@ class XmxTemplate(Template[W, E]):
                 copy(sch, name)
 
 
-def _share_stores(sch: s_tir.Schedule, block: Loop, pixels: Sequence[Loop], config: XmxConfig) -> Loop:
+def _share_stores(sch: s_tir.Schedule, block: Loop, pixels: Sequence[Loop], split: int) -> Loop:
     """Give each part of a split sum its share of the tile to store, in whole blocks as far as they go."""
-    ways = math.gcd(config.blocks, config.split)
+    ways = math.gcd(extent(sch, block), split)
     by_blocks, block = sch.split(block, [ways, None])
-    by_pixels, pixel = sch.split(pixels[0], [config.split // ways, None])
+    by_pixels, pixel = sch.split(pixels[0], [split // ways, None])
     sch.reorder(by_blocks, by_pixels, block, pixel)
     unroll(sch, block, pixel, *pixels[1:])
     return sch.fuse(by_blocks, by_pixels)

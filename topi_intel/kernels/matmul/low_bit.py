@@ -47,12 +47,21 @@ class LowBitWeights:
         numbers: np.ndarray, bits: int, block: int, scales: np.ndarray, zero_points: np.ndarray, dtype: str
     ) -> LowBitWeights:
         """From unsigned numbers (outputs, inputs), and their blocks' parameters."""
+        return LowBitWeights.of_words(
+            to_words(numbers, bits), numbers.shape[1], bits, block, scales, zero_points, dtype
+        )
+
+    @staticmethod
+    def of_words(
+        words: np.ndarray, inputs: int, bits: int, block: int, scales: np.ndarray, zero_points: np.ndarray, dtype: str
+    ) -> LowBitWeights:
+        """From the numbers as a `NarrowDense` takes them."""
         zero_points = np.broadcast_to(zero_points, scales.shape)
         kept = [zero_points.astype(np.uint8) if zero_points.dtype.kind in "iu" else zero_points]
         kept = [] if (zero_points == 2 ** (bits - 1)).all() else kept
         types = str(scales.dtype), str(kept[0].dtype) if kept else ""
-        layer = NarrowDense((1, numbers.shape[1]), numbers.shape, dtype, bits, block, *types)
-        return LowBitWeights(layer, list(map(constant, (to_words(numbers, bits), scales, *kept))))
+        layer = NarrowDense((1, inputs), (len(words), inputs), dtype, bits, block, *types)
+        return LowBitWeights(layer, list(map(constant, (words, scales, *kept))))
 
     def product(self, data: relax.Expr) -> relax.Call | None:
         """`data @ weights.T`, if the templates take that data."""

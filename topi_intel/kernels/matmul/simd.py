@@ -17,7 +17,7 @@ from ..gemm.tiling import Span, block_depth
 from ..gemm.weights import as_words, pack_weights, per_word, weight_words
 from ..matching import template
 from ..operand import BLOCK, Expr, Operand, Weights, ceil_div, unravel
-from ..output import OUTPUT, Finish
+from ..output import OUTPUT, Finish, finished
 
 MatrixWorkload = Dense | Matmul | NarrowDense
 
@@ -55,11 +55,16 @@ def multiply(
         index = *matrix_of(data, workload, matrix), rows.at(row_tile, position // BLOCK)
         return data.guarded(*index, step * BLOCK + position % BLOCK, inside=range(len(index) * bool(workload.symbols)))
 
-    result = matrix_product(workload, tile).define(line, lambda row, _, k: row * BLOCK + k, weight, zero_points)
+    product = matrix_product(workload, tile)
+    result = product.define(line, lambda row, _, k: row * BLOCK + k, weight, zero_points)
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
-        value = rows.find(row, lambda index, offset: result((matrix, index), column // BLOCK, offset, column % BLOCK))
-        return finish(value, (*unravel(matrix, batch), row, column))
+        def total(second: int) -> Expr:
+            return rows.find(
+                row, lambda at, offset: result((matrix, at), column // BLOCK, offset, column % BLOCK, second)
+            )
+
+        return finished([*map(total, range(1 + product.gated))], (*unravel(matrix, batch), row, column), finish)
 
     return te.compute((math.prod(batch), height, width), element, name=OUTPUT)
 
@@ -115,6 +120,7 @@ class Matrices(Tiled[M, T]):
     """Base of the templates in which a row is a pixel, and a column a channel."""
 
     packed = False
+    takes_gates = True
 
     def most_pixels(self, workload: M, config: T) -> int:
         return workload.output[-2]

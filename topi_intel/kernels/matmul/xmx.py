@@ -22,7 +22,7 @@ from ..gemm.xmx import XmxConfig, XmxNest, XmxProduct, XmxTemplate, XmxTile, rea
 from ..gemm.xmx_cost import STEP_BYTES
 from ..matching import template
 from ..operand import BLOCK, Expr, Layout, Operand, Shape, Weights, ceil_div, ravel, round_up, unravel
-from ..output import OUTPUT, Finish
+from ..output import OUTPUT, Finish, finished
 from .simd import MatrixWorkload, matrix_of
 
 ROWS_COPY, COLUMNS_COPY = "rows", "columns"
@@ -96,8 +96,8 @@ def multiply(
     )
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
-        value = result((matrix, row // tile.pixels), column, 0, row % tile.pixels)
-        return finish(value, (*unravel(matrix, batch), row, column))
+        sums = [result((matrix, row // tile.pixels), column, 0, row % tile.pixels, n) for n in range(1 + product.gated)]
+        return finished(sums, (*unravel(matrix, batch), row, column), finish)
 
     return te.compute((math.prod(batch), rows, width), element, name=OUTPUT)
 
@@ -149,6 +149,8 @@ M = TypeVar("M", bound=MatrixConfig)
 
 
 class XmxMatrices(XmxTemplate[Any, M]):
+    takes_gates = True
+
     def knobs(self, family: Family) -> Mapping[str, Sequence[Any]]:
         return {**super().knobs(family), "read": ("direct", "copy")}
 

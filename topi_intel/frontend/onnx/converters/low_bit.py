@@ -6,6 +6,7 @@ import numpy as np
 from tvm import relax, te, tirx
 
 from ....errors import Error
+from ....kernels.gemm.weights import to_words
 from ....kernels.matmul.low_bit import LowBitWeights
 from ....kernels.operand import BLOCK, ceil_div
 from ....workloads import FLOATS
@@ -33,14 +34,20 @@ def dequantized_blocks(node: Node, axis: int, dtype: str) -> relax.Expr | None:
     return result if axis else node.emit(relax.op.permute_dims(result))
 
 
-def _unpacked(node: Node, index: int, rows: int, count: int) -> np.ndarray:
-    """The first `count` numbers of each row of an input's bytes."""
+def _rows(node: Node, index: int, rows: int, count: int) -> np.ndarray:
+    """An input's bytes, in rows that each hold at least `count` numbers."""
     packed, bits = node.constant(index), node.get("bits", 4)
     if packed.dtype != np.uint8 or packed.size % rows or packed.size // rows * 8 < count * bits:
         raise Error(
             f"its input {index}, {packed.dtype} {packed.shape}, does not hold {rows} x {count} {bits}-bit numbers"
         )
-    parts = [packed.reshape(rows, -1) >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+    return packed.reshape(rows, -1)
+
+
+def _unpacked(node: Node, index: int, rows: int, count: int) -> np.ndarray:
+    """The first `count` numbers of each row of an input's bytes."""
+    packed, bits = _rows(node, index, rows, count), node.get("bits", 4)
+    parts = [packed >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
     return np.stack(parts, -1).reshape(rows, -1)[:, :count]
 
 
@@ -80,13 +87,17 @@ def _matmul_n_bits(node: Node) -> relax.Expr:
     zero_points = np.array(2 ** (bits - 1))
     if node.has(3):
         zero_points = _unpacked(node, 3, outputs, blocks) if node.dtype(3) == "uint8" else by_block(3)
-    data, numbers, scales = node.tensor(0), _unpacked(node, 1, outputs, inputs), by_block(2)
+    data, rows, scales = node.tensor(0), _rows(node, 1, outputs, inputs), by_block(2)
     if node.has(4) and not np.array_equal(node.constant(4).ravel()[:inputs], np.arange(inputs) // block):
         order, groups = _in_group_order(node, inputs, block)
         data = node.compute((*node.shape()[:-1], len(order)), _gathered, data, order)
-        numbers, scales = numbers[:, order], scales[:, groups]
-        zero_points = zero_points[:, groups] if zero_points.ndim else zero_points
-    weights = LowBitWeights.of(numbers, bits, block, scales, zero_points, node.dtype())
+        words, inputs = to_words(_unpacked(node, 1, outputs, inputs)[:, order], bits), len(order)
+        scales, zero_points = scales[:, groups], zero_points[:, groups] if zero_points.ndim else zero_points
+    elif inputs % BLOCK:
+        words = to_words(_unpacked(node, 1, outputs, inputs), bits)
+    else:  # The bytes are the words already.
+        words = np.require(np.ascontiguousarray(rows[:, : inputs * bits // 8]).view("<i4"), requirements="A")
+    weights = LowBitWeights.of_words(words, inputs, bits, block, scales, zero_points, node.dtype())
     if (result := weights.product(data)) is None:  # The data is empty.
         result = relax.op.matmul(data, relax.op.permute_dims(weights.dequantized(node.builder)))
     return relax.op.add(result, node.tensor(5)) if node.has(5) else result
