@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -22,8 +23,8 @@ from .tuned import Tuned
 FEW_ROWS = ((64, 32), (8, 4), (1, 1))
 """The ranges below the general one: the most rows in each, and the rows that its config is chosen for."""
 _GAIN, _BOUND_GAIN = 1.3, 1.05
-"""How much faster a range's own config must be to be worth compiling. With few rows on a GPU, or one on a processor,
-memory bounds the estimate for any config, and hides what a tall tile wastes."""
+"""How much faster a range's own config must be to be worth compiling. With few rows on a GPU, or one of a large layer on
+a processor, memory bounds the estimate for any config, and hides what a tall tile wastes."""
 _LAUNCH_FLOPS = 4e5
 """Cost of any launch, which makes a small layer's configs all alike."""
 _GENERAL_WEIGHT = 3
@@ -75,6 +76,11 @@ class _Range:
             layout = lookup.template_of(choice.config).layout(choice.config) if has_weights else None
             self.best.setdefault(layout, (slowdown, choice))
 
+    @property
+    def least_gain(self) -> float:
+        rows, large = self.most or math.inf, self._example.typical().flops > _LAUNCH_FLOPS
+        return _BOUND_GAIN if (rows <= 8 if self._family.gpu else rows == 1 and large) else _GAIN
+
     def cost(self, choice: Choice, rate: float) -> float:
         return cost(self._example, choice.config, rate, self._family) + _LAUNCH_FLOPS
 
@@ -112,9 +118,7 @@ def choose_by_size(chooser: Chooser, workload: Workload) -> list[Ranged]:
         own, other = each.best[layout][1], chosen[-1].choice
         if own.config == other.config:
             chosen[-1] = chosen[-1]._replace(choice=own if own.origin == "tuned" else other)
-        elif own.origin == "tuned" or each.gain(own, other, above) > (
-            _BOUND_GAIN if (each.most or 0) <= (8 if chooser.family.gpu else 1) else _GAIN
-        ):
+        elif own.origin == "tuned" or each.gain(own, other, above) > each.least_gain:
             above, chosen[-1] = each, chosen[-1]._replace(least=(each.most or 0) + 1)
             chosen.append(Ranged(own, most=each.most))
     return chosen if len(chosen) > 1 else [Ranged(chooser.choose(workload))]

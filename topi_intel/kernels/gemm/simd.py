@@ -72,11 +72,13 @@ class SimdProduct(Product):
         pick: Callable[..., Expr],
         weight: Callable[..., Expr],
         zero_points: Operand | None = None,
+        factor: Callable[..., Expr] | None = None,
     ) -> Callable[..., Expr]:
         """The stages, and a reader `(tile_index, channel_block, pixel, lane, second=0)` of their result.
 
         Takes `line(tile_index, group, step, row, position)`, `pick(pixel, tap, k)` and
         `weight(tile_index, block_tile, step, row, tap, k, block, lane)`; and asymmetric weights' zero points.
+        With `by_steps`, `factor(block_tile, step, block, lane)` multiplies each step's sum.
         """
         lines = self.operand("line", (self.groups, self.steps, self.rows, round_up(self.line, BLOCK)), line)
         weights = self.weights((self.depth, self.sum_blocks, BLOCK), weight)
@@ -106,7 +108,10 @@ class SimdProduct(Product):
 
         def total(*index: Expr) -> Expr:
             segment = te.reduce_axis((0, segments), "segment")
-            return te.sum(sums(*index[:-3], segment, *index[-3:]).astype("float32"), axis=segment)
+            own, (block_tile, part) = sums(*index[:-3], segment, *index[-3:]).astype("float32"), index[-5:-3]
+            if self.by_steps and factor is not None:
+                own *= factor(block_tile, part * steps + segment, *index[-2:])
+            return te.sum(own, axis=segment)
 
         def only(*index: Expr) -> Expr:
             return sums(*index[:-3], 0, *index[-3:])

@@ -139,11 +139,18 @@ def to_words(numbers: np.ndarray, bits: int) -> np.ndarray:
     return in_bytes.view("<i4")
 
 
-def decoded(word: Expr, k: Expr, bits: int, scale: Expr, zero_point: Expr | None) -> Expr:
-    """Input k's weight in float32, from the word that holds it. Without a zero point, it is the middle of the range."""
-    number = ((word >> (k % (32 // bits) * bits).astype("int32")) & (2**bits - 1)).astype("float32")
-    zero_point = tirx.const(2 ** (bits - 1), "float32") if zero_point is None else zero_point.astype("float32")
-    return (number - zero_point) * scale.astype("float32")
+def decoded(word: Expr, k: Expr, bits: int, zero_point: Expr | None) -> Expr:
+    """Input k's number less its zero point, in float32, from the word that holds it.
+
+    Without a zero point, that is the middle of the range: with its top bit flipped, a number is then a signed one.
+    """
+    shift = (k % (32 // bits) * bits).astype("int32")
+    if zero_point is not None:
+        return ((word >> shift) & (2**bits - 1)).astype("float32") - zero_point.astype("float32")
+    tops = sum(1 << bit for bit in range(bits - 1, 32, bits)) - 2**32
+    # Unsigned, since TVM widens a signed shift by an index to 64 bits.
+    raised = tirx.reinterpret("uint32", word ^ tops) << (32 - bits - shift).astype("uint32")
+    return (tirx.reinterpret("int32", raised) >> (32 - bits)).astype("float32")
 
 
 _BIAS = 1024

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -81,7 +82,7 @@ class LowBitWeights:
             def weight(output: Expr, k: Expr) -> Expr:
                 at, word = (output, k // layer.block), words(output, k // (32 // layer.bits))
                 zero_point = None if zero_points is None else zero_points(*at)
-                return decoded(word, k, layer.bits, scales(*at), zero_point).astype(layer.dtype)
+                return (decoded(word, k, layer.bits, zero_point) * scales(*at).astype("float32")).astype(layer.dtype)
 
             return te.compute(layer.weight, weight, "dequantized")
 
@@ -126,15 +127,18 @@ def _of_dequantized(graph: Graph, call: relax.Call) -> relax.Expr | None:
 
 
 def _define(workload: NarrowDense, tile: SimdTile, inputs: Sequence[Operand], finish: Finish) -> te.Tensor:
-    """Each step of 16 inputs brings its words, its scale and its zero point to registers once."""
+    """Each step of 16 inputs brings its words, its scale and its zero point to registers once.
+
+    Where each step has a sum of its own, the scale multiplies that sum, and not each weight.
+    """
     (data, packed, scales, *zero_points), product = inputs, matrix_product(workload, tile)
     steps, count = (product.block_tiles, product.steps), workload.bits // 2
 
-    def of_step(name: str, source: Operand) -> te.Tensor:
-        def element(tile: Expr, step: Expr, *at: Expr) -> Expr:
-            return source.read(tile, step * BLOCK // round_up(workload.block, BLOCK), *at).astype("float32")
+    def parameter(source: Operand, tile: Expr, step: Expr, *at: Expr) -> Expr:
+        return source.read(tile, step * BLOCK // round_up(workload.block, BLOCK), *at).astype("float32")
 
-        return te.compute((*steps, tile.blocks, BLOCK), element, name)
+    def of_step(name: str, source: Operand) -> te.Tensor:
+        return te.compute((*steps, tile.blocks, BLOCK), lambda *index: parameter(source, *index), name)
 
     words = te.compute(
         (*steps, count, tile.blocks, BLOCK),
@@ -149,9 +153,10 @@ def _define(workload: NarrowDense, tile: SimdTile, inputs: Sequence[Operand], fi
             words(tile, step, k // (32 // workload.bits), *at),
             zeros[0](tile, step, *at) if zeros else None,
         )
-        return decoded(word, k, workload.bits, scale(tile, step, *at), zero_point)
+        number = decoded(word, k, workload.bits, zero_point)
+        return number if product.by_steps else number * scale(tile, step, *at)
 
-    return multiply(workload, tile, data, weight, finish)
+    return multiply(workload, tile, data, weight, finish, factor=functools.partial(parameter, scales))
 
 
 @dataclass(frozen=True)

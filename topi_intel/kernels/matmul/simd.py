@@ -28,7 +28,11 @@ def matrix_product(workload: MatrixWorkload, tile: SimdTile) -> SimdProduct:
     steps, depth = block_depth(ceil_div(workload.data[-1], per_word(workload.dtype)))
     grid = (math.prod(batch), Span(rows, tile.pixels).count)
     # Other weights come too slowly from memory for one chain of additions to hold a small tile up.
-    by_steps = isinstance(workload, NarrowDense) and tile.pixels * tile.blocks <= 2
+    by_steps = (
+        isinstance(workload, NarrowDense)
+        and steps > tile.split
+        and (tile.pixels == 1 or tile.pixels * tile.blocks == 2)
+    )
     line = (tile.pixels - 1) * BLOCK + depth
     return tile.product(workload, grid, steps=steps, depth=depth, line=line, by_steps=by_steps)
 
@@ -46,6 +50,7 @@ def multiply(
     weight: Callable[..., Expr],
     finish: Finish,
     zero_points: Operand | None = None,
+    factor: Callable[..., Expr] | None = None,
 ) -> te.Tensor:
     *batch, height, width = workload.output
     rows = Span(height, tile.pixels)
@@ -56,7 +61,7 @@ def multiply(
         return data.guarded(*index, step * BLOCK + position % BLOCK, inside=range(len(index) * bool(workload.symbols)))
 
     product = matrix_product(workload, tile)
-    result = product.define(line, lambda row, _, k: row * BLOCK + k, weight, zero_points)
+    result = product.define(line, lambda row, _, k: row * BLOCK + k, weight, zero_points, factor)
 
     def element(matrix: Expr, row: Expr, column: Expr) -> Expr:
         def total(second: int) -> Expr:
