@@ -13,7 +13,7 @@ from topi_intel.kernels import lookup
 from topi_intel.kernels.function import Choice
 from topi_intel.support.paths import data_folder
 from topi_intel.target import cpu_family, family_of
-from topi_intel.workloads import Workload
+from topi_intel.workloads import Composite, Workload
 
 each_log = pytest.mark.parametrize("log", sorted(data_folder("tuning_logs").glob("*.jsonl")), ids=lambda log: log.stem)
 NOT_REACHED = {"intel-xeon-2.6ghz-avx512": 3, "intel-xeon-2ghz-avx512": 15}
@@ -49,12 +49,18 @@ def test_a_fitted_table_is_not_overruled_for_a_workload_left_out(log):
 
 @pytest.mark.slow
 @each_log
-def test_the_built_in_networks_use_every_record(log):
+@pytest.mark.parametrize("given", [True, False], ids=["given", "shipped"])
+def test_the_built_in_networks_use_every_record(log, given):
+    """Unless a log is given by name, its records of layers yield to a composite that is expected to be faster."""
     _, family, device = opened(log)
-    tuned, origins = Tuned(family, device), {}
+    recorded, tuned = Tuned(family, device).histories.keys(), Tuned(family, device, log if given else None)
+    origins = {}
     for name in frontend.networks.NAMES:
         module = to_functions(Chooser(family, tuned))(network(name).module)
         choices = (Choice.of(func) for symbol, func in module.functions_items() if symbol.name_hint != "main")
         origins |= {choice.workload: choice.origin for choice in choices}
-    assert {workload for workload, origin in origins.items() if origin == "tuned"} == tuned.histories.keys()
-    assert len(origins) - len(tuned.histories) == NOT_REACHED.get(log.stem, 0)
+    parts = {part for workload in origins if isinstance(workload, Composite) for part in workload.parts()}
+    used = {workload for workload, origin in origins.items() if origin == "tuned"}
+    assert used | (set() if given else parts & recorded) == recorded
+    layers = parts | {workload for workload in origins if not isinstance(workload, Composite)}
+    assert len(layers) - len(recorded) == NOT_REACHED.get(log.stem, 0)

@@ -23,8 +23,8 @@ from .tuned import Tuned
 FEW_ROWS = ((64, 32), (8, 4), (1, 1))
 """The ranges below the general one: the most rows in each, and the rows that its config is chosen for."""
 _GAIN, _BOUND_GAIN = 1.3, 1.05
-"""How much faster a range's own config must be to be worth compiling. With few rows on a GPU, or one of a large layer on
-a processor, memory bounds the estimate for any config, and hides what a tall tile wastes."""
+"""How much faster a range's own config must be to be worth compiling. With few rows on a GPU, or one of a large layer
+on a processor, memory bounds the estimate for any config, and hides what a tall tile wastes."""
 _LAUNCH_FLOPS = 4e5
 """Cost of any launch, which makes a small layer's configs all alike."""
 _GENERAL_WEIGHT = 3
