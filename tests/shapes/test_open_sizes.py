@@ -228,5 +228,6 @@ def test_records_of_example_sizes_serve_the_open_model(intel_device, tmp_path):
     network = parsed("(float[n, m, 48] x) => (float[n, m, 64] y) { y = MatMul(x, w) }", w=normal(48, 64))
     topi_intel.tune(network, tmp_path / "log.jsonl", trials=2, device=intel_device)
     model = topi_intel.compile(network, tuning_log=tmp_path / "log.jsonl", device=intel_device)
-    assert [kernel.origin for kernel in model.kernels] == ["tuned"]
+    # Few rows may get a config of their own, depending on which one won.
+    assert [kernel.origin for kernel in model.launches({"n": 3, "m": 100})] == ["tuned"]
     agrees(model, network, {"x": normal(2, 7, 48)})
