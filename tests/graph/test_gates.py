@@ -41,6 +41,14 @@ def test_they_are_one_launch(meet, intel_device):
     assert [kernel.workload["gated"] for kernel in model.kernels] == [True]
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("float16", 5e-3), ("bfloat16", 3e-2)])
+@pytest.mark.parametrize("target", [TARGET, pytest.param("intel/xe2", marks=pytest.mark.slow)])
+def test_in_16_bits(precision, tolerance, target, intel_device):
+    options = dict(tolerance=tolerance, target=target, precision=precision)
+    model = agrees_at_each(feed_forward(biased, (20, 40)), {"x": normal(20, 40)}, **options)
+    assert any(kernel.workload.get("gated") for kernel in model.kernels if kernel.workload)
+
+
 def test_one_launch_serves_every_length(intel_device):
     feeds = ({"x": normal(2, length, 40)} for length in (1, 37, 0))
     model = agrees_at_each(feed_forward(swish_gate, (2, "length", 40)), *feeds, target=TARGET)

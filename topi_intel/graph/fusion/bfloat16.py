@@ -11,8 +11,8 @@ import numpy as np
 from ...dtypes import is_from_bfloat16
 from ...kernels.function import Choice
 from ...kernels.lookup import template_of
-from ...kernels.operand import Operand
-from ...kernels.output import Finish
+from ...kernels.operand import Expr, Operand
+from ...kernels.output import Epilogues, Finish
 from ...target import MATRIX_ENGINES
 from ...workloads import Elementwise
 
@@ -37,4 +37,10 @@ def define(choice: Choice, inputs: Sequence[Operand], finish: Finish) -> Any:
         return template.define(workload, choice.config, inputs, finish)
     wide = dataclasses.replace(workload, dtype="float32")  # type: ignore[call-arg]
     inputs = [widened(each) for each in inputs]
-    return template.define(wide, choice.config, inputs, lambda x, at: finish(x.astype(workload.output_dtype), at))
+
+    def rounded(sums: Expr, at: Sequence[Expr]) -> Expr:
+        dtype = workload.output_dtype
+        return finish(tuple(each.astype(dtype) for each in sums) if isinstance(sums, tuple) else sums.astype(dtype), at)
+
+    inner = finish.inner if isinstance(finish, Epilogues) else ()
+    return template.define(wide, choice.config, inputs, Epilogues(inner, rounded))
