@@ -7,6 +7,9 @@ import pytest
 import topi_intel
 from tests.support.compiled import run, stored_bytes, templates_of
 from tests.support.models import ints, make_model, node, normal, reference
+from topi_intel.choices.log import append
+from topi_intel.choices.records import Record
+from topi_intel.workloads import NarrowDense
 
 INT4 = onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.INT4)
 RNG = np.random.default_rng(0)
@@ -46,7 +49,7 @@ def test_matmul_n_bits_with_a_short_last_block(intel_device):
 
 
 @pytest.mark.parametrize("length", [3, "length"])
-def test_layers_of_one_input_that_are_split_into_heads_share_a_launch(length, intel_device):
+def test_layers_of_one_input_that_are_split_into_heads_share_a_launch(length, intel_device, tmp_path):
     """The third has other blocks, and so stays apart."""
     nodes, weights = [], {"heads": np.array([0, 0, -1, 8]), "bias": normal(16)}
     for name, outputs, block in (("q", 32, 16), ("k", 16, 16), ("v", 16, 32)):
@@ -65,6 +68,15 @@ def test_layers_of_one_input_that_are_split_into_heads_share_a_launch(length, in
     assert sorted(each["weight"][0] for each in products) == [16, 48]
     for result, expected in zip(model.run(feeds), reference(network, feeds), strict=True):
         np.testing.assert_allclose(result, expected, atol=1e-4)
+
+    # A record of one of them, as in a log from before they shared a launch, still applies.
+    keys, family = NarrowDense((3, 64), (16, 64), block=16), intel_device.family
+    append(
+        tmp_path / "log", [Record(intel_device.identity, family.name, keys, topi_intel.configs(keys, family)[1], 1.0)]
+    )
+    model = topi_intel.compile(network, device=intel_device, tuning_log=tmp_path / "log")
+    origins = [each.origin for each in model.launches({"length": 3} if length != 3 else None) if each.flops]
+    assert len(origins) == 3 and origins.count("tuned") == 1
 
 
 def test_g_idx_with_groups_of_any_size_and_an_omitted_projection(intel_device):

@@ -53,13 +53,19 @@ class Chooser:
         """Records that the user made of its parts hold until the tuner has compared them with the whole."""
         return isinstance(self.tuned, Tuned) and any(map(self.tuned.has_own, composite.parts()))
 
+    def _is_logged(self, workload: Workload) -> bool:
+        tuned = self.tuned
+        return isinstance(tuned, Tuned) and any(map(tuned.has_own, [workload, *tuned.covered(workload)]))
+
+    def keeps_apart(self, merged: Workload, layers: Iterable[Workload]) -> bool:
+        """The user's records of layers that could share a launch hold until that has a record too."""
+        return not self._is_logged(merged) and any(map(self._is_logged, layers))
+
     def joins_gate(self, gated: Workload, layer: Workload) -> bool:
-        """Whether two of `layer` are to run as one. The user's records of it hold until the pair has one."""
-        if isinstance(self.tuned, Tuned):
-            for workload in (gated, layer):
-                if any(map(self.tuned.has_own, [workload, *self.tuned.covered(workload)])):
-                    return workload is gated
-        return layer not in self.given and gate_pays(gated, layer, self.family)
+        """Whether two of `layer` are to run as one."""
+        if layer in self.given or self.keeps_apart(gated, [layer]):
+            return False
+        return self._is_logged(gated) or gate_pays(gated, layer, self.family)
 
     def can_fuse(self, composite: Composite) -> bool:
         """Whether one kernel could run it."""

@@ -29,7 +29,8 @@ def to_functions(
     legalize = (
         [CheckConstants()] * (precision == "float16") + [Legalize()] + [ToHalf(precision)] * (precision in HALVES)
     )
-    sequence = [WidenBfloat16(), Simplify(), *legalize, DefineKernels(chooser, lifts=lifts, planned=planned)]
+    simplify = Simplify(keeps_apart=chooser.keeps_apart)
+    sequence = [WidenBfloat16(), simplify, *legalize, DefineKernels(chooser, lifts=lifts, planned=planned)]
 
     def transform(module: tvm.IRModule, _context: Any) -> tvm.IRModule:
         with tvm.target.Target(tvm_config(chooser.family)):

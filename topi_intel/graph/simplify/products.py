@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +13,11 @@ from tvm import ir, relax
 
 from ...ir import RESHAPES, array_of, constant, dtype_of, op_name, shape_of, static_shape, variables
 from ...kernels.anchor import anchor, anchored
-from ...workloads import FLOATS, NarrowDense
+from ...workloads import FLOATS, NarrowDense, Workload
 from ..rewriter import Rewriter
+
+KeepsApart = Callable[[Workload, Sequence[Workload]], bool]
+"""Given a merged low-bit layer and those that it is made of, whether to leave them as they are."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +85,18 @@ class _Merged:
 class ProductMerger(Rewriter):
     """Rebuilds a block with slices of one product in the place of several. Follows `ScaleFolder`."""
 
-    def __init__(self, module: ir.IRModule) -> None:
+    def __init__(self, module: ir.IRModule, keeps_apart: KeepsApart | None = None) -> None:
         super().__init__(module)
+        self._keeps_apart = keeps_apart
         self._parts: dict[relax.Var, tuple[_Merged, int, int]] = {}
         self._wholes: dict[_Merged, relax.Expr] = {}
+
+    def _stay_apart(self, layers: Sequence[_Layer]) -> bool:
+        if (one := layers[0].low_bit) is None or self._keeps_apart is None:
+            return False
+        counts = [layer.bias.size for layer in layers]
+        merged, *own = (dataclasses.replace(one, weight=(count, one.weight[1])) for count in (sum(counts), *counts))
+        return self._keeps_apart(merged, own)
 
     def run(self, block: relax.DataflowBlock) -> relax.DataflowBlock:
         readers: dict[relax.Var, list[relax.Binding]] = collections.defaultdict(list)
@@ -96,7 +107,7 @@ class ProductMerger(Rewriter):
             kinds: dict[NarrowDense | None, list[_Layer]] = collections.defaultdict(list)
             for layer in filter(None, (_layer(binding, data, readers) for binding in bindings)):
                 kinds[layer.low_bit].append(layer)
-            for layers in (each for each in kinds.values() if len(each) > 1):
+            for layers in (each for each in kinds.values() if len(each) > 1 and not self._stay_apart(each)):
                 merged = _Merged(data, layers)
                 edges = itertools.pairwise([0, *itertools.accumulate(layer.bias.size for layer in layers)])
                 self._parts |= {layer.end: (merged, *edge) for layer, edge in zip(layers, edges, strict=True)}
