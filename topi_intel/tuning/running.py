@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -134,7 +135,7 @@ def trial(index: int, workload: Workload, plan: Plan, best: float | None, evict:
     _check(executor, outputs, _expected(workload), workload.tolerance)
 
     own = [computes(workload, kernel) for kernel in plan.kernels]
-    pieces = {str(kernel.workload) for kernel in plan.kernels if computes(workload, kernel)}
+    pieces = {str(kernel.workload) for kernel in itertools.compress(plan.kernels, own)}
     samples: list[float] = []
     start = time.monotonic()
     while len(samples) < _PASSES:

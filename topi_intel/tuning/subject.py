@@ -49,7 +49,7 @@ class Layer:
         """For each round of a contest, the mean time of one use."""
         if self.pieces:
             return np.asarray(in_pieces([piece.seconds(table) for piece in self.pieces.values()]))
-        return np.asarray((table[:, self.launches]).sum(axis=1) / self.count)
+        return np.asarray(table[:, self.launches].sum(axis=1) / self.count)
 
 
 def _at_example_sizes(source: Any, input_shapes: frontend.InputShapes | None, *settings: Any) -> frontend.Network:

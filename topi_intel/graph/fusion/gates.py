@@ -27,7 +27,8 @@ def _is_layer(node: Node) -> bool:
 def _joined(group: Group, gate: Group, chooser: Chooser) -> Group | None:
     """`gate` is a bare anchor, whose result only the group's formulas read."""
     anchor, (twin,) = group.anchor, gate.nodes
-    assert anchor is not None and isinstance(layer := anchor.workload, Dense | NarrowDense)
+    assert anchor is not None and isinstance(anchor.workload, Dense | NarrowDense)
+    layer = anchor.workload
     described = ((node.workload, node.swapped, static_shape(node.var)) for node in (anchor, twin))
     if len(set(described)) > 1 or not anchor.inputs[0].same_as(twin.inputs[0]):
         return None

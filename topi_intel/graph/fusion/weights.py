@@ -69,8 +69,9 @@ class PackedWeights:
         self._packed: dict[Hashable, relax.Expr] = {}
         self._uses: dict[Shape, list[tuple[Node, Slot, relax.Expr]]] = collections.defaultdict(list)
         for node in nodes:
-            whole = node.workload is not None and not getattr(node.workload, "gated", False)
-            for slot, arg in zip(node.workload.slots, node.inputs, strict=True) if node.workload and whole else ():
+            if node.workload is None or getattr(node.workload, "gated", False):  # A gate's weights are not its inputs.
+                continue
+            for slot, arg in zip(node.workload.slots, node.inputs, strict=True):
                 if slot.role == "weight" and has_constant_weights(node) and math.prod(slot.shape) >= _WORTH_SHARING:
                     self._uses[slot.shape].append((node, slot, arg))
 

@@ -71,10 +71,9 @@ class Product:
 
     def fitting_blocks(self, wanted: int) -> int:
         """The most blocks, up to `wanted`, that a tile can have. None may straddle two groups, or part a gated pair."""
-        blocks, wanted = (
-            ceil_div(self.channels // self.groups, BLOCK),
-            max(wanted // 2, 1) * 2 if self.gated else wanted,
-        )
+        if self.gated:
+            wanted = max(wanted // 2, 1) * 2
+        blocks = ceil_div(self.channels // self.groups, BLOCK)
         return capped(wanted, blocks) if self.groups == 1 else largest_divisor(blocks, wanted)
 
     def group_of(self, block_tile: Expr) -> Expr:

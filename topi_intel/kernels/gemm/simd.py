@@ -223,7 +223,7 @@ class Tiled(Template[W, T]):
         return True
 
     def inputs_ahead(self, workload: W) -> int:
-        """Steps by which a CPU prefetches a tile's inputs, where each step's lie too far on for it to guess them."""
+        """Steps by which a CPU prefetches a tile's inputs, which lie too far apart for its own prefetcher."""
         return 0
 
     def stage_weights(self, sch: s_tir.Schedule, step: Loop) -> None:

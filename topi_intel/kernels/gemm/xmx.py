@@ -292,7 +292,7 @@ class XmxTemplate(Template[W, E]):
         return not self.stages(config)
 
     def stores_once(self, config: E) -> bool:
-        return config.lanes != FUSED_LANES  # Those may run their last work-group twice.
+        return config.lanes != FUSED_LANES  # `PairOddWorkGroups` may run the last work-group twice.
 
     def teams(self, workload: W, config: E) -> list[int]:
         """A work-group's tiles along each of the loops `XmxNest.tiles`."""
